@@ -1,0 +1,47 @@
+"""Arrow arrays, batches, tables and scalars."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from pipestats.measure.blocks import scan_numbers
+from pipestats.measure.libraries.arrow.layout import chunks_of
+from pipestats.measure.libraries.arrow.scan import scan_column, scan_table
+from pipestats.measure.libraries.arrow.size import column_size, table_size
+from pipestats.measure.results import NULL, NonFinite
+from pipestats.measure.rule import LAZY, Rule, leaf
+
+
+def _scalar_size(scalar: Any) -> int:
+    return column_size([pa.repeat(scalar, 1)], offsets=False) if scalar.is_valid else 0
+
+
+def _scan_scalar(scalar: Any) -> NonFinite:
+    if not scalar.is_valid:
+        return NULL
+    found = scan_column([pa.repeat(scalar, 1)])
+    return found if found.path is None else replace(found, path=found.path.removeprefix("[0]"))
+
+
+def _itself(x: Any) -> Any:
+    return x
+
+
+def rule_for(cls: type) -> Rule | None:
+    if issubclass(cls, (pa.RecordBatch, pa.Table)):
+        return Rule(table_size, scan_table, table_size, rows=len, to_arrow=_itself)
+    if issubclass(cls, (pa.Array, pa.ChunkedArray)):
+        rule = leaf(lambda x: column_size(chunks_of(x)), lambda x: scan_column(chunks_of(x)))
+        return rule._replace(to_arrow=_itself)
+    if issubclass(cls, pa.Scalar):
+        return leaf(_scalar_size, _scan_scalar)
+    if issubclass(cls, pa.Buffer):
+        return leaf(len)
+    if issubclass(cls, pa.Tensor):
+        return leaf(lambda x: int(x.to_numpy().nbytes), lambda x: scan_numbers(x.to_numpy()))
+    if issubclass(cls, pa.RecordBatchReader):
+        return LAZY
+    return None

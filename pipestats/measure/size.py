@@ -1,0 +1,158 @@
+"""An element's serialized size."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from math import hypot
+from typing import Any
+
+from numpy import ndarray
+
+from pipestats.measure.libraries.numpy import PLAIN_DTYPES
+from pipestats.measure.libraries.python import text_size
+from pipestats.measure.registry import MAX_CACHED_TYPES, QUICK_SIZES, RULES
+from pipestats.measure.results import UnmeasurableError
+from pipestats.measure.rule import Parts, failure
+from pipestats.measure.walk import Walk
+
+# From this length, checking a container in C loops beats a Python loop over it.
+_BULK = 16
+
+
+def sizeof(x: object, method: str = "payload") -> int:
+    """The bytes that `x` takes once serialized.
+
+    "payload" counts its values alone, without framing, keys or parent buffers. "pickle" is
+    `len(pickle.dumps(x, 5))`, and "arrow" the length of an Arrow IPC stream that holds it.
+
+    Raises `UnmeasurableError`, a `TypeError`, if a part of `x` can't be sized.
+    """
+    if method == "payload":
+        try:
+            quick = QUICK_SIZES.get(type(x)) or _learn(type(x))
+            return quick(x)
+        except UnmeasurableError:
+            raise
+        except Exception:
+            pass
+        return _payload(x)
+    if method == "pickle":
+        from pipestats.measure.pickle_size import pickle_size
+
+        return pickle_size(x)
+    if method == "arrow":
+        from pipestats.measure.ipc_size import ipc_size
+
+        return ipc_size(x)
+    raise ValueError(f"method must be 'payload', 'pickle' or 'arrow', not {method!r}")
+
+
+def _learn(cls: type) -> Any:
+    rule = RULES[cls]
+    quick = _SHORTCUTS.get(cls) or rule.quick or _payload
+    if rule.rows is None:
+        if len(QUICK_SIZES) >= MAX_CACHED_TYPES:
+            QUICK_SIZES.clear()
+        QUICK_SIZES[cls] = quick
+    return quick
+
+
+def _payload(x: object) -> int:
+    try:
+        size = RULES[type(x)].size(x)
+        return _SizeWalk().descend(x, size) if isinstance(size, Parts) else size
+    except Exception as error:
+        raise failure(x, error) from None
+
+
+class _SizeWalk(Walk[int]):
+    __slots__ = ()
+    nothing = 0
+
+    def measure(self, parts: Parts) -> int:
+        values = parts.values
+        total = parts.own_bytes
+        if len(values) >= _BULK and (uniform := _uniform_size(values)) is not None:
+            return total + uniform
+        for value in values:
+            try:
+                size = RULES[type(value)].size(value)
+                total += self.descend(value, size) if type(size) is Parts else size  # type: ignore[operator]
+            except Exception as error:
+                raise failure(value, error) from None
+        return total
+
+    def inside(self, root: Collection[Any]) -> _SizeWalk:
+        """Take over from a shortcut that is partway through `root`."""
+        self.spend(len(root))
+        self.entered[id(root)] = root
+        self.depth = 1
+        return self
+
+
+def _uniform_size(values: Collection[Any]) -> int | None:
+    """The size of values that all have one simple type, such as token ids. Otherwise None."""
+    cls = type(next(iter(values)))
+    if cls not in (int, float, str, bytes) or [*map(type, values)].count(cls) != len(values):
+        return None
+    if cls is bytes:
+        return sum(map(len, values))
+    if cls is str:
+        return sum(map(len if all(map(str.isascii, values)) else text_size, values))
+    try:
+        # The norm bounds every magnitude, in a quarter of the time of min() and max().
+        return 8 * len(values) if cls is float or hypot(*values) < 2.0**63 else None
+    except OverflowError:
+        return None
+
+
+# The shortcuts below run once per element of most pipelines. Handling the common leaves in line,
+# and starting a walk only at a nested container, takes a third of the time of `_payload`.
+
+
+def _array_size(x: ndarray[Any, Any]) -> int:
+    return x.nbytes if x.dtype in PLAIN_DTYPES else _payload(x)
+
+
+def _dict_size(x: dict[Any, Any]) -> int:
+    if len(x) >= 1024:
+        return _payload(x)
+    total = 0
+    walk = None
+    for value in x.values():
+        cls = type(value)
+        if cls is ndarray and value.dtype in PLAIN_DTYPES:
+            total += value.nbytes
+        elif (cls is int and value.bit_length() <= 64) or cls is float:
+            total += 8
+        elif (cls is str and value.isascii()) or cls is bytes:
+            total += len(value)
+        else:
+            size: Any = RULES[cls].size(value)
+            if type(size) is Parts:
+                walk = walk or _SizeWalk().inside(x)
+                size = walk.descend(value, size)
+            total += size
+    return total
+
+
+def _sequence_size(x: list[Any] | tuple[Any, ...]) -> int:
+    if len(x) >= _BULK:
+        return _payload(x)
+    total = 0
+    walk = None
+    for value in x:
+        size: Any = RULES[type(value)].size(value)
+        if type(size) is Parts:
+            walk = walk or _SizeWalk().inside(x)
+            size = walk.descend(value, size)
+        total += size
+    return total
+
+
+_SHORTCUTS: dict[type, Any] = {
+    ndarray: _array_size,
+    dict: _dict_size,
+    list: _sequence_size,
+    tuple: _sequence_size,
+}
