@@ -14,10 +14,11 @@ from pipestats.measure.libraries import python
 from pipestats.measure.rule import LAZY, UNKNOWN, Parts, Rule, type_name, unmeasurable
 from pipestats.measure.walk import MAX_LEAVES
 
-# A top-level package, and the file in libraries/ that is imported when one of its types is met.
+# A package, and the file in libraries/ that is imported when one of its types is met.
 _LIBRARIES = {
     "PIL": "pillow",
-    "google": "protobuf",
+    "google._upb": "protobuf",
+    "google.protobuf": "protobuf",
     "jax": "jax",
     "jaxlib": "jax",
     "numpy": "numpy",
@@ -69,12 +70,11 @@ def _find_rule(cls: type) -> Rule:
 
 def _library_rule(cls: type) -> Rule | None:
     for base in cls.__mro__:
-        package = str(base.__module__).partition(".")[0]
-        if package == "google" and not base.__module__.startswith("google.protobuf"):
-            continue
-        if package in _LIBRARIES:
+        packages = str(base.__module__).split(".")
+        name = _LIBRARIES.get(packages[0]) or _LIBRARIES.get(".".join(packages[:2]))
+        if name is not None:
             try:
-                library = import_module(f"pipestats.measure.libraries.{_LIBRARIES[package]}")
+                library = import_module(f"pipestats.measure.libraries.{name}")
                 rule: Rule | None = library.rule_for(cls)
             except Exception:
                 # A version that we don't fit, or a user's own module under the library's name.

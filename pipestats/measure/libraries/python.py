@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import cmath
 import struct
-from collections import OrderedDict, UserDict, UserList, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from enum import Enum
 from math import isfinite, isnan
@@ -25,6 +25,7 @@ from pipestats.measure.rule import (
     leaf,
     same_as,
     type_name,
+    unmeasurable,
 )
 
 _POINTER = struct.calcsize("P")
@@ -81,6 +82,8 @@ def _buffer_size(buffer: Any) -> int:
 
 def _scan_buffer(buffer: Any) -> NonFinite:
     with memoryview(buffer) as view:
+        if "{" in view.format:
+            raise unmeasurable(buffer, "a buffer of records is not scanned")
         return scan_numbers(np.asarray(view)) if view.format[-1] in "efdg" else CLEAN
 
 
@@ -90,6 +93,11 @@ def _array_size(items: Any) -> int:
 
 def _mapping_parts(mapping: Mapping[Any, Any]) -> Parts:
     return Parts(mapping.values(), mapping)
+
+
+def _chained_parts(chain: ChainMap[Any, Any]) -> Parts:
+    # Looking a key up would add it to any defaultdict earlier in the chain.
+    return _mapping_parts({k: v for mapping in reversed(chain.maps) for k, v in mapping.items()})
 
 
 _BYTES = leaf(len)
@@ -118,7 +126,8 @@ class _Stored:
         return int(self.base.__len__(self.items))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.base.__iter__(self.items))
+        items: Iterator[Any] = self.base.__iter__(self.items)
+        return items
 
     def __contains__(self, item: object) -> bool:
         return bool(self.base.__contains__(self.items, item))
@@ -158,6 +167,7 @@ _INHERITED: dict[str, Rule] = {
     "pathlib._local.PurePath": _PATH,
     "dict": _stored_values(dict),
     type_name(OrderedDict): _stored_values(OrderedDict),
+    type_name(ChainMap): container(_chained_parts),
     type_name(UserDict): _DATA,
     type_name(UserList): _DATA,
     **{type_name(base): _stored_items(base) for base in (list, tuple, set, frozenset, deque)},
@@ -203,10 +213,16 @@ def _object_rule(cls: type) -> Rule:
     # A class that overrides `__class__` stands in for something else, which may not be loaded.
     if any("__class__" in vars(base) for base in cls.__mro__[:-1]):
         return LAZY
-    return container(_attribute_reader(slots, has_dict=cls.__dictoffset__ != 0))
+    return container(_attribute_reader(cls, slots))
 
 
-def _attribute_reader(slots: list[MemberDescriptorType], has_dict: bool) -> Callable[[Any], Parts]:
+def _attribute_reader(cls: type, slots: list[MemberDescriptorType]) -> Callable[[Any], Parts]:
+    has_dict = cls.__dictoffset__ != 0
+    declares_fields = any(
+        "__dataclass_fields__" in vars(base) or "__attrs_attrs__" in vars(base)
+        for base in cls.__mro__
+    )
+
     def read(x: object) -> Parts:
         stored = {}
         for slot in slots:
@@ -219,6 +235,8 @@ def _attribute_reader(slots: list[MemberDescriptorType], has_dict: bool) -> Call
         # Bookkeeping that typing and attrs put on instances.
         stored.pop("__orig_class__", None)
         stored.pop("_attrs_cached_hash", None)
+        if not stored and not declares_fields:
+            raise unmeasurable(x, "it stores no attributes; add a rule with register_type()")
         return Parts(stored.values(), stored)
 
     return read
