@@ -65,7 +65,8 @@ def size_rows() -> list[tuple[str, float, float]]:
     rng = np.random.default_rng(0)
     fields = {"image": np.zeros((8, 8), "f4"), "label": 3, "weight": 0.5, "name": "cat.jpg"}
     numbers = {f"c{i}": rng.random(1000) for i in range(100)}
-    mixed = {**numbers, **{f"c{i}": [f"row {n}" for n in range(1000)] for i in range(10)}}
+    text = {name: [f"row {n}" for n in range(1000)] for name in numbers}
+    mixed = {**numbers, **{f"c{i}": text[f"c{i}"] for i in range(10)}}
     found = [
         ("size of a dict of four fields / a recursive walk", quick_ratio(fields), 0.5),
         (
@@ -74,7 +75,9 @@ def size_rows() -> list[tuple[str, float, float]]:
             0.3,
         ),
     ]
-    for kind, columns in (("numbers", numbers), ("a tenth text", mixed)):
+    # A text column has to be read through a Python object of its own, and making that object
+    # alone takes over half of what `nbytes` spends on a column.
+    for kind, columns in (("numbers", numbers), ("a tenth text", mixed), ("all text", text)):
         batch = ratio("sizeof(x)", "x.nbytes", pa.record_batch(columns))
         frame = ratio("sizeof(x)", "x.memory_usage()", pd.DataFrame(columns))
         found.append((f"size of a 100-column Arrow batch, {kind} / nbytes", batch, 0.5))

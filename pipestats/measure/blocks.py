@@ -24,9 +24,6 @@ BLOCK = 1 << 18
 # OpenBLAS starts threads for a dot product of more than 10,000 values.
 _LONGEST_DOT = 8192
 
-FLOAT16_INFINITY = 0x7C00
-BFLOAT16_INFINITY = 0x7F80
-
 
 def blocks(shape: tuple[int, ...], limit: int = BLOCK) -> Iterator[tuple[Any, ...]]:
     """Indexes that cut an array into views of at most `limit` values, in row-major order."""
@@ -47,11 +44,15 @@ def unravel(flat: int, shape: tuple[int, ...]) -> tuple[int, ...]:
 def surely_finite(a: Array) -> bool:
     """One read of a float32, float64 or complex array. An overflow makes a false alarm.
 
-    Unlike `sum` and `dot`, neither call here warns or obeys `np.errstate`.
+    Unlike `sum` and `dot`, no call here warns or obeys `np.errstate`.
     """
     if a.size <= _LONGEST_DOT:
         return cmath.isfinite(np.vdot(a, a))
-    return cmath.isfinite(np.einsum(a, range(a.ndim), ()))
+    if not a.flags.forc:
+        return cmath.isfinite(np.einsum(a, range(a.ndim), ()))
+    # Two streams from memory are faster than one, and a product keeps NaN and Inf (0 * Inf is NaN).
+    flat, half = a.ravel("K"), (a.size + 1) // 2
+    return cmath.isfinite(np.einsum("i,i->", flat[:half], flat[-half:]))
 
 
 def classify_floats(block: Array) -> tuple[Array, Array] | None:
@@ -111,8 +112,8 @@ def scan_blocks(
     return CLEAN if path is None else NonFinite(nans * repeats, infs * repeats, 0, path, kind)
 
 
-_classify_float16 = classify_16_bits(FLOAT16_INFINITY)
-classify_bfloat16 = classify_16_bits(BFLOAT16_INFINITY)
+_classify_float16 = classify_16_bits(infinity=0x7C00)
+classify_bfloat16 = classify_16_bits(infinity=0x7F80)
 
 
 def scan_numbers(a: Array, mask: Array | None = None, locate: Locate = position_step) -> NonFinite:

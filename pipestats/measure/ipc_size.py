@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipestats.measure.registry import RULES
-from pipestats.measure.rule import Parts, failure, unmeasurable
+from pipestats.measure.rule import Parts, failure, no_step, unmeasurable
 from pipestats.measure.walk import MAX_DEPTH, MAX_LEAVES, too_deep, too_many_leaves
 
 _SCALARS = (type(None), bool, int, float, str, bytes, bytearray, date, time, timedelta, Decimal)
@@ -69,10 +69,10 @@ class _Rebuilder:
     def rebuild_parts(self, parts: Parts, depth: int) -> Any:
         self.spend(len(parts.values))
         values = [self.rebuild(value, depth + 1) for value in parts.values]
+        if parts.step is no_step:
+            return values[0]
         if parts.keys is None:
             return values
-        if parts.step is str:
-            return values[0]
         names = [key if type(key) is str else parts.step(key).strip(".[]") for key in parts.keys]
         fields = dict(zip(names, values, strict=True))
         if len(fields) != len(values):

@@ -63,9 +63,13 @@ class Parts:
         self.own_bytes = own_bytes
 
 
+def no_step(_: object) -> str:
+    return ""
+
+
 def same_as(value: object) -> Parts:
     """Measure `value` instead, adding nothing to the path."""
-    return Parts((value,), ("",), str)
+    return Parts((value,), step=no_step)
 
 
 def clean(_: object) -> NonFinite:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from math import hypot
 from typing import Any
 
@@ -34,7 +34,7 @@ def sizeof(x: object, method: str = "payload") -> int:
         except UnmeasurableError:
             raise
         except Exception:
-            pass
+            pass  # The full walk names the part at fault, which a shortcut can't.
         return _payload(x)
     if method == "pickle":
         from pipestats.measure.pickle_size import pickle_size
@@ -47,7 +47,7 @@ def sizeof(x: object, method: str = "payload") -> int:
     raise ValueError(f"method must be 'payload', 'pickle' or 'arrow', not {method!r}")
 
 
-def _learn(cls: type) -> Any:
+def _learn(cls: type) -> Callable[[Any], int]:
     rule = RULES[cls]
     quick = _SHORTCUTS.get(cls) or rule.quick or _payload
     if rule.rows is None:
@@ -76,8 +76,8 @@ class _SizeWalk(Walk[int]):
             return total + uniform
         for value in values:
             try:
-                size = RULES[type(value)].size(value)
-                total += self.descend(value, size) if type(size) is Parts else size  # type: ignore[operator]
+                size: Any = RULES[type(value)].size(value)
+                total += self.descend(value, size) if type(size) is Parts else size
             except Exception as error:
                 raise failure(value, error) from None
         return total
@@ -106,8 +106,8 @@ def _uniform_size(values: Collection[Any]) -> int | None:
         return None
 
 
-# The shortcuts below run once per element of most pipelines. Handling the common leaves in line,
-# and starting a walk only at a nested container, takes a third of the time of `_payload`.
+# The shortcuts below run once per element of most pipelines. They save a call per common leaf,
+# and the cost of a walk wherever nothing is nested.
 
 
 def _array_size(x: ndarray[Any, Any]) -> int:
@@ -115,16 +115,14 @@ def _array_size(x: ndarray[Any, Any]) -> int:
 
 
 def _dict_size(x: dict[Any, Any]) -> int:
-    if len(x) >= 1024:
-        return _payload(x)
     total = 0
     walk = None
     for value in x.values():
         cls = type(value)
-        if cls is ndarray and value.dtype in PLAIN_DTYPES:
-            total += value.nbytes
-        elif (cls is int and value.bit_length() <= 64) or cls is float:
+        if (cls is int and value.bit_length() <= 64) or cls is float:
             total += 8
+        elif cls is ndarray and value.dtype in PLAIN_DTYPES:
+            total += value.nbytes
         elif (cls is str and value.isascii()) or cls is bytes:
             total += len(value)
         else:
@@ -150,7 +148,7 @@ def _sequence_size(x: list[Any] | tuple[Any, ...]) -> int:
     return total
 
 
-_SHORTCUTS: dict[type, Any] = {
+_SHORTCUTS: dict[type, Callable[[Any], int]] = {
     ndarray: _array_size,
     dict: _dict_size,
     list: _sequence_size,

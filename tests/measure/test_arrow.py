@@ -129,9 +129,11 @@ def test_schemas_that_differ_are_told_apart():
         (pa.DictionaryArray.from_arrays([1, 1], [NAN, 1.0]), CLEAN),
         (pa.DictionaryArray.from_arrays([1, None, 0, 0, 2], [NAN, 1.0, None]), (2, 0, 2, "[2]")),
         (run_ends().slice(4, 3), (2, 0, 1, "[1]")),
+        (pa.RunEndEncodedArray.from_arrays([10**12], pa.array([1.0])), CLEAN),
         (sparse_union().slice(1), (0, 1, 1, "[2]")),
         (dense_union().slice(1), (0, 1, 1, "[2]")),
         (tensors(), (1, 0, 0, "[1][1]")),
+        (tensors()[1], (1, 0, 0, "[1]")),
         (pa.chunked_array([[1.0], [], [None, NAN]]), (1, 0, 1, "[2]")),
         (pa.table({"id": [None, 1], "dep_delay": [1.0, NAN]}), (1, 0, 1, "dep_delay[1]")),
         (pa.record_batch({"a b": [INF]}), (0, 1, 0, "['a b'][0]")),
@@ -164,6 +166,15 @@ def test_positions_and_memory_in_long_columns():
     finally:
         pa.set_memory_pool(default)
     assert peak + pool.max_memory() / 2**20 < 8
+
+
+def test_a_column_that_cannot_be_read_hides_no_other():
+    mask = pa.array([True, False, False, False])
+    unions = pa.StructArray.from_arrays([sparse_union()], ["u"], mask=mask)
+    table = pa.table({"unions": unions, "w": [0, 0, 0, NAN]})
+    found = count_nonfinite(table)
+    assert (found.nan, found.path, found.unscanned) == (1, "w[3]", "pyarrow.lib.ChunkedArray")
+    assert refusal(table) == "pyarrow.lib.Table"
 
 
 def test_rows():

@@ -77,6 +77,15 @@ def test_extreme_values_are_no_alarm(dtype, length):
         assert scan(np.full(1, value, dtype)[0]) == CLEAN
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8"])
+@pytest.mark.parametrize("length", [20_000, 20_001])
+def test_a_lone_infinity_among_zeros_is_found_anywhere(dtype, length):
+    for at in (0, 9_999, 10_000, 10_001, length - 1):
+        x = np.zeros(length, dtype)
+        x[at] = -INF
+        assert scan(x) == (0, 1, 0, f"[{at}]")
+
+
 @pytest.mark.parametrize("length", [1, 20_000])
 def test_a_signalling_nan_raises_nothing(length):
     x = np.full(length, 0x7F800001, "u4").view("f4")

@@ -59,6 +59,7 @@ def test_chunks_stay_apart():
     column = frame["a"]
     assert (size(frame), scan(frame), table_rows(frame)) == (38, (2, 0, 0, "a[1]"), 4)
     assert size(frame, "arrow") > size(column, "arrow") > size(column) == 32
+    assert size(frame, "pickle") > size(column, "pickle") > 32
     assert frame.n_chunks("all") == [2, 2]
     assert column.n_chunks() == 2
 

@@ -66,11 +66,14 @@ def _nbytes(array: Any) -> int:
     return int(array.nbytes)
 
 
-def _arrow_size(array: Any) -> int:
+def _arrow_backed_rule() -> Rule:
     from pipestats.measure.libraries.arrow.size import column_size
 
     # Without offsets, a column weighs the same whichever storage pandas chose for it.
-    return column_size(array.__arrow_array__().chunks, offsets=False)
+    return leaf(
+        lambda array: column_size(array.__arrow_array__().chunks, offsets=False),
+        lambda array: same_as(array.__arrow_array__()),
+    )
 
 
 def _text_size(array: Any) -> Parts:
@@ -127,7 +130,7 @@ def _to_arrow(array: Any) -> Any:
 
 def _array_rule(cls: type) -> Rule:
     if issubclass(cls, pd.arrays.ArrowExtensionArray):
-        return leaf(_arrow_size, lambda array: same_as(array.__arrow_array__()))
+        return _arrow_backed_rule()
     if issubclass(cls, pd.arrays.StringArray):
         return Rule(_text_size, _count_missing)
     if issubclass(cls, _MASKED):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -161,12 +160,12 @@ def scan_on_device(x: Any) -> PendingScan:
     for index in blocks(shape, _DEVICE_BLOCK):
         block = x[index]
         if block.element_size() == 1:
-            block = block.to(torch.float16 if "e8m0" not in str(x.dtype) else torch.bfloat16)
+            block = block.to(torch.bfloat16)  # 8-bit floats have few operations of their own
         nan = block.isnan().reshape(-1)
         inf = block.isinf().reshape(-1) & ~nan
         firsts = [flags.view(torch.uint8).argmax() for flags in (nan, inf)]
         rows.append(torch.stack([nan.sum(), inf.sum(), *firsts]))
-        sizes.append(prod(block.shape))
+        sizes.append(block.numel())
     summary = torch.stack(rows).to("cpu", non_blocking=True)
     mark()
 

@@ -15,14 +15,19 @@ from pipestats.measure.results import NULL, NonFinite
 from pipestats.measure.rule import LAZY, Rule, leaf
 
 
+def _as_array(scalar: Any) -> Any:
+    # Older versions can't repeat an extension scalar.
+    return pa.repeat(scalar.value if isinstance(scalar, pa.ExtensionScalar) else scalar, 1)
+
+
 def _scalar_size(scalar: Any) -> int:
-    return column_size([pa.repeat(scalar, 1)], offsets=False) if scalar.is_valid else 0
+    return column_size([_as_array(scalar)], offsets=False) if scalar.is_valid else 0
 
 
 def _scan_scalar(scalar: Any) -> NonFinite:
     if not scalar.is_valid:
         return NULL
-    found = scan_column([pa.repeat(scalar, 1)])
+    found = scan_column([_as_array(scalar)])
     return found if found.path is None else replace(found, path=found.path.removeprefix("[0]"))
 
 

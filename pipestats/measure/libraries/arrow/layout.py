@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ LIST_OFFSET_BITS = {
     _T.Type_FIXED_SIZE_LIST: 0,
 }
 LIST_VIEWS = (_T.Type_LIST_VIEW, _T.Type_LARGE_LIST_VIEW)
+_READ_OFFSET = {32: Struct("i").unpack_from, 64: Struct("q").unpack_from}
 
 
 def chunks_of(column: Any) -> list[Any]:
@@ -47,10 +49,24 @@ def windows(array: Any) -> Iterator[tuple[int, Any]]:
 def buffer_rows(array: Any, index: int, dtype: Any, extra: int = 0) -> Array:
     """A view of the part of a buffer that holds this array's rows, null or not."""
     dtype = np.dtype(dtype)
+    start = array.offset * dtype.itemsize
+    return np.frombuffer(_host_buffer(array, index), dtype, len(array) + extra, start)
+
+
+def _host_buffer(array: Any, index: int) -> Any:
     buffer = array.buffers()[index]
     if not buffer.is_cpu:
         raise TypeError("the buffer is on a device")
-    return np.frombuffer(buffer, dtype, len(array) + extra, array.offset * dtype.itemsize)
+    return buffer
+
+
+def offset_span(array: Any, bits: int) -> int:
+    """From the start of the first row to the end of the last; quicker than a numpy view."""
+    read, buffer, first = _READ_OFFSET[bits], _host_buffer(array, 1), array.offset
+    span: int = (
+        read(buffer, (first + len(array)) * bits // 8)[0] - read(buffer, first * bits // 8)[0]
+    )
+    return span
 
 
 def validity(array: Any) -> Array:
@@ -58,7 +74,7 @@ def validity(array: Any) -> Array:
     if not array.null_count:
         return np.ones(len(array), bool)
     byte, bit = divmod(array.offset, 8)
-    packed = np.frombuffer(array.buffers()[0], np.uint8, (bit + len(array) + 7) // 8, byte)
+    packed = np.frombuffer(_host_buffer(array, 0), np.uint8, (bit + len(array) + 7) // 8, byte)
     return np.unpackbits(packed, bitorder="little")[bit : bit + len(array)].view(bool)
 
 
@@ -117,11 +133,18 @@ def list_items(array: Any) -> Iterator[tuple[int, Any, Any]]:
             yield start, rows, rows.flatten()
 
 
-def runs(array: Any) -> tuple[Array, Any]:
-    """A run-end array's own runs: where each ends, counting from its first row, and the values."""
-    first, count = array.find_physical_offset(), array.find_physical_length()
-    ends = integers(array.run_ends)[first : first + count].astype(np.int64) - array.offset
-    return np.minimum(ends, len(array)), array.values.slice(first, count)
+def run_values(array: Any) -> Any:
+    """The value of each run that a run-end array's rows touch."""
+    return array.values.slice(array.find_physical_offset(), array.find_physical_length())
+
+
+def run_of_each_row(array: Any) -> Array:
+    """Indices into `run_values`."""
+    ends = integers(
+        array.run_ends.slice(array.find_physical_offset(), array.find_physical_length())
+    )
+    rows: Array = array.offset + np.arange(len(array))
+    return np.searchsorted(ends, rows, side="right")
 
 
 def union_members(array: Any) -> Iterator[tuple[Array, Any]]:

@@ -88,6 +88,8 @@ def _scan(array: Any) -> _Counts:
     elif kind == _T.Type_DICTIONARY:
         scan = _scan_dictionary
     elif kind == _T.Type_RUN_END_ENCODED:
+        if _scan(layout.run_values(array)) == _Counts():
+            return _Counts()
         scan = _scan_runs
     elif dtype.num_fields:
         scan = _scan_union
@@ -153,10 +155,7 @@ def _scan_dictionary(array: Any) -> Iterator[_Counts]:
 
 
 def _scan_runs(array: Any) -> Iterator[_Counts]:
-    ends, values = layout.runs(array)
-    if _scan(values) != _Counts():
-        rows = np.arange(len(array))
-        yield from _scan_picked(values, np.searchsorted(ends, rows, side="right"), rows)
+    return _scan_picked(layout.run_values(array), layout.run_of_each_row(array), range(len(array)))
 
 
 def _scan_picked(values: Any, picks: Any, rows: Any) -> Iterator[_Counts]:

@@ -61,14 +61,17 @@ def _fixed_bits(dtype: Any) -> int | None:
 
 def _bits(chunks: list[Any], offsets: bool) -> int:
     """All of a column's chunks go down together, so that a dictionary they share counts once."""
-    rows = sum(map(len, chunks))
-    if not rows:
+    chunks = list(filter(len, chunks))
+    if not chunks:
         return 0
+    rows = sum(map(len, chunks))
     dtype = chunks[0].type
     kind = dtype.id
-    chunks = [chunk for chunk in chunks if len(chunk)]
     if kind in layout.TEXT_OFFSET_BITS:
-        return rows * offsets * layout.TEXT_OFFSET_BITS[kind] + 8 * sum(map(_text_bytes, chunks))
+        bits = rows * offsets * layout.TEXT_OFFSET_BITS[kind]
+        for chunk in chunks:
+            bits += 8 * _text_bytes(chunk, kind)
+        return bits
     if (width := _fixed_bits(dtype)) is not None:
         return rows * width
     if isinstance(dtype, pa.BaseExtensionType):
@@ -82,7 +85,7 @@ def _bits(chunks: list[Any], offsets: bool) -> int:
     if pa.types.is_dictionary(dtype):
         return rows * int(dtype.index_type.bit_width) + _used_entry_bits(chunks)
     if pa.types.is_run_end_encoded(dtype):
-        values = [layout.runs(chunk)[1] for chunk in chunks]
+        values = [layout.run_values(chunk) for chunk in chunks]
         return sum(map(len, values)) * int(dtype.run_end_type.bit_width) + _bits(values, offsets)
     if pa.types.is_union(dtype):
         members = [values for chunk in chunks for _, values in layout.union_members(chunk)]
@@ -90,17 +93,16 @@ def _bits(chunks: list[Any], offsets: bool) -> int:
     raise TypeError("unknown Arrow type")
 
 
-def _text_bytes(array: Any, rows: Array | None = None) -> int:
+def _text_bytes(array: Any, kind: int, rows: Array | None = None) -> int:
     """The bytes of all the rows, or of those listed."""
-    kind = array.type.id
     if kind in layout.TEXT_VIEWS:
         # Each view is 16 bytes, and starts with its length.
         lengths = layout.buffer_rows(array, 1, "4i4")[:, 0]
         lengths = lengths if rows is None else lengths[rows]
+    elif rows is None and not array.null_count:
+        return layout.offset_span(array, layout.TEXT_OFFSET_BITS[kind])
     else:
         ends = layout.buffer_rows(array, 1, f"i{layout.TEXT_OFFSET_BITS[kind] // 8}", extra=1)
-        if rows is None and not array.null_count:
-            return int(ends.item(-1) - ends.item(0))
         lengths = np.diff(ends) if rows is None else ends[rows + 1] - ends[rows]
     if array.null_count:
         # A null may have bytes under it.
@@ -122,7 +124,7 @@ def _used_entry_bits(chunks: list[Any]) -> int:
         if not len(distinct):
             continue
         if entries.type.id in layout.TEXT_OFFSET_BITS:
-            total += 8 * _text_bytes(entries, distinct)
+            total += 8 * _text_bytes(entries, entries.type.id, distinct)
         else:
             total += _bits([layout.take(entries, distinct)], offsets=False)
     return total
