@@ -1,0 +1,85 @@
+"""How pipestats tells the user about a problem: argument errors, warnings and its logger."""
+
+from __future__ import annotations
+
+import logging
+import math
+import numbers
+import os
+import sys
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+logger = logging.getLogger("pipestats")
+
+MAX_NAME_LENGTH = 1000
+
+
+class PipestatsWarning(RuntimeWarning):
+    """Something could not be measured, or a monitor has something to say."""
+
+
+def disabled() -> bool:
+    """Whether the off switch, PIPESTATS_DISABLE, is set."""
+    return os.environ.get("PIPESTATS_DISABLE", "").lower() not in ("", "0", "false", "no")
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line. Never raises: `-W error` must not break a pipeline."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == "pipestats":
+        frame = frame.f_back
+    try:
+        # With no registry, messages that hold figures don't pile up in memory.
+        warnings.warn_explicit(
+            message, PipestatsWarning, frame.f_code.co_filename, frame.f_lineno or 0
+        )
+    except Exception:
+        logger.warning("%s", message)
+
+
+def check_name(argument: str, value: object) -> str:
+    """Return a tag, group or other name as plain text that any label or file can hold."""
+    if not isinstance(value, str):
+        raise TypeError(f"{argument} must be a non-empty string, not {type(value).__name__}")
+    if not 0 < len(value) <= MAX_NAME_LENGTH:
+        raise ValueError(
+            f"{argument} must be a non-empty string of at most {MAX_NAME_LENGTH} characters"
+        )
+    try:
+        return str.encode(value).decode()
+    except UnicodeEncodeError:
+        raise ValueError(
+            f"{argument} must be text that UTF-8 can encode, but it holds a lone surrogate"
+        ) from None
+
+
+def check_integer(argument: str, value: Any, least: int | None = None) -> int:
+    accepts = "an integer" if least is None else f"an integer of at least {least}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{argument} must be {accepts}, not {type(value).__name__}")
+    if least is not None and int(value) < least:
+        raise ValueError(f"{argument} must be {accepts}, not {value}")
+    return int(value)
+
+
+def check_number(argument: str, value: Any, above: float = 0) -> float:
+    accepts = f"a finite number above {above}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{argument} must be {accepts}, not {type(value).__name__}")
+    if not above < float(value) < math.inf:
+        raise ValueError(f"{argument} must be {accepts}, not {value}")
+    return float(value)
+
+
+def check_choice(argument: str, value: object, choices: Collection[str], also: str = "") -> None:
+    if not (isinstance(value, str) and value in choices):
+        accepts = ", ".join(f'"{choice}"' for choice in choices) + also
+        got = repr(value) if isinstance(value, str | int | None) else type(value).__name__
+        raise ValueError(f"{argument} must be one of {accepts}, not {got}")
+
+
+def check_callable(argument: str, value: object) -> None:
+    if value is not None and not callable(value):
+        raise TypeError(f"{argument} must be a callable or None, not {type(value).__name__}")

@@ -1,0 +1,20 @@
+"""Plain values: they merge, subtract, print and round-trip through JSON."""
+
+from pipestats.stats.histogram import Histogram
+from pipestats.stats.snapshot import Snapshot
+from pipestats.stats.stage import Buffer, GroupStats, Lane, StageStats
+from pipestats.stats.values import Finding, InFlight, Measurement, NonFiniteError, RunStats
+
+__all__ = [
+    "Buffer",
+    "Finding",
+    "GroupStats",
+    "Histogram",
+    "InFlight",
+    "Lane",
+    "Measurement",
+    "NonFiniteError",
+    "RunStats",
+    "Snapshot",
+    "StageStats",
+]
