@@ -1,0 +1,131 @@
+"""The aggregators that are backed by the store, and the default one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from pipestats.aggregators.base import StatsAggregator
+from pipestats.aggregators.seats import current_seat
+from pipestats.aggregators.store import Store, attach, default_store
+from pipestats.aggregators.store.layout import ERRORS, now
+from pipestats.notices import check_integer, check_name
+from pipestats.stats import Measurement, Snapshot
+
+Aggregators = StatsAggregator | Sequence[StatsAggregator] | None
+
+
+class InMemoryAggregator(StatsAggregator):
+    """Counts from every thread and every worker process, exactly and with no set-up.
+
+    With a `prefix`, tags read `prefix::tag`.
+    """
+
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = "" if prefix == "" else check_name("prefix", prefix) + "::"
+        self._store = self._new_store()
+
+    def _new_store(self) -> Store:
+        return Store.shared()
+
+    def record(self, measurement: Measurement) -> None:
+        m = measurement
+        for name in ("rows", "nan", "inf", "nulls", "failures"):
+            check_integer(name, getattr(m, name), 0)
+        if m.size_bytes is not None:
+            check_integer("size_bytes", m.size_bytes, 0)
+        if not (0 <= m.latency_seconds < 1e9 and 0 <= m.self_seconds < 1e9):
+            raise ValueError("latency_seconds and self_seconds must be finite and not negative")
+        if m.group is not None:
+            check_name("group", m.group)
+        lane, end = self._lane(m.tag, m.scanned), now()
+        inner = max(m.latency_seconds - m.self_seconds, 0.0)
+        lane.record(end - m.latency_seconds, end, inner, 0, m)
+
+    def record_error(self, tag: str) -> None:
+        self._lane(tag, False).words[ERRORS] += 1
+
+    def _lane(self, tag: str, scans: bool) -> Any:
+        handle = self._store.handle(self._prefix, check_name("tag", tag), "call")
+        if scans:
+            handle.declare(scans)
+        return handle.lane(current_seat(), None, None, False)
+
+    def snapshot(self) -> Snapshot:
+        return self._store.snapshot()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_store": self._store.address()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _store=attach(*state["_store"]))
+
+
+class Accumulator(InMemoryAggregator):
+    """The statistics of one process, kept without any file.
+
+    Subclass it, or pass `record` and `snapshot` on to one, so that monitors can poll your own
+    aggregator.
+    """
+
+    def _new_store(self) -> Store:
+        return Store(None)
+
+
+class _Default(InMemoryAggregator):
+    def _new_store(self) -> Store:
+        return default_store()
+
+
+_default: dict[None, InMemoryAggregator] = {}
+
+
+def default_aggregator() -> InMemoryAggregator:
+    """The aggregator used where none is given, shared by a program and its worker processes."""
+    return _default.get(None) or _default.setdefault(None, _Default())
+
+
+def resolve(aggregator: Aggregators) -> list[StatsAggregator]:
+    """Turn an `aggregator=` argument into a list without repeats."""
+    if aggregator is None:
+        return [default_aggregator()]
+    many = isinstance(aggregator, list | tuple) and not hasattr(aggregator, "record")
+    given: list[Any] = list(aggregator) if many else [aggregator]  # type: ignore[arg-type]
+    accepts = "aggregator must be a StatsAggregator or a non-empty list of them"
+    if not given:
+        raise ValueError(accepts)
+    for one in given:
+        if isinstance(one, type):
+            raise TypeError(f"{accepts}, not the class {one.__name__} itself")
+        if not callable(getattr(one, "record", None)):
+            raise TypeError(f"{accepts}, not {type(one).__name__}")
+    return list({id(one): one for one in given}.values())
+
+
+def readable(aggregator: Aggregators) -> StatsAggregator:
+    """The aggregator to read from: of a list, the first that has a `snapshot`."""
+    for one in resolve(aggregator):
+        method = getattr(one, "snapshot", None)
+        if callable(method) and getattr(method, "__func__", None) is not StatsAggregator.snapshot:
+            return one
+    raise TypeError(
+        "aggregator must have a snapshot() method, for instance by subclassing "
+        "pipestats.Accumulator"
+    )
+
+
+def poll(aggregator: StatsAggregator, tags: Collection[str]) -> Snapshot:
+    """A snapshot that holds at least `tags`: quicker than a whole one, where the store serves."""
+    store = store_behind(aggregator)
+    return store.snapshot(tags) if store else aggregator.snapshot()
+
+
+def store_behind(aggregator: StatsAggregator) -> Store | None:
+    """The store, if it is all that the aggregator's `snapshot` reads."""
+    plain = getattr(type(aggregator), "snapshot", None) is InMemoryAggregator.snapshot
+    return aggregator._store if plain and isinstance(aggregator, InMemoryAggregator) else None
+
+
+def snapshot(aggregator: Aggregators = None) -> Snapshot:
+    """Everything recorded so far, by this process and its workers."""
+    return readable(aggregator).snapshot()

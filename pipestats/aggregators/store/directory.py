@@ -1,0 +1,91 @@
+"""A store's private directory: its name, its making and its removal."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import time
+
+from pipestats.aggregators.store import layout, system
+
+PREFIX = "pipestats-"
+KEEP_SECONDS = 7 * 24 * 3600  # how long what a killed program left stays readable
+
+
+def _base() -> str:
+    import tempfile
+
+    # Not gettempdir() first: it passes over a full directory, and workers would then disagree.
+    chosen = tempfile.tempdir or os.environ.get("TMPDIR")
+    if isinstance(chosen, str) and os.path.isdir(chosen):
+        return os.path.abspath(chosen)
+    try:
+        return tempfile.gettempdir()
+    except OSError:
+        return os.path.abspath(os.sep + "tmp")
+
+
+def new_path() -> str:
+    return os.path.join(_base(), PREFIX + os.urandom(12).hex())
+
+
+def family_path() -> str:
+    """The same for a program and all its workers, under any start method, and for no other."""
+    import hmac
+    import multiprocessing
+
+    key = bytes(multiprocessing.current_process().authkey)
+    # A key that the user chose, unlike the 32 random bytes, may be another program's too.
+    salt = b"" if len(key) == 32 or os.name != "posix" else b"%d" % os.getpgrp()
+    return os.path.join(
+        _base(), PREFIX + hmac.digest(key, b"pipestats" + salt, "sha256").hex()[:24]
+    )
+
+
+def ensure(path: str, create: bool) -> None:
+    if create:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+    if not system.is_private_directory(path):
+        raise PermissionError(errno.EACCES, "it is not a private directory of this user")
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        ensure(path, create=False)
+        for name in os.listdir(path):
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(path, name))
+        os.rmdir(path)
+
+
+def stores() -> list[str]:
+    """This user's store directories."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(_base()) as entries:
+        for entry in entries:
+            token = entry.name.removeprefix(PREFIX)
+            if token != entry.name and len(token) == 24 and not token.strip("0123456789abcdef"):
+                with contextlib.suppress(OSError):
+                    if system.is_private_directory(entry.path):
+                        found.append(entry.path)
+    return found
+
+
+def files(path: str) -> list[str]:
+    return [os.path.join(path, name) for name in os.listdir(path) if name.endswith(layout.SUFFIX)]
+
+
+def sweep() -> None:
+    """Remove the stores that have had no live writer, and no write, for KEEP_SECONDS."""
+    horizon = time.time() - KEEP_SECONDS
+    for path in stores():
+        with contextlib.suppress(OSError):
+            if os.stat(path).st_mtime < horizon and all(_stale(f, horizon) for f in files(path)):
+                remove(path)
+
+
+def _stale(path: str, horizon: float) -> bool:
+    with system.opened(path) as (descriptor, alive):
+        return not alive and os.fstat(descriptor).st_mtime < horizon

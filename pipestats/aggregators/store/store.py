@@ -1,0 +1,337 @@
+"""One aggregator's store, as this process sees it: its life, its forks and its copies."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import os
+import sys
+import threading
+import weakref
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from pipestats.aggregators import seats
+from pipestats.aggregators.seats import Seat, Site
+from pipestats.aggregators.store import directory, layout, system
+from pipestats.aggregators.store.file import File
+from pipestats.aggregators.store.lane import LaneWriter
+from pipestats.aggregators.store.parse import Contents, open_slots
+from pipestats.aggregators.store.reader import Reader, Tags, assemble
+from pipestats.notices import warn
+from pipestats.stats import Snapshot
+from pipestats.stats.histogram import NANO
+from pipestats.stats.stage import MAX_GROUPS, OTHER_GROUP
+from pipestats.stats.text import printable, quoted
+
+MAX_TAGS = 1000
+OVERFLOW_TAG = "(too many tags)"
+_KEPT_DEATHS = 32
+
+before_snapshot: list[Callable[[], None]] = []
+
+
+class Handle:
+    """One stage's way into a store, shared by all the wrappers with its tag."""
+
+    def __init__(self, store: Store, prefix: str, tag: str, kind: str) -> None:
+        self._store = weakref.ref(store)
+        self.prefix, self.tag, self.kind = prefix, tag, kind
+        self.scans = False
+        self.quick: dict[Site, LaneWriter] = {}  # by the caller's site: lanes for the hot path
+        self.lanes: dict[tuple[Seat, str | None, str | None, bool], LaneWriter] = {}
+
+    @property
+    def store(self) -> Store:
+        return self._store()  # type: ignore[return-value]
+
+    def declare(self, scans: bool) -> None:
+        """List the tag, so that a stage that sees nothing still shows."""
+        self.scans |= scans
+        cell = self.store.file().cell("tag", self.prefix + self.tag)
+        cell[0], cell[1] = cell[0] | self.scans, cell[1] or int(layout.now() * NANO)
+
+    def lane(self, seat: Seat, caller: str | None, consumer: str | None, task: bool) -> LaneWriter:
+        lane = self.lanes.get((seat, caller, consumer, task))
+        if lane is None:
+            self.declare(False)
+            others = (name and self.prefix + name for name in (caller, consumer))
+            identity = (self.prefix + self.tag, seat.id, self.kind, *others, task)
+            lane = LaneWriter(self, self.store.file(), identity, Site(self.tag, self.kind))
+            self.lanes[seat, caller, consumer, task] = lane
+            seat.handles.add(self)
+        if lane.generation != seat.generation:
+            lane.seat(seat)
+        return lane
+
+    def group(self, name: str) -> str:
+        known = self.store.groups.setdefault(self.prefix + self.tag, set())
+        if len(known) < MAX_GROUPS and name != OTHER_GROUP:
+            known.add(name)
+        return name if name in known else OTHER_GROUP
+
+    def touch(self, attribute: str) -> None:
+        file, name = self.store.file(), ("touched", self.prefix + self.tag)
+        file.write_json(name, [*file.read_json(name, []), attribute][-4:])
+
+
+class Store:
+    """Without a path, it stays in this process's memory."""
+
+    def __init__(self, path: str | None, owner: bool = False, creates: bool = False) -> None:
+        self.path = path
+        self.sources: list[Callable[[], Snapshot]] = []  # what other hosts recorded
+        self.relay: Any = None  # pickled with the store, and called to get one on another host
+        self._owner, self._creates = owner, creates or owner
+        self._start = layout.now() + layout.EPOCH
+        self._handles: dict[tuple[str, str, str], Handle] = {}
+        self._tags: set[str] = set()
+        self._said: set[object] = set()
+        self._file: File | None = None
+        self._directory = -1
+        self._reset()
+        _stores.add(self)
+        if owner:
+            _remove_at_end(self)
+
+    @classmethod
+    def shared(cls) -> Store:
+        return cls(directory.new_path(), owner=True)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._reader = Reader(weakly(self._unreadable))
+        self.groups: dict[str, set[str]] = {}
+        self._abandon_file()
+
+    def _abandon_file(self) -> None:
+        file, self._file = self._file, None
+        for handle in list(self._handles.values()):
+            lanes, handle.lanes = handle.lanes, {}
+            handle.quick.clear()
+            for lane in lanes.values():
+                lane.detach()
+        if file:
+            file.close()
+
+    def handle(self, prefix: str, tag: str, kind: str) -> Handle:
+        handle = self._handles.get((prefix, tag, kind))
+        if handle is None:
+            if tag not in self._tags and len(self._tags) >= MAX_TAGS and tag != OVERFLOW_TAG:
+                self.warn_once(
+                    "tags",
+                    f"pipestats has met its limit of {MAX_TAGS:,} tags at {quoted(tag)}; further "
+                    f'ones count under "{OVERFLOW_TAG}". Is a tag made for each element? Use one '
+                    "tag, with by= for groups or key= to name elements.",
+                )
+                return self.handle(prefix, OVERFLOW_TAG, kind)
+            self._tags.add(tag)
+            handle = self._handles.setdefault((prefix, tag, kind), Handle(self, prefix, tag, kind))
+        return handle
+
+    def file(self) -> File:
+        if self._file is None:
+            with self._lock:
+                if self._file is None:
+                    self._file = self._claim()
+        return self._file
+
+    def _claim(self) -> File:
+        file = File(weakly(self._unwritable))
+        number, worker = seats.loader_worker(), not self._owner
+        role = seats.role_of(seats.process_name()) if number is None else f"worker {number}"
+        if self is _default.get(None) and worker and os.path.isdir(directory.family_path()):
+            self.path = directory.family_path()  # a fork server made it under a key of its own
+        if self.path:
+            try:
+                self._open_directory()
+                file.claim(self.path, role)
+            except OSError as error:
+                self._unwritable(error)
+        _bury(file)
+        stacks = system.offer_stacks() if worker and file.path else None
+        process = {"pid": os.getpid(), "parent": os.getppid(), "program": _program()}
+        file.write_json(
+            ("process",), {**process, "worker": worker and bool(self.path), "stacks": stacks}
+        )
+        return file
+
+    def _open_directory(self) -> None:
+        assert self.path
+        directory.ensure(self.path, self._creates)
+        if self._owner and os.name == "posix":
+            # systemd-tmpfiles spares a directory that is locked.
+            previous, self._directory = self._directory, system.open_path(self.path)
+            system.lock(self._directory, shared=True)
+            if previous >= 0:
+                os.close(previous)
+
+    def _close_directory(self, close: Callable[[int], None] = os.close) -> None:
+        descriptor, self._directory = self._directory, -1
+        if descriptor >= 0:
+            close(descriptor)
+
+    __del__ = _close_directory
+
+    def _unwritable(self, error: OSError) -> None:
+        self.warn_once(
+            "store",
+            f"pipestats can't write to {printable(str(self.path))}: {error.strerror}. Statistics "
+            "go on within each process, but the main one won't see all of its workers'. Set "
+            "TMPDIR to a directory that has room.",
+        )
+
+    def _unreadable(self, token: str, problem: str) -> None:
+        if self._file and token == self._file.token:
+            self._abandon_file()
+        self.warn_once(
+            "store",
+            f"pipestats: {printable(problem)}. What was last read from it still counts, and this "
+            "process's statistics go on.",
+        )
+
+    def warn_once(self, key: object, message: str) -> None:
+        """Warn once for the whole program: a marker file tells the other processes."""
+        if key in self._said:
+            return
+        self._said.add(key)
+        try:
+            if self.path and system.is_private_directory(self.path):
+                marker = os.path.join(self.path, f"{zlib.crc32(ascii(key).encode()):08x}.said")
+                os.close(system.open_path(marker, os.O_CREAT | os.O_EXCL))
+        except FileExistsError:
+            return
+        except OSError:
+            pass
+        warn(message)
+
+    def read(self, tags: Tags = None) -> list[Contents]:
+        for settle in before_snapshot:
+            settle()
+        return self._reader.read(self.path, self._file, tags)
+
+    def snapshot(self, tags: Tags = None) -> Snapshot:
+        """With `tags`, it holds those stages alone, which is quicker."""
+        snapshot = assemble(self.read(tags), self._start, tags)
+        others = [source() for source in self.sources]
+        return Snapshot.merged([snapshot, *others]) if others else snapshot
+
+    def address(self) -> tuple[Any, ...]:
+        """What `attach` needs to find the store from another process."""
+        if self.path and self._creates and not os.path.isdir(self.path):
+            with contextlib.suppress(OSError):
+                self._open_directory()
+        return self.path, seats.open_stage(), self.relay
+
+
+_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+_attached: collections.deque[Store] = collections.deque(maxlen=16)  # outlive a pool's tasks
+_default: dict[None, Store] = {}
+_default_lock = threading.RLock()
+_swept = False
+
+
+def weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """Spares a store the cycle that would keep its files until the next garbage collection."""
+    reference = weakref.WeakMethod(method)
+    return lambda *arguments: (reference() or (lambda *_: None))(*arguments)
+
+
+def default_store() -> Store:
+    with _default_lock:
+        if not _default:
+            _default[None] = Store(directory.family_path(), seats.is_main_process(), creates=True)
+    return _default[None]
+
+
+def attach(path: str | None, consumer: str | None, relay: Any) -> Store:
+    """The store that a pickled aggregator stands for."""
+    if path is None:
+        return Store(None)
+    if seats.is_bootstrapping():
+        seats.work_for(consumer)
+    if path == directory.family_path():
+        return default_store()
+    for store in list(_stores):
+        if store.path == path:
+            return store
+    if relay is not None and (relayed := relay()):
+        return relayed  # type: ignore[no-any-return]
+    if os.path.isdir(path):
+        _attached.append(Store(path))
+        return _attached[-1]
+    default_store().warn_once(
+        "elsewhere",
+        f"pipestats: a wrapper was unpickled where its store ({printable(path)}) doesn't exist: "
+        "on another host, or after its program ended. It records into this process's default "
+        "aggregator instead. To collect from here, call pipestats.serve() or pipestats.push() in "
+        "this process; under Ray, call pipestats.integrations.ray.collect() on the driver.",
+    )
+    return default_store()
+
+
+def _program() -> str:
+    return os.path.basename(sys.argv[0]) if getattr(sys, "argv", None) else ""
+
+
+def _bury(file: File) -> None:
+    """Keep a record of the calls in which the file's last writer died, and free their slots."""
+    pid = file.read_json(("process",), {}).get("pid", 0)
+    deaths = []
+    for name, body in list(file.blocks.items()):
+        for at, began, index in open_slots(name, body):
+            seat = file.read_json(("seat", name[3]), ["", 0])
+            deaths.append([*name[2:], *seat, pid, began, index])
+            body[at : at + 8].cast("d")[0] = 0.0
+    if deaths:
+        file.write_json(("deaths",), (file.read_json(("deaths",), []) + deaths)[-_KEPT_DEATHS:])
+
+
+def _remove_at_end(store: Store) -> None:
+    from multiprocessing.util import Finalize
+
+    global _swept
+    if not _swept:
+        _swept = True
+        directory.sweep()
+    # Unlike atexit, this runs after the children have been joined, and never in one of them.
+    Finalize(store, _remove, (weakref.ref(store), store.path), exitpriority=-100)
+
+
+def _remove(reference: Callable[[], Store | None], path: str) -> None:
+    if store := reference():  # a later exit hook may still ask for a snapshot
+        store._said.add("store")
+        store._creates = False
+        store.read(tags=())
+    directory.remove(path)
+
+
+def _at_exit() -> None:
+    """Workers may have made the default store though the main process never used it."""
+    if not _default and "multiprocessing.util" in sys.modules and seats.is_main_process():
+        import multiprocessing
+
+        if multiprocessing.active_children():
+            default_store()
+        elif os.path.isdir(path := directory.family_path()):
+            _remove(default_store, path)
+
+
+def _before_fork() -> None:
+    import multiprocessing.util  # noqa: F401 (makes the key that names the default store)
+
+
+def _after_fork() -> None:
+    global _default_lock
+    _default_lock = threading.RLock()
+    for store in list(_stores):
+        store._owner, store.sources = False, []
+        store._close_directory()
+        store._reset()
+
+
+atexit.register(_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -1,0 +1,101 @@
+"""A lane's totals: what its ring is folded into, by the writer and by readers alike."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from pipestats.aggregators.store import layout
+from pipestats.stats.histogram import NANO, Histogram
+
+_SCALARS = struct.Struct("9q2d")
+_HISTOGRAM = struct.Struct("q16sqqdq")
+_sum = np.add.reduce
+
+
+class Tally(NamedTuple):
+    laps: int = 0
+    rows: int = 0
+    unsized: int = 0
+    covered_ns: int = 0
+    self_ns: int = 0
+    gap_ns: int = 0
+    passes: int = 0
+    startup_ns: int = 0
+    startup_self_ns: int = 0
+    first: float = 0.0
+    last: float = 0.0
+    sizes: Histogram = Histogram()
+    latencies: Histogram = Histogram(NANO)
+
+    def plus(self, ring: memoryview, used: int) -> Tally:
+        """The totals one lap on, with the ring's first `used` records added."""
+        if not used:
+            return self
+        floats = np.frombuffer(ring, np.float64).reshape(layout.COLUMNS, -1)[:, :used]
+        whole = floats.view(np.int64)
+        start, end, inner = floats[layout.START], floats[layout.END], floats[layout.INNER]
+        # Whole nanoseconds add up alike in any order, so a counter never falls by a rounding.
+        with np.errstate(all="ignore"):
+            seconds = np.empty((3, used))
+            np.subtract(end, start, out=seconds[0])
+            np.subtract(start[1:], end[:-1], out=seconds[1, 1:])
+            seconds[1, 0] = start[0] - self.last if self.last else 0.0
+            seconds[2] = inner
+            seconds *= NANO
+            latency, gap, nested = np.rint(seconds, out=seconds).astype(np.int64)
+        latencies = Histogram.of(latency, NANO)
+        covered = own = latencies.total
+        if gap[gap.argmin()] < 0:
+            covered += int(_sum(np.maximum(np.minimum(gap, 0), -latency)))
+            np.maximum(gap, 0, out=gap)
+        if np.count_nonzero(nested):
+            own -= int(_sum(np.minimum(nested, latency, out=nested)))
+        passes = startup = startup_self = 0
+        if np.count_nonzero(flags := whole[layout.FLAGS]):
+            first = (flags & layout.FIRST).astype(bool)
+            gap[first] = 0
+            passes, startup = int(np.count_nonzero(first)), int(_sum(latency[first]))
+            startup_self = int(_sum((latency - nested)[flags >= layout.STARTUP]))
+        size, unsized = whole[layout.SIZE], 0
+        if size[size.argmin()] < 0:
+            size, unsized = size[size >= 0], int(np.count_nonzero(size == layout.UNSIZED))
+        return Tally(
+            self.laps + 1,
+            self.rows + used + int(_sum(whole[layout.EXTRA_ROWS])),
+            self.unsized + unsized,
+            self.covered_ns + covered,
+            self.self_ns + own,
+            self.gap_ns + int(_sum(gap)),
+            self.passes + passes,
+            self.startup_ns + startup,
+            self.startup_self_ns + startup_self,
+            self.first or float(end[0]),
+            float(end[-1]),
+            self.sizes + Histogram.of(size),
+            self.latencies + latencies,
+        )
+
+    def to_bytes(self) -> bytes:
+        parts = [_SCALARS.pack(*self[:-2])]
+        for h in (self.sizes, self.latencies):
+            total = h.total.to_bytes(16, "little")
+            head = _HISTOGRAM.pack(h.count, total, h.lowest, h.highest, h.squares, len(h.counts))
+            parts += head, h.counts
+        return b"".join(parts)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Tally:
+        if not data:
+            return cls()
+        at, histograms = _SCALARS.size, []
+        for scale in (1, NANO):
+            count, total, low, high, squares, length = _HISTOGRAM.unpack_from(data, at)
+            at += _HISTOGRAM.size + length
+            total = int.from_bytes(total, "little")
+            histograms.append(
+                Histogram(scale, count, total, low, high, squares, data[at - length : at])
+            )
+        return cls._make((*_SCALARS.unpack_from(data), *histograms))
