@@ -1,0 +1,177 @@
+"""Calling into a stage: the hot path, and the way to the general one."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pipestats.aggregators.seats import Seat, Site, current_seat, local
+from pipestats.aggregators.store import LaneWriter
+from pipestats.aggregators.store.layout import now
+from pipestats.wrap.call import Call
+from pipestats.wrap.probe import Probe
+
+_NO_LANES: dict[Site, LaneWriter] = {}
+
+
+class Cursor:
+    """A wrapper's state: what it wraps, and where it stands in its pass."""
+
+    # fmt: off
+    __slots__ = (
+        "__weakref__", "carried", "carried_inner", "count_rows", "ended", "ends", "first",
+        "function", "index", "probe", "quick", "sizes", "target",
+    )
+    # fmt: on
+
+    def __init__(
+        self,
+        probe: Probe,
+        target: Any,
+        function: Callable[..., Any] = next,
+        ends: type[BaseException] | None = None,
+    ) -> None:
+        """`ends` is the exception that ends the stream, and None for a function."""
+        self.probe, self.target, self.function, self.ends = probe, target, function, ends
+        self.sizes = probe.sizes
+        self.count_rows: Callable[[Any, int], int | None] | None = None
+        self.restart()
+
+    def restart(self) -> None:
+        self.index, self.ended, self.first = 0, False, self.ends is not None
+        self.carried = self.carried_inner = 0.0
+        self.quick = _NO_LANES if self.first else self.probe.quick
+
+    def open(self, start: Callable[[Any], Any], source: Any) -> Any:
+        """Make an iterator. An eager source works here, so the first element carries the time."""
+        call = Call(self.probe, 0)
+        try:
+            call.begin(first=True)
+            iterator = start(source)
+            call.stop()
+            self.carried += call.end - call.start
+            self.carried_inner += call.inner
+            call.close()
+        except BaseException as error:
+            call.abort(error)
+            call.close()
+            raise
+        return iterator
+
+    def _call(self) -> Call:
+        if self.ends is None:
+            return Call(self.probe)
+        call = Call(self.probe, self.index)
+        self.index += 1
+        if self.carried:
+            call.carried, call.carried_inner, self.carried = self.carried, self.carried_inner, 0.0
+        return call
+
+    def _produce(self, call: Call, element: Any) -> None:
+        self.first, self.quick = False, self.probe.quick
+        call.produce(element, self.count_rows and self.count_rows(element, call.index))
+        call.close()
+
+    def _abort(self, call: Call, error: BaseException) -> None:
+        try:
+            call.abort(error, self.ends)
+            if self.ends and isinstance(error, self.ends):
+                self.index, self.ended = self.index - 1, True
+        finally:
+            call.close()
+
+    def call(self, function: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
+        call = self._call()
+        try:
+            call.begin(self.first)
+            element = function(*args, **kwargs) if kwargs else function(*args)
+            call.stop()
+            self._produce(call, element)
+        except BaseException as error:
+            self._abort(call, error)
+            raise
+        return element
+
+    async def wait(
+        self, function: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        call = self._call()
+        try:
+            call.begin(self.first, suspends=True)
+            call.awaitable = function(*args, **kwargs)
+            element = await call.awaitable
+            call.stop()
+            self._produce(call, element)
+        except BaseException as error:
+            self._abort(call, error)
+            raise
+        return element
+
+    def resume(
+        self, lane: LaneWriter, seat: Seat, outer: Site, index: int, start: float, billed: float
+    ) -> Call:
+        """A call that began on the hot path, as the general path would hold it."""
+        call = Call(self.probe, index)
+        call.seat, call.outer, call.site, call.lanes = seat, outer, lane.site, (lane,)
+        call.entered = call.start = start
+        call.billed, call.was_starting, call.item = billed, seat.starting, seat.item
+        call.is_open = True
+        return call
+
+
+def measured(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The hot path: an iterator's `__next__`, and a function stage's `__call__`.
+
+    It does what `Call` does, for a quick stage with default options, in a tenth of the time: no
+    object is made, no lock taken and no Python function called but the size rule. The general
+    path puts a lane into `quick` once it has proved quick; anything unusual goes back there.
+    """
+    cursor = wrapper._pipestats
+    try:
+        seat = local.seat
+    except AttributeError:
+        seat = current_seat()
+    outer = seat.site
+    lane = cursor.quick.get(outer)
+    if lane is None:
+        return cursor.call(cursor.function, args, kwargs)
+    counter = cursor if cursor.ends else lane.site
+    index = counter.index
+    counter.index = index + 1
+    billed = seat.billed
+    function = cursor.function
+    start = end = 0.0
+    try:
+        seat.site = lane.site
+        lane.index[0] = index
+        lane.began[0] = start = now()
+        element = function(*args, **kwargs) if kwargs else function(*args) if args else function()
+        end = now()
+        size = cursor.sizes[type(element)](element)
+        if lane.used == lane.capacity:
+            lane.fold()
+        i = lane.used
+        lane.sizes[i] = size
+        lane.starts[i] = start
+        lane.ends[i] = end
+        if seat.billed is not billed:
+            lane.inners[i] = seat.billed - billed
+        lane.words[1] = lane.used = i + 1  # USED: this store publishes the record
+        lane.began[0] = 0.0
+        seat.site = outer
+        if lane.nested:
+            seat.billed = billed + now() - start
+        return element
+    except BaseException as error:
+        lane.began[0] = 0.0
+        seat.site = outer
+        call = cursor.resume(lane, seat, outer, index, start, billed)
+        if not end:
+            cursor._abort(call, error)
+            raise
+        if not isinstance(error, Exception):
+            raise
+    # The element has no quick size rule.
+    call.end, call.inner = end, seat.billed - billed
+    cursor._produce(call, element)
+    return element

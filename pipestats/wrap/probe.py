@@ -1,0 +1,201 @@
+"""A probe is one wrapper's configuration. It turns an element into a Measurement."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pipestats import measure
+from pipestats.aggregators import InMemoryAggregator
+from pipestats.aggregators.seats import Site, is_bootstrapping
+from pipestats.aggregators.store import Handle, LaneWriter
+from pipestats.aggregators.store.layout import SIZE_OFF
+from pipestats.measure import NonFinite
+from pipestats.notices import MAX_NAME_LENGTH, check_name, warn
+from pipestats.stats import Measurement
+from pipestats.stats.histogram import MAX_VALUE
+from pipestats.stats.text import clip, printable, quoted
+from pipestats.wrap.options import Lost, checked, portable
+
+# The hot path's table for stages with size=None. Like QUICK_SIZES, it holds no table types.
+_SIZES_OFF: dict[type, Callable[[Any], int]] = {}
+
+
+class _UnusableError(Exception):
+    """A user's function returned something that can't be recorded."""
+
+
+class Probe:
+    def __init__(self, tag: str, kind: str, options: Mapping[str, Any]) -> None:
+        self.tag, self.kind = check_name("tag", tag), kind
+        self.options = options = checked(options)
+        self.size, self.rows = options["size"], options["rows"]
+        self.key, self.by = options["key"], options["by"]
+        self.scans = options["on_nonfinite"] != "off"
+        self.raises = options["on_nonfinite"] == "raise"
+        self.handles: list[Handle] = []
+        self.others: list[Any] = []  # aggregators that are reached through `record`
+        for one in options["aggregator"]:
+            if getattr(type(one), "record", None) is InMemoryAggregator.record:
+                handle = one._store.handle(one._prefix, self.tag, kind)
+                self.handles += [] if handle in self.handles else [handle]
+            else:
+                self.others.append(one)
+        plain = not (self.scans or self.rows or self.by or self.others or kind == "loader")
+        self.plain = plain and len(self.handles) == 1 and self.size in ("payload", None)
+        self.quick: dict[Site, LaneWriter] = self.handles[0].quick if self.plain else {}
+        self.sizes = measure.QUICK_SIZES if self.size else _SIZES_OFF
+        self.used = False
+        self.items: Probe | None = None  # its twin for reads by index
+        self._said: set[object] = set()
+        self._declare()
+
+    def _declare(self) -> None:
+        for one in self.options["aggregator"]:
+            if isinstance(one, InMemoryAggregator):
+                handle = one._store.handle(one._prefix, self.tag, self.kind)
+                handle.scans |= self.scans
+                # A worker that is still starting has no name yet, and its parent listed the tag.
+                if not is_bootstrapping():
+                    self.guarded("its store", handle.declare, self.scans)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Probe, (self.tag, self.kind, portable(self.options))
+
+    def __deepcopy__(self, memo: object) -> Probe:
+        return self
+
+    def warn_once(self, key: object, message: str) -> None:
+        if self.handles:
+            self.handles[0].store.warn_once(key, message)
+        elif key not in self._said:
+            self._said.add(key)
+            warn(message)
+
+    def guarded(self, what: str, function: Callable[..., object], *arguments: Any) -> bool:
+        """Call it, and say whether that went well."""
+        try:
+            function(*arguments)
+        except Exception as error:
+            self.complain(what, error, getattr(function, "__self__", function))
+            return False
+        return True
+
+    def complain(self, what: str, error: Exception, culprit: object = None) -> None:
+        # Only the type: an exception's text may quote the element.
+        problem = f"raised {type(error).__name__}"
+        if isinstance(error, _UnusableError):
+            problem = f"returned {error}"
+        elif isinstance(culprit, Lost):
+            problem = "could not be pickled for this worker process"
+        self.warn_once(
+            (self.handles[0].tag if self.handles else self.tag, what),
+            f"pipestats: in stage {quoted(self.tag)}, {what} {problem}. Elements still pass; "
+            "this and later cases count in the stage's `failures`.",
+        )
+
+    def touch(self, attribute: str) -> None:
+        """Note what is read from a wrapper before any element: a hint, should none ever come."""
+        if (self.tag, "touched", attribute) not in self._said:
+            self._said.add((self.tag, "touched", attribute))
+            for handle in self.handles:
+                self.guarded("its store", handle.touch, attribute)
+
+    def measure(self, element: Any, rows: int | None) -> Measurement:
+        """Size, rows and group. `rows` is the default, where the wrapper knows better than 1."""
+        m = Measurement(self.tag, scanned=self.scans)
+        size = self.size
+        try:
+            if size is None:
+                pass
+            elif type(size) is str or not callable(size):
+                m.size_bytes = measure.sizeof(element, size)
+            else:
+                m.size_bytes = _count(size(element))
+        except measure.UnmeasurableError as error:
+            m.unsized = True
+            self.warn_once(
+                ("unsized", error.cause),
+                f"pipestats: an element of {quoted(self.tag)} counts as unsized: {error}. To "
+                "size it, use pipestats.register_type() or size=; size=None turns sizes off.",
+            )
+        except Exception as error:
+            m.unsized, m.failures = True, 1
+            self.complain("size=", error, size)
+        if self.rows:
+            try:
+                m.rows = _count(self.rows(element))
+            except Exception as error:
+                m.rows, m.failures = 0, m.failures + 1
+                self.complain("rows=", error, self.rows)
+        elif (found := measure.table_rows(element)) is not None:
+            m.rows = found
+        elif rows is not None:
+            m.rows = rows
+        elif size is None and type(element) not in _SIZES_OFF and len(_SIZES_OFF) < 256:
+            _SIZES_OFF[type(element)] = _size_off
+        if self.by:
+            try:
+                m.group = _group(self.by(element))
+            except Exception as error:
+                m.group, m.failures = "other", m.failures + 1
+                self.complain("by=", error, self.by)
+        return m
+
+    def name(self, element: Any, m: Measurement) -> int | str | None:
+        """The element's key, for a finding."""
+        try:
+            return None if self.key is None else label(self.key(element))
+        except Exception as error:
+            m.failures += 1
+            self.complain("key=", error, self.key)
+            return None
+
+    def count(self, found: NonFinite, m: Measurement) -> None:
+        m.nan, m.inf, m.nulls = found.nan, found.inf, found.nulls
+        if found.unscanned:
+            m.unscanned = True
+            self.warn_once(
+                ("unscanned", found.unscanned),
+                f"pipestats: an element of {quoted(self.tag)} was not scanned whole for NaN, "
+                f"because of {printable(found.unscanned)}. It counts in `unscanned`.",
+            )
+
+
+def _size_off(element: object) -> int:
+    return SIZE_OFF
+
+
+def _count(value: Any) -> int:
+    whole = isinstance(value, float) and value.is_integer()
+    try:
+        number = int(value) if whole else operator.index(value)
+    except TypeError:
+        raise _UnusableError(f"a {type(value).__name__}, not an integer") from None
+    if not 0 <= number <= MAX_VALUE:
+        raise _UnusableError("a number outside 0 to 2**50")
+    return number
+
+
+def _group(value: object) -> str:
+    if value is None or (isinstance(value, float) and value != value):
+        raise _UnusableError("None or NaN, not a name")
+    if not isinstance(value, str) and hasattr(value, "__len__"):
+        raise _UnusableError(f"a {type(value).__name__}, not a name")
+    try:
+        return check_name("group", value if isinstance(value, str) else str(value))
+    except ValueError:
+        raise _UnusableError("a name that is empty, too long or not valid Unicode") from None
+
+
+def label(value: Any) -> int | str | None:
+    """A key or an index as a value that JSON holds and that is of bounded length."""
+    if value is None:
+        return None
+    if isinstance(value, numbers.Integral) and abs(int(value)) < 2**63:
+        return int(value)
+    text = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+    return text if len(text) <= MAX_NAME_LENGTH else clip(text, MAX_NAME_LENGTH)

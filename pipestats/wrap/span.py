@@ -1,0 +1,67 @@
+"""`span`: a timed block."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+
+from pipestats.aggregators import Aggregators, resolve
+from pipestats.aggregators.seats import current_seat
+from pipestats.notices import check_name, disabled
+from pipestats.wrap.call import Call, running_task
+from pipestats.wrap.probe import Probe
+
+
+def span(tag: str, aggregator: Aggregators = None) -> AbstractContextManager[None]:
+    """Time a block as one element of the stage `tag`. It has no size."""
+    if disabled():
+        check_name("tag", tag)
+        resolve(aggregator)
+        return nullcontext()
+    return _Span(Probe(tag, "span", {"aggregator": aggregator, "size": None}))
+
+
+class _Span:
+    """It may be entered again, and from several threads or tasks at once."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._open: list[Call] = []
+
+    def __enter__(self) -> None:
+        call, seat = Call(self._probe), current_seat()
+        try:
+            # In a task the block may await, unless it lies inside a sync stage.
+            call.begin(suspends=running_task() is not None and not seat.site.in_loop)
+            self._open.append(call)
+            if not call.suspends:
+                seat.spans.append(call)
+        except BaseException:
+            call.close()
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        here = current_seat(), running_task()
+        mine = [call for call in self._open if (call.seat, call.task) == here]
+        call = (mine or self._open)[-1]
+        try:
+            self._open.remove(call)
+            _unlink(call)
+            if error is None:
+                call.stop()
+                call.produce(None)
+            else:
+                call.abort(error)
+        finally:
+            call.close()
+
+
+def _unlink(call: Call) -> None:
+    """Spans in generators may close in any order. None may later restore this one's site."""
+    spans = call.seat.spans
+    if call in spans:
+        at = spans.index(call)
+        del spans[at]
+        for later in spans[at:]:
+            if later.outer is call.site:
+                later.outer = call.outer
+                break

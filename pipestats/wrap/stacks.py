@@ -1,0 +1,74 @@
+"""Where a call in flight is blocked: a thread's stack, a task's await chain, a worker's stack."""
+
+from __future__ import annotations
+
+import gc
+import os
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from pipestats.aggregators import InMemoryAggregator
+from pipestats.aggregators.store import system
+from pipestats.aggregators.store.layout import EPOCH
+from pipestats.stats import InFlight
+from pipestats.wrap.call import awaiting
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FAULTHANDLER_LINE = re.compile(r'\s*File "(.*)", line (\d+) in (.*)')
+
+Place = tuple[str, int, str]
+
+
+def stack_of(call: InFlight, aggregator: object) -> str | None:
+    """The stack as text, innermost call last, or None where it can't be had."""
+    if call.dead or not call.pid:
+        return None
+    places = _local(call) if call.pid == os.getpid() else _remote(call, aggregator)
+    summary = [(*place, None) for place in places if not place[0].startswith(_PACKAGE)]
+    return "".join(traceback.format_list(summary)) or None
+
+
+def _local(call: InFlight) -> list[Place]:
+    threads = {thread.native_id: thread.ident for thread in threading.enumerate()}
+    frame = sys._current_frames().get(threads.get(call.thread) or 0)
+    running = [f for f, _ in traceback.walk_stack(frame)][::-1] if frame else []
+    for candidate in list(awaiting):
+        if candidate.start + EPOCH == call.started and candidate.task is not None:
+            chain = _await_chain(candidate.task.get_coro())
+            if chain and chain[0] not in running:  # else the task is blocking its event loop
+                return _places(chain)
+    return _places(running)
+
+
+def _await_chain(awaitable: Any) -> list[FrameType]:
+    frames: list[FrameType] = []
+    while awaitable is not None and len(frames) < 1000:
+        prefix = next((p for p in ("cr", "ag", "gi") if hasattr(awaitable, f"{p}_frame")), None)
+        if prefix is None:
+            # What `anext` returns has no attribute that leads to its generator.
+            hides = type(awaitable).__name__.startswith(("async_generator_a", "anext_awaitable"))
+            awaitable = next(iter(gc.get_referents(awaitable)), None) if hides else None
+            continue
+        if frame := getattr(awaitable, f"{prefix}_frame"):
+            frames.append(frame)
+        awaitable = getattr(awaitable, "gi_yieldfrom" if prefix == "gi" else f"{prefix}_await")
+    return frames
+
+
+def _places(frames: Iterable[FrameType]) -> list[Place]:
+    return [(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in frames]
+
+
+def _remote(call: InFlight, aggregator: object) -> list[Place]:
+    if isinstance(aggregator, InMemoryAggregator):
+        for file in aggregator._store.read(tags=()):
+            if file.alive and file.process.get("pid") == call.pid and file.process.get("stacks"):
+                text = system.ask_stack(call.pid, call.thread, file.process["stacks"]) or ""
+                found = map(_FAULTHANDLER_LINE.fullmatch, reversed(text.splitlines()))
+                return [(match[1], int(match[2]), match[3]) for match in found if match]
+    return []
