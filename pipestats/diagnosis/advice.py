@@ -1,0 +1,190 @@
+"""The report's sentences. Each rests on a figure, and is left out where that is missing."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Mapping
+
+from pipestats.diagnosis import lanes as figures
+from pipestats.diagnosis import origin
+from pipestats.diagnosis.blame import Blame, Loop
+from pipestats.diagnosis.graph import Graph
+from pipestats.diagnosis.lanes import by_tag, elements
+from pipestats.stats import Finding, Lane, Snapshot, text
+from pipestats.stats.histogram import NANO
+from pipestats.stats.text import percent, printable, quoted
+
+
+def times(gain: float) -> str:
+    return f"{gain:.2f}x" if gain < 1.5 else f"{gain:.1f}x" if gain < 100 else f"{gain:,.0f}x"
+
+
+def gain(graph: Graph, bottleneck: str, speedup: float, limit: str | None) -> str:
+    then = "the loop's own work" if limit is None else quoted(limit)
+    sentence = (
+        f"Fixing {quoted(bottleneck)} gains at most {times(speedup)}; then {then} is the limit."
+    )
+    if graph.roots[0].kind == "loader":
+        sentence += " If a GPU works on while the loop waits, the gain is smaller."
+    return sentence
+
+
+def remedy(graph: Graph, blame: Blame, tag: str) -> Iterator[str]:
+    lanes = by_tag(graph.lanes)[tag]
+    if blame.unwrapped[tag] > blame.shares[tag] / 2:
+        crew = blame.saturated[tag]
+        busy = max(map(blame.utilization, crew.seats))
+        suspect = "collate_fn" if lanes[0].kind == "loader" else "the code around those stages"
+        yield (
+            f"The workers behind {quoted(tag)} spend only {percent(busy)} of their time in "
+            f"stages. The rest is unwrapped code or the hand-over: wrap {suspect} with stage()."
+        )
+        return
+    yield from _cpu(graph, lanes)
+    if lanes[0].kind == "loader":
+        inside = (
+            "collate_fn" if graph.upstream(lanes) else "the dataset with watch(), and collate_fn"
+        )
+        yield f"This time is in unwrapped code. To look inside, wrap {inside} with stage()."
+    elif lanes[0].kind == "prefetch" and not graph.feeders(tag):
+        yield f"This is a wait for what {quoted(tag)} reads: wrap that with watch() to look inside."
+    for crew in graph.crews:
+        if not crew.consumer and figures.overlap(crew.tops, lanes) > 0:
+            beside = crew.tops[0].tag
+            if beside != tag and max(map(blame.utilization, crew.seats)) > 0.5:
+                yield (
+                    f"{quoted(beside)} is busy meanwhile, but doesn't seem to feed it. If it does, "
+                    "wrap the reading end of their queue."
+                )
+
+
+def _cpu(graph: Graph, lanes: list[Lane]) -> Iterator[str]:
+    cpu, place = figures.cpu_share(lanes), printable(figures.where(lanes))
+    in_loop = any(lane.seat == root.seat for lane in lanes for root in graph.roots)
+    threads = len({lane.seat for lane in lanes}) / len({figures.process(lane) for lane in lanes})
+    if lanes[0].task:
+        yield "It is awaited: run more of its calls at once, or make each quicker."
+    elif cpu is None or (graph.feeders(lanes[0].tag) and cpu < 0.5):
+        return
+    elif threads > 1 and 0.75 <= cpu * threads <= 1.15:
+        yield f"Its {place} share one core's worth of CPU, as under the GIL: use processes."
+    elif cpu >= 0.7:
+        more = "move it to worker processes" if in_loop or threads > 1 else "add workers"
+        yield f"It is CPU-bound in {place} ({percent(cpu)} CPU): {more}, or make it cheaper."
+    elif cpu <= 0.3:
+        more = "overlap it with prefetch() or workers" if in_loop else "add workers"
+        yield f"It mostly waits ({percent(cpu)} CPU), as for I/O or a lock: {more}, or cache."
+    else:
+        yield (
+            f"It is on the CPU {percent(cpu)} of its time. Either it also waits for I/O, or it "
+            "competes for the GIL or for cores."
+        )
+
+
+def _outlier(values: Mapping[str, float], factor: float) -> tuple[str, float] | None:
+    """The name whose value stands out, and the others' median."""
+    if len(values) < 2:
+        return None
+    name = max(values, key=values.__getitem__)
+    usual = statistics.median(value for other, value in values.items() if other != name)
+    return (name, usual) if values[name] > factor * usual else None
+
+
+def straggling_worker(graph: Graph, tag: str) -> tuple[str, str] | None:
+    """The worker, and the sentence."""
+    seats = figures.grouped(by_tag(graph.lanes)[tag], lambda lane: lane.seat).values()
+    pace = {
+        lanes[0].worker: sum(lane.self_ns for lane in lanes) / elements(lanes) / NANO
+        for lanes in seats
+        if elements(lanes) >= 3
+    }
+    if not (found := _outlier(pace, 1.75)):
+        return None
+    worker, usual = found
+    return worker, (
+        f"{printable(worker)} straggles: {text.duration(pace[worker])} per element in "
+        f"{quoted(tag)}, against {text.duration(usual)} in the others. Check its shard."
+    )
+
+
+def straggling_host(loops: Mapping[str, Loop]) -> tuple[str, str] | None:
+    loops = {host: loop for host, loop in loops.items() if loop.steps > 0}
+    for verb, part in (("waits for data", "wait"), ("works", "work")):
+        pace = {host: getattr(loop, part) / loop.steps / NANO for host, loop in loops.items()}
+        if found := _outlier(pace, 1.5):
+            host, usual = found
+            if pace[host] - usual > 0.2 * loops[host].steady / loops[host].steps / NANO:
+                return host, (
+                    f"{printable(host)} straggles: it {verb} {text.duration(pace[host])} per "
+                    f"step, against {text.duration(usual)} on the others."
+                )
+    return None
+
+
+def consumer(graph: Graph, loop: Loop) -> Iterator[str]:
+    yield f"A faster input gains at most {times(loop.steady / loop.work)}."
+    inside = by_tag(lane for lane in graph.siblings if not any(lane is a for a in graph.inputs))
+    busy = {tag: sum(lane.covered_ns for lane in lanes) for tag, lanes in inside.items()}
+    if busy and (most := max(busy.values())) > 0.3 * loop.work:
+        tag = max(busy, key=busy.__getitem__)
+        yield f"{quoted(tag)} takes {percent(min(most / loop.work, 1))} of the loop's own time."
+    else:
+        yield "To see where the loop's own time goes, time its parts with span()."
+
+
+def startup(graph: Graph, loop: Loop) -> Iterator[str]:
+    if loop.passes > loop.seats and loop.startup > 0.1 * loop.total:
+        cure = "do that work once, outside __iter__"
+        if graph.roots[0].kind == "loader" and graph.feeders(graph.roots[0].tag):
+            cure = "try persistent_workers=True"
+        share = percent(loop.startup / loop.total)
+        yield f"Start-up is paid each epoch, and takes {share} of the time: {cure}."
+
+
+def nonfinite(snapshot: Snapshot, finding: Finding) -> Iterator[str]:
+    yield f"{finding.label} first appears in {quoted(finding.tag)}: {finding.place}."
+    scanned, unscanned = origin.stage_before(snapshot, finding.tag)
+    if scanned and (nulls := snapshot[scanned].nulls) and finding.kind == "nan":
+        yield (
+            f"{quoted(scanned)} before it held {text.plural(nulls, 'null')}, and a conversion to "
+            "floats turns nulls into NaN."
+        )
+    elif unscanned:
+        yield f'{quoted(unscanned)} before it isn\'t scanned: give it on_nonfinite="count".'
+
+
+def unseen(snapshot: Snapshot) -> Iterator[str]:
+    flying = {call.tag for call in snapshot.in_flight}
+    for tag, stage in snapshot.items():
+        if stage.errors:
+            yield f"{quoted(tag)} raised {text.plural(stage.errors, 'error')}."
+        elif not stage.elements and tag not in flying and not any(a.last for a in stage.lanes):
+            cause = "It hasn't been used yet, or the original is used in its place."
+            if any(lane.closing_ns for lane in stage.lanes):
+                cause = "Its source was empty."
+            elif stage.touched:
+                names = ", ".join(f".{printable(name)}" for name in stage.touched)
+                cause = (
+                    f"Something used its {names} and probably read around the wrapper: wrap what "
+                    "that call returns instead."
+                )
+            yield f"{quoted(tag)} saw nothing. {cause}"
+
+
+def buffers(snapshot: Snapshot) -> Iterator[str]:
+    for tag, stage in snapshot.items():
+        if buffer := stage.buffer:
+            yield (
+                f"The buffer of {quoted(tag)} was {percent(buffer.utilization)} full on average "
+                f"({buffer.size} of {buffer.capacity} now)."
+            )
+
+
+def cost(graph: Graph, loop: Loop) -> str:
+    spent = sum(lane.measuring_ns for lane in graph.lanes)
+    sentence = f"Measuring cost about {text.duration(spent / NANO)}"
+    seats = {lane.seat for lane in graph.roots}
+    if not loop.total:
+        return sentence + "."
+    own = sum(lane.measuring_ns for lane in graph.lanes if lane.seat in seats)
+    return f"{sentence}, and {own / (loop.total + own):.1%} of the loop's time."

@@ -1,0 +1,207 @@
+"""Whose time the loop's wait is, and what removing a stage's time could gain."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipestats.diagnosis import lanes as figures
+from pipestats.diagnosis.graph import Crew, Graph
+from pipestats.diagnosis.lanes import by_tag, cpu_share, elements, steady_busy, steady_self
+from pipestats.stats import Lane
+
+_SWITCH_NS = 5e6  # how long a waking thread waits for the GIL behind a busy one
+_DEEPEST = 20  # queues behind queues
+
+LOOP = None  # as a limit: the loop's own work, not a stage
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The root's consumer, in nanoseconds."""
+
+    wait: float
+    work: float
+    startup: float
+    closing: float
+    steps: int
+    passes: int
+    seats: int
+
+    @classmethod
+    def of(cls, graph: Graph) -> Loop:
+        roots, others = graph.roots, graph.inputs[len(graph.roots) :]
+        work = sum(lane.gap_ns for lane in roots) - sum(map(steady_busy, others))
+        work -= sum(lane.measuring_ns for lane in graph.inputs)
+        passes = sum(lane.passes for lane in roots)
+        return cls(
+            sum(map(steady_busy, graph.inputs)),
+            max(work, 0),
+            sum(lane.startup_ns for lane in graph.inputs),
+            sum(lane.closing_ns for lane in graph.inputs),
+            elements(roots) - passes,
+            passes,
+            len({lane.seat for lane in roots}) or 1,
+        )
+
+    @property
+    def steady(self) -> float:
+        return self.wait + self.work
+
+    @property
+    def total(self) -> float:
+        return self.steady + self.startup + self.closing
+
+    @property
+    def wait_fraction(self) -> float:
+        return self.wait / self.steady if self.steady else 0.0
+
+
+class Blame:
+    """Follows the wait from the root through each queue, to the stages that were at work."""
+
+    def __init__(self, graph: Graph, loop: Loop) -> None:
+        self._graph, self._loop = graph, loop
+        self.shares: Any = Counter()  # of the wait, by tag
+        self.unwrapped: Any = Counter()  # the part of a tag's share that no feeder explains
+        self.saturated: dict[str, Crew] = {}  # by consumer
+        chain = graph.chain(graph.inputs)
+        total = sum(map(steady_self, chain))
+        if total:
+            self._spread(chain, 1 / total, ())
+
+    def _spread(self, chain: list[Lane], weight: float, path: tuple[Crew, ...]) -> None:
+        for tag, lanes in by_tag(chain).items():
+            own, crews = sum(map(steady_self, lanes)) * weight, self._crews(tag, path)
+            waiting = own * _waiting_share(lanes) if crews else 0.0
+            self.shares[tag] += own - waiting
+            if not waiting:
+                continue
+            crew = max(crews, key=lambda crew: self._explained(crew, lanes))
+            explained = self._explained(crew, lanes)
+            self.shares[tag] += waiting * (1 - explained)
+            self.unwrapped[tag] += waiting * (1 - explained)
+            self.saturated[tag] = crew
+            # Workers that a straggler holds back are idle, and not to blame.
+            most = max(map(self.utilization, crew.seats))
+            busy = [a for seat in crew.seats if self.utilization(seat) >= 0.7 * most for a in seat]
+            behind = self._graph.chain(busy)
+            if total := sum(map(steady_self, behind)):
+                self._spread(behind, waiting * explained / total, (*path, crew))
+
+    def _crews(self, tag: str, path: tuple[Crew, ...]) -> list[Crew]:
+        crews = self._graph.feeders(tag) if len(path) < _DEEPEST else []
+        return [crew for crew in crews if crew not in path and crew not in self._elsewhere(tag)]
+
+    def _elsewhere(self, tag: str) -> list[Crew]:
+        """Crews already charged under another stage; following them again could be endless."""
+        return [crew for consumer, crew in self.saturated.items() if consumer != tag]
+
+    def _span(self, seat: list[Lane]) -> float:
+        """The time in which the worker could have worked: not between epochs, and not before."""
+        active = max(steady_busy(lane) + lane.gap_ns for lane in seat)
+        loop = self._loop
+        return max(min(active, loop.total / loop.seats), sum(map(steady_busy, seat)), 1)
+
+    def utilization(self, seat: list[Lane]) -> float:
+        return sum(map(steady_busy, seat)) / self._span(seat)
+
+    def _explained(self, crew: Crew, consumers: list[Lane]) -> float:
+        """The part of the consumer's wait that the crew's stages account for."""
+        busiest = max(crew.seats, key=self.utilization)
+        waited = sum(map(steady_self, consumers)) * _waiting_share(consumers)
+        waited /= len({lane.seat for lane in consumers})
+        # Work that took a tenth of the wait can't explain it, however busy its worker was.
+        enough = sum(lane.covered_ns for lane in crew.tops) / waited if waited else 1.0
+        return min(max(self.utilization(busiest), _lockstep(crew, consumers)), enough, 1.0)
+
+    def gain(self, fixed: str) -> tuple[float, str | None]:
+        """The speed-up if `fixed` took no time, and the stage (or LOOP) that is then the limit."""
+        graph, loop = self._graph, self._loop
+        fixed_lanes = [lane for lane in graph.lanes if lane.tag == fixed]
+        self._rivals = fixed_lanes if (cpu_share(fixed_lanes) or 0) > 0.4 else []
+        self._fixed = fixed
+        self._limits: list[tuple[float, str | None]] = []
+        cpu = min(sum(lane.outside_cpu_ns for lane in graph.roots), loop.work)
+        work = self._relieved(graph.roots[0], loop.work, cpu, loop.steps)
+        chain = graph.chain(graph.inputs)
+        # Measuring goes on after the fix, and is part of the wait.
+        overhead = max(loop.wait - sum(map(steady_self, chain)), 0)
+        times = self._after(chain, loop.steady, ())
+        times[LOOP] = (work + overhead) / loop.steady
+        self._limits.append(_total(times))
+        period, limit = max(self._limits, key=lambda entry: entry[0])
+        return 1 / min(max(period, 1e-4), 1.0), limit
+
+    def _after(self, chain: list[Lane], span: float, path: tuple[Crew, ...]) -> dict[Any, float]:
+        """Each stage's time on one thread after the fix, as a share of today's period."""
+        times: dict[Any, float] = Counter()  # type: ignore[assignment]
+        for tag, lanes in by_tag(chain).items():
+            own, crews = sum(map(steady_self, lanes)), self._crews(tag, path)
+            waiting = own * _waiting_share(lanes) if crews else 0.0
+            if tag != self._fixed:
+                cpu = own * (cpu_share(lanes) or 0)
+                times[tag] += self._relieved(lanes[0], own - waiting, cpu, elements(lanes)) / span
+            together = []
+            for crew in crews:
+                period, limit = self._crew_after(crew, tag, (*path, crew))
+                if _lockstep(crew, lanes):
+                    together.append((period, limit))
+                else:
+                    self._limits.append((period, limit))
+            if together:  # the consumer waits for the slowest of them, and nothing overlaps
+                period, limit = max(together, key=lambda entry: entry[0])
+                times[limit] += min(period, waiting / span)
+        return times
+
+    def _crew_after(self, crew: Crew, tag: str, path: tuple[Crew, ...]) -> tuple[float, str | None]:
+        """The crew's period after the fix. Work is taken to spread evenly over its workers."""
+        loop = self._loop
+        span = sum(map(self._span, crew.seats))
+        if crew.tops[0].task or len(crew.seats) > 1:  # some may have had little to do
+            span = max(span, len(crew.seats) * min(max(map(self._span, crew.seats)), loop.steady))
+        if crew is not self.saturated.get(tag) or max(map(self.utilization, crew.seats)) < 0.5:
+            span = max(span, len(crew.seats) * loop.steady / loop.seats)  # it may have run ahead
+        times = self._after(self._graph.chain(crew.tops), span, path)
+        if tag != self._fixed:
+            times[tag] += sum(min(a.outside_cpu_ns, a.gap_ns) for a in crew.tops) / span
+        return _total(times)
+
+    def _relieved(self, lane: Lane, wall: float, cpu: float, calls: int) -> float:
+        """The least that this time could shrink to, once the fix frees the GIL."""
+        if not any(
+            figures.process(rival) == figures.process(lane) and rival.seat != lane.seat
+            for rival in self._rivals
+        ):
+            return wall
+        cpu = min(cpu, wall)
+        return cpu + max(wall - 2 * cpu - _SWITCH_NS * calls, 0)
+
+
+def _total(times: dict[Any, float]) -> tuple[float, str | None]:
+    return sum(times.values()), max(times, key=times.__getitem__, default=LOOP)
+
+
+def _waiting_share(lanes: list[Lane]) -> float:
+    return 1 - (cpu_share(lanes) or 0)
+
+
+def _lockstep(crew: Crew, consumers: list[Lane]) -> float:
+    """Where the crew works only while it is waited for, the part of that wait which it fills."""
+    work, waits = figures.timeline(crew.tops), figures.timeline(consumers)
+    if not len(work) or not len(waits):
+        return 0.0
+    start = max(
+        waits[:, 0].min(), *(a.timeline[0, 0] for a in crew.tops if len(a.timeline) > 99), 0
+    )
+    work, waits = (figures.union(times.clip(start, waits[-1, 1])) for times in (work, waits))
+    worked, waited = figures.length(work), figures.length(waits)
+    both = worked + waited - figures.length(figures.union(np.concatenate((work, waits))))
+    period = waits[-1, 1] - start
+    # A consumer that waits nearly all the time overlaps everything, in step or not.
+    if not both or worked - both > 0.1 * worked * (1 - waited / period):
+        return 0.0
+    return both / waited

@@ -1,0 +1,172 @@
+"""From a snapshot to a report: the verdict first, and blame only where the verdict calls for it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipestats.diagnosis import advice, origin, stalls
+from pipestats.diagnosis import lanes as figures
+from pipestats.diagnosis.blame import Blame, Loop
+from pipestats.diagnosis.graph import Graph
+from pipestats.diagnosis.report import Report, Verdict
+from pipestats.diagnosis.rows import rows
+from pipestats.stats import InFlight, Snapshot, text
+from pipestats.stats.histogram import NANO
+from pipestats.stats.text import percent, quoted
+
+INPUT_BOUND = 0.2  # the least share of its time that an input-bound loop waits
+_LEAST_STEPS = 2
+
+
+@dataclass
+class Pace:
+    """Why the loop runs as fast as it does."""
+
+    verdict: Verdict
+    headline: str
+    advice: list[str] = field(default_factory=list)
+    wait_fraction: float | None = None
+    bottleneck: str | None = None
+    max_speedup: float | None = None
+    straggler: str | None = None
+    shares: dict[str, float] = field(default_factory=dict)
+
+
+def diagnose(
+    snapshot: Snapshot, root: str | None = None, stall_after: float | None = None
+) -> Report:
+    """The report on a snapshot, a window or a saved file."""
+    if root is not None and root not in snapshot:
+        tags = ", ".join(map(quoted, snapshot)) or "there are none"
+        raise ValueError(f"root must be one of the snapshot's tags ({tags}), not {root!r}")
+    if root is None and (consumed := snapshot.get(snapshot.run.root or "")) and consumed.elements:
+        root = snapshot.run.root
+    hosts = figures.grouped(snapshot.lanes, lambda lane: lane.host) or {"": []}
+    graphs = {host: Graph(lanes, root) for host, lanes in hosts.items()}
+    loops = {host: Loop.of(graph) for host, graph in graphs.items()}
+    # Hosts that wait for each other run at the pace of the one that waits most for its data.
+    host = max(loops, key=lambda host: loops[host].wait_fraction)
+    graph, loop = graphs[host], loops[host]
+    pace = _pace(graph, loop)
+    if straggler := advice.straggling_host(loops):
+        pace.straggler = straggler[0]
+        pace.advice.insert(0, straggler[1])
+
+    def limit(call: InFlight) -> float:
+        return stall_after or stalls.usual_limit(snapshot, call)
+
+    causes, waiting = stalls.stuck(snapshot, limit)
+    # A call that is overdue behind one that isn't yet: the inner one is still the place to look.
+    if waiting and all(call.dead for call in causes):
+        least = min(map(limit, waiting)) / 2
+        causes = stalls.stuck(snapshot, lambda call: min(limit(call), least))[0]
+    found = tuple(map(stalls.Stall.of, causes))
+    sentences = [f"{stall}." for stall in found]
+    if current := [call for call in causes if _holds_up(call, snapshot, graph)]:
+        sentences.remove(f"{stalls.Stall.of(current[0])}.")
+        if pace.verdict != "unknown":
+            sentences.append(f"Until then it was {pace.verdict}: {pace.headline}.")
+        else:
+            pace.advice = []
+        pace.verdict, pace.headline = "stalled", str(stalls.Stall.of(current[0]))
+    sentences += pace.advice
+    if finding := origin.nonfinite_origin(snapshot):
+        sentences += advice.nonfinite(snapshot, finding)
+    sentences += [*advice.buffers(snapshot), *advice.unseen(snapshot)]
+    if graph.lanes:
+        sentences.append(advice.cost(graph, loop))
+    return Report(
+        root=graph.root,
+        verdict=pace.verdict,
+        bottleneck=pace.bottleneck,
+        wait_fraction=pace.wait_fraction,
+        max_speedup=pace.max_speedup,
+        nonfinite_origin=finding,
+        stalls=found,
+        straggler=pace.straggler,
+        startup_seconds=loop.startup / loop.passes / NANO if loop.passes else None,
+        measuring_seconds=sum(lane.measuring_ns for lane in snapshot.lanes) / NANO,
+        headline=pace.headline,
+        stages=tuple(rows(snapshot, graph, loop, pace.shares)),
+        advice=tuple(sentences),
+        snapshot=snapshot,
+    )
+
+
+def _holds_up(call: InFlight, snapshot: Snapshot, graph: Graph) -> bool:
+    """A worker's death is history once the loop has gone on and is waiting for nothing."""
+    if not call.dead:
+        return True
+    loops = {lane.seat for lane in graph.roots}
+    waits = any(c.tag == graph.root and (c.dead or c.seconds > 1) for c in snapshot.in_flight)
+    return waits or call.seat in loops or not graph.roots
+
+
+def _pace(graph: Graph, loop: Loop) -> Pace:
+    if graph.root is None or not graph.roots:
+        if not graph.lanes:
+            return Pace("unknown", "no stage has produced an element")
+        wrap = "Wrap the loader or iterable that the loop consumes with watch()."
+        return Pace("unknown", "no stage is known to feed the loop", [wrap])
+    root = quoted(graph.root)
+    if pace := _start_up_bound(graph, loop):
+        return pace
+    if loop.steps < _LEAST_STEPS or not loop.steady:
+        more = "Let the loop run for more elements in one pass."
+        return Pace("unknown", f"{root} has produced too few elements to judge", [more])
+    headline = f"{root} waits for data {percent(loop.wait_fraction)} of the time"
+    if loop.passes and loop.startup > 0.05 * loop.total:
+        each = " each epoch" if loop.passes > loop.seats else ""
+        headline += f" (start-up {text.duration(loop.startup / loop.passes / NANO)}{each})"
+    if loop.wait_fraction < INPUT_BOUND:
+        sentences = [*advice.consumer(graph, loop), *advice.startup(graph, loop)]
+        speedup = loop.steady / loop.work
+        return Pace("consumer-bound", headline, sentences, loop.wait_fraction, None, speedup)
+    blame = Blame(graph, loop)
+    pace = Pace(
+        "input-bound", headline, wait_fraction=loop.wait_fraction, shares=dict(blame.shares)
+    )
+    if blame.shares:
+        tag = pace.bottleneck = blame.shares.most_common(1)[0][0]
+        pace.max_speedup, limit = blame.gain(tag)
+        pace.advice += (
+            advice.gain(graph, tag, pace.max_speedup, limit),
+            *advice.remedy(graph, blame, tag),
+        )
+        if straggler := advice.straggling_worker(graph, tag):
+            pace.straggler = straggler[0]
+            pace.advice.append(straggler[1])
+    pace.advice += advice.startup(graph, loop)
+    return pace
+
+
+def _start_up_bound(graph: Graph, loop: Loop) -> Pace | None:
+    """The loop hardly waits between elements, but mostly before its first, as for an eager source.
+
+    Start-up that is paid once says little about a longer run, unless it is a stage's own work.
+    """
+    chain, edges = graph.chain(graph.inputs), loop.startup + loop.closing
+    queued = any(lane.kind == "loader" or graph.feeders(lane.tag) for lane in chain)
+    needed = 0.5 if loop.passes > loop.seats else 1 if queued else 0.75
+    steadily_waits = loop.wait_fraction >= INPUT_BOUND and loop.wait > 0.05 * edges
+    if steadily_waits or loop.steps < _LEAST_STEPS or edges <= needed * loop.total:
+        return None
+    times: Any = Counter()
+    for lane in chain:
+        times[lane.tag] += lane.self_ns
+    (tag, most), total = times.most_common(1)[0], sum(times.values()) or 1
+    speedup = loop.total / max(loop.total - most, loop.total * 1e-4)
+    waits = (loop.wait + edges) / loop.total
+    when = "before its first element" if loop.startup > loop.closing else "after its last element"
+    return Pace(
+        "input-bound",
+        f"{quoted(graph.roots[0].tag)} waits {percent(waits)} of the time, mostly {when} "
+        f"(start-up {text.duration(loop.startup / max(loop.passes, 1) / NANO)})",
+        [advice.gain(graph, tag, speedup, None), *advice.startup(graph, loop)],
+        waits,
+        tag,
+        speedup,
+        shares={tag: own / total for tag, own in times.items()},
+    )

@@ -1,0 +1,200 @@
+"""Who feeds whom: the root, the stages nested in it, and those behind its queues."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipestats.diagnosis import lanes as figures
+from pipestats.diagnosis.lanes import STREAMS, by_tag, elements, grouped
+from pipestats.stats import Lane
+
+_RESOLUTION = 0.001  # seconds: what a hand-over between threads or processes may take
+
+
+@dataclass(eq=False)
+class Crew:
+    """Workers that run the same stages, for the same consumer."""
+
+    seats: list[list[Lane]]  # each worker's outermost lanes
+    consumer: str | None
+
+    @property
+    def tops(self) -> list[Lane]:
+        return [lane for seat in self.seats for lane in seat]
+
+
+class Graph:
+    """The lanes of one host, arranged around one root."""
+
+    def __init__(self, lanes: Sequence[Lane], root: str | None = None) -> None:
+        self.lanes = [lane for lane in lanes if lane.elements or lane.busy_ns]
+        self._stages = {lane.tag for lane in self.lanes if lane.kind != "span"}
+        self._callees = grouped(self.lanes, lambda lane: (lane.seat, lane.caller))
+        self.root = root or self._likeliest_root()
+        named = [lane for lane in self.lanes if lane.tag == self.root and lane.caller != lane.tag]
+        outermost = [lane for lane in named if self.is_outermost(lane)] or named
+        self.roots = [a for a in outermost if figures.own_name(a) == "main"] or outermost
+        self.siblings = self._siblings()
+        # What else the loop draws on, as in a zip that isn't wrapped itself.
+        streams_only = any(lane.kind in STREAMS for lane in self.roots)
+        self.inputs = self.roots + [
+            lane
+            for lane in self.siblings
+            if lane.kind in STREAMS or not (streams_only or lane.kind == "span")
+        ]
+        self.crews = self._crews()
+        for crew in self.crews:
+            crew.consumer = crew.consumer or self._infer_consumer(crew)
+
+    def is_outermost(self, lane: Lane) -> bool:
+        """A span around a loop doesn't consume the loop's elements."""
+        return lane.caller not in self._stages
+
+    def callees(self, lane: Lane) -> list[Lane]:
+        return self._callees.get((lane.seat, lane.tag), [])
+
+    def chain(self, tops: Iterable[Lane]) -> list[Lane]:
+        """These lanes, and all that ran inside them."""
+        found = {id(lane): lane for lane in tops}
+        pending = list(found.values())
+        while pending:
+            for lane in self.callees(pending.pop()):
+                if id(lane) not in found:
+                    found[id(lane)] = lane
+                    pending.append(lane)
+        return list(found.values())
+
+    def feeders(self, tag: str) -> list[Crew]:
+        return [crew for crew in self.crews if crew.consumer == tag]
+
+    def upstream(self, lanes: Sequence[Lane]) -> list[Lane]:
+        """The lanes that feed these lanes of one stage directly."""
+        nested = {id(callee): callee for lane in lanes for callee in self.callees(lane)}
+        queued = [top for crew in self.feeders(lanes[0].tag) for top in crew.tops]
+        return [lane for lane in (*nested.values(), *queued) if lane.tag != lanes[0].tag]
+
+    def _likeliest_root(self) -> str | None:
+        free = [a for a in self.lanes if self.is_outermost(a) and a.consumer not in self._stages]
+        main = [a for a in free if figures.own_name(a) == "main" and a.kind != "span"]
+        streams = [a for a in free if a.kind in STREAMS and not figures.in_loader_worker(a)]
+        stages = by_tag([lane for lane in main if lane.kind in STREAMS] or main or streams)
+        if not stages:
+            return None
+        active = {tag: sum(a.covered_ns + a.gap_ns for a in lanes) for tag, lanes in stages.items()}
+        best = max(active, key=active.__getitem__)
+        # Tasks and threads that are joined by a queue are active alike: the last in line consumes.
+        rivals = [
+            tag
+            for tag, lanes in stages.items()
+            if tag == best
+            or (
+                active[tag] > active[best] / 2
+                and (lanes[0].task or lanes[0].seat != stages[best][0].seat)
+                and figures.overlap(lanes, stages[best]) > 0
+            )
+        ]
+        return max(rivals, key=lambda tag: min(lane.first for lane in stages[tag]))
+
+    def _siblings(self) -> list[Lane]:
+        """Lanes that run between the root's elements, on its thread."""
+        found = []
+        for root in self.roots:
+            ends = root.timeline[:, 1]
+            for lane in self.lanes:
+                beside = lane.seat == root.seat and lane.caller == root.caller
+                if beside and lane.tag != root.tag and not lane.task and len(ends):
+                    times = lane.timeline[:, 1]
+                    times = times[(times > ends[0]) & (times < ends[-1])]
+                    gaps = len(np.unique(ends.searchsorted(times)))
+                    covered = np.count_nonzero(ends >= times[0]) if len(times) else 0
+                    # An eval loop fills few gaps with many elements; a zip fills nearly each.
+                    if gaps >= min(len(times), covered) / 2 and gaps >= min(2, len(times)) > 0:
+                        found.append(lane)
+        return list({id(lane): lane for lane in found}.values())
+
+    def _crews(self) -> list[Crew]:
+        taken = {id(lane) for lane in self.chain(self.inputs + self.siblings)}
+        seats = {lane.seat for lane in self.roots}
+        tops = [
+            lane
+            for lane in self.lanes
+            if id(lane) not in taken
+            and (lane.task or lane.seat not in seats)
+            and (
+                lane.caller is None or lane.caller not in {a.tag for a in self.lanes if a.elements}
+            )
+        ]
+        known = {lane.tag for lane in self.lanes}
+
+        def posting(lane: Lane) -> tuple[object, ...]:
+            consumer = lane.consumer if lane.consumer in known else None
+            during = bool(self.roots) and figures.overlap([lane], self.roots) > -_RESOLUTION
+            # Tasks on one thread run side by side, like workers.
+            return consumer, lane.seat, lane.task and lane.tag, bool(consumer) or during
+
+        crews: dict[object, Crew] = {}
+        for (consumer, _, _, during), seat in grouped(tops, posting).items():
+            key = consumer, during, frozenset(by_tag(seat))
+            crews.setdefault(key, Crew([], consumer)).seats.append(seat)  # type: ignore[arg-type]
+        return list(crews.values())
+
+    def _infer_consumer(self, crew: Crew) -> str | None:
+        """Nothing ties a user's queue to its two ends, so look for the stage that keeps step."""
+        tops = [lane for lane in crew.tops if lane.elements]
+        if not tops:
+            return None
+        own = {lane.tag for lane in self.chain(tops)}
+        began = min(lane.first for lane in tops)
+        scores = {}
+        for tag, lanes in by_tag(a for a in self.lanes if a.elements and a.tag not in own).items():
+            together = figures.overlap(tops, lanes)
+            if together < -_RESOLUTION or min(lane.first for lane in lanes) < began - _RESOLUTION:
+                continue
+            if lanes[0].kind == "loader" and figures.in_loader_worker(tops[0]):
+                scores[tag] = -1 - together
+            elif not figures.in_loader_worker(tops[0]) and self._may_receive(lanes):
+                scores[tag] = _mismatch(tops, lanes)
+        best = min(scores, key=scores.__getitem__, default=None)
+        return best if best is not None and scores[best] < math.inf else None
+
+    def _may_receive(self, lanes: list[Lane]) -> bool:
+        """Whether the stage's own time could be a wait on a queue."""
+        own, busy = sum(map(figures.steady_self, lanes)), sum(map(figures.steady_busy, lanes))
+        return own >= 0.1 * busy and (lanes[0].kind != "span" or lanes[0].tag == self.root)
+
+
+def _mismatch(producers: list[Lane], consumers: list[Lane]) -> float:
+    """Low where the consumer's waits end just after the producer's elements; infinite if not."""
+    taken, stages = elements(consumers), by_tag(producers).values()
+    slack = len(producers) + 2 + taken // 50
+    counts_agree = any(0 <= elements(lanes) - taken <= slack for lanes in stages)
+    fallback = 1.0 if counts_agree else math.inf
+    waited = sum(map(figures.steady_self, consumers)) * (1 - (figures.cpu_share(consumers) or 0))
+    active = sum(lane.covered_ns - lane.startup_ns + lane.gap_ns for lane in consumers)
+    if waited < 0.05 * active:  # it hardly waits, so the times say nothing
+        return fallback + (0 if consumers[0].kind in STREAMS else 1)
+    ready, waits = figures.timeline(producers)[:, 1], figures.timeline(consumers)
+    if not len(ready) or not len(waits):
+        return fallback
+    lengths = waits[:, 1] - waits[:, 0]
+    ends = waits[
+        (lengths >= np.minimum(lengths.mean() / 2, np.median(lengths) * 2))
+        & (waits[:, 1] >= ready[0]),
+        1,
+    ]
+    ends = ends[ends <= ready[-1] + 10 * _RESOLUTION]
+    if len(ends) < 2:
+        return fallback
+
+    def lag(moments: figures.Intervals) -> float:
+        return float(np.quantile(moments - ready[ready.searchsorted(moments, "right") - 1], 0.6))
+
+    seen, by_chance = lag(ends), lag(np.linspace(ends[0], ends[-1], 199))
+    if seen < by_chance / 2:
+        return seen / by_chance
+    # Elements that come this thick leave no room for a lag to show.
+    return 0.9 if by_chance < 2 * _RESOLUTION and seen < 2 * _RESOLUTION else fallback

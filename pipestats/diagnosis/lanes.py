@@ -1,0 +1,110 @@
+"""Figures that are derived from one or several lanes. Times are in nanoseconds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from pipestats.stats import Lane
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Intervals = NDArray[np.float64]
+
+STREAMS = ("iterator", "loader", "prefetch")
+
+K = TypeVar("K")
+
+
+def grouped(lanes: Iterable[Lane], key: Callable[[Lane], K]) -> dict[K, list[Lane]]:
+    groups: dict[K, list[Lane]] = {}
+    for lane in lanes:
+        groups.setdefault(key(lane), []).append(lane)
+    return groups
+
+
+def by_tag(lanes: Iterable[Lane]) -> dict[str, list[Lane]]:
+    return grouped(lanes, lambda lane: lane.tag)
+
+
+def elements(lanes: Iterable[Lane]) -> int:
+    return sum(lane.elements for lane in lanes)
+
+
+def steady_busy(lane: Lane) -> int:
+    """Time in the stage, without what each pass pays at its start and its end."""
+    return max(lane.covered_ns - lane.startup_ns - lane.closing_ns, 0)
+
+
+def steady_self(lane: Lane) -> float:
+    """Self time without start-up, with overlapping calls counted once."""
+    shutdown = lane.closing_ns if lane.kind in ("loader", "prefetch") else 0
+    own = max(lane.self_ns - lane.startup_self_ns - shutdown, 0)
+    return own * min(lane.covered_ns / lane.busy_ns, 1.0) if lane.busy_ns else 0.0
+
+
+def cpu_share(lanes: Sequence[Lane]) -> float | None:
+    """The part of self time spent on the CPU, or None if the samples aren't typical."""
+    sampled, samples = sum(a.sampled_ns for a in lanes), sum(a.samples for a in lanes)
+    own = sum(map(steady_self, lanes))
+    if not sampled or not samples:
+        return None
+    # A stage that is quick but for rare long waits is sampled seldom, and mostly when quick.
+    if sampled < own / 2 and sampled / samples < own / max(elements(lanes), 1) / 3:
+        return None
+    return min(sum(lane.cpu_ns for lane in lanes) / sampled, 1.0)
+
+
+def where(lanes: Sequence[Lane]) -> str:
+    """Such as "main", "worker 0" or "2 workers"."""
+    seats = {(lane.host, lane.seat): lane.worker for lane in lanes}
+    names = set(seats.values())
+    if len(names) <= 1:
+        return next(iter(names), "")
+    one_process = len({process(lane) for lane in lanes}) == 1
+    return f"{len(seats)} {'threads' if one_process else 'workers'}"
+
+
+def process(lane: Lane) -> str:
+    return lane.seat.partition("/")[0]
+
+
+def own_name(lane: Lane) -> str:
+    return lane.worker.removeprefix(f"{lane.host}/") if lane.host else lane.worker
+
+
+def in_loader_worker(lane: Lane) -> bool:
+    return own_name(lane).removeprefix("worker ").isdigit()
+
+
+def overlap(a: Sequence[Lane], b: Sequence[Lane]) -> float:
+    """For how many seconds both were under way; negative if they never were."""
+    began = max(min(_began(lane) for lane in lanes) for lanes in (a, b))
+    return min(max(lane.last for lane in lanes) for lanes in (a, b)) - began
+
+
+def _began(lane: Lane) -> float:
+    return lane.first - lane.startup_ns / max(lane.passes, 1) / 1e9
+
+
+def timeline(lanes: Iterable[Lane]) -> Intervals:
+    """The latest elements' starts and ends, in order of their ends."""
+    times = np.concatenate([lane.timeline for lane in lanes] or [np.empty((0, 2))])
+    return times[times[:, 1].argsort()]
+
+
+def union(times: Intervals) -> Intervals:
+    """The same stretches of time, as intervals that don't overlap."""
+    if not len(times):
+        return times
+    times = times[times[:, 0].argsort()]
+    reach = np.maximum.accumulate(times[:, 1])
+    starts = np.flatnonzero(np.append(True, times[1:, 0] > reach[:-1]))
+    return np.column_stack((times[starts, 0], reach[np.append(starts[1:] - 1, -1)]))
+
+
+def length(times: Intervals) -> float:
+    return float((times[:, 1] - times[:, 0]).sum())

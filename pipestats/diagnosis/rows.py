@@ -1,0 +1,91 @@
+"""The report's table: each stage under the one that it feeds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pipestats.diagnosis import lanes as figures
+from pipestats.diagnosis.blame import Loop
+from pipestats.diagnosis.graph import Graph
+from pipestats.diagnosis.lanes import by_tag, elements
+from pipestats.stats import Lane, Snapshot
+from pipestats.stats.histogram import NANO
+
+
+@dataclass(frozen=True)
+class StageRow:
+    tag: str
+    feeds: str | None = None  # the stage above it in the tree
+    depth: int = 0
+    where: str = ""
+    elements_in: int | None = None  # from the stages that feed it; None for a source
+    elements: int = 0
+    elements_per_second: float | None = None
+    self_seconds_per_element: float | None = None
+    cpu_share: float | None = None  # near 1 it computes; near 0 it waits, or wants the GIL
+    share: float | None = None  # of the loop's wait, where the loop is input-bound
+
+
+def rows(
+    snapshot: Snapshot, graph: Graph, loop: Loop, shares: Mapping[str, float]
+) -> list[StageRow]:
+    found: dict[str, StageRow] = {}
+    stages = by_tag(graph.lanes)
+    fed = {id(lane) for lanes in stages.values() for lane in graph.upstream(lanes)}
+    others = [lane for lane in graph.lanes if id(lane) not in fed and lane.tag != graph.root]
+    starts = [*by_tag(graph.inputs).values(), *by_tag(others).values(), *stages.values()]
+    for start in starts:
+        # The loop's stages share its clock; any other tree has its own.
+        in_loop = any(start[0] is lane for lane in graph.inputs)
+        seconds = _loop_seconds(loop) if in_loop else _seconds(start)
+        pending: list[tuple[list[Lane], str | None, int]] = [(start, None, 0)]
+        while pending:
+            lanes, consumer, depth = pending.pop()
+            tag = lanes[0].tag
+            if tag in found:
+                continue
+            upstream = graph.upstream(lanes)
+            everywhere = stages[tag]
+            count, own = elements(everywhere), sum(lane.self_ns for lane in everywhere)
+            steady = count - sum(lane.passes for lane in everywhere if lane.startup_self_ns)
+            startup = sum(lane.startup_self_ns for lane in everywhere)
+            if steady > 0 and depth == 0:
+                own, per = own - startup, steady
+            else:
+                per = count
+            found[tag] = StageRow(
+                tag,
+                consumer,
+                depth,
+                figures.where(everywhere),
+                _elements_in(graph.upstream(everywhere)),
+                count,
+                elements(lanes) / seconds if seconds else None,
+                own / per / NANO if per else None,
+                figures.cpu_share(everywhere),
+                shares.get(tag),
+            )
+            feeders = by_tag(sorted(upstream, key=lambda lane: lane.first)).values()
+            pending += [(feeder, tag, depth + 1) for feeder in feeders]
+    return [*found.values(), *(StageRow(tag) for tag in snapshot if tag not in found)]
+
+
+def _loop_seconds(loop: Loop) -> float:
+    """How long all the elements would have taken at the steady pace."""
+    if loop.steps < 1:
+        return 0.0
+    return loop.steady * (loop.steps + loop.passes) / loop.steps / loop.seats / NANO
+
+
+def _seconds(lanes: list[Lane]) -> float:
+    return max(lane.covered_ns + lane.gap_ns for lane in lanes) / NANO
+
+
+def _elements_in(upstream: list[Lane]) -> int | None:
+    sources = [lane for lane in upstream if lane.kind not in ("call", "span")]
+    if sources:
+        return elements(sources)
+    # Functions that are applied in turn all see the same elements.
+    functions = by_tag(lane for lane in upstream if lane.kind == "call")
+    return max(map(elements, functions.values()), default=None)

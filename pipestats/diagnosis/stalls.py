@@ -1,0 +1,107 @@
+"""Which of the calls in flight are stuck, and which of those is the cause."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pipestats.diagnosis import lanes as figures
+from pipestats.diagnosis.graph import Graph
+from pipestats.stats import InFlight, Snapshot, text
+
+LEAST_SECONDS, MOST_SECONDS = 1.0, 60.0
+
+_LIBRARY = r'File "[^"]*(?:queues?|threading|multiprocessing.\w+|futures.\w+)\.py", line \d+, in '
+_PUTS = re.compile(_LIBRARY + r"put\b")
+_RECEIVES = re.compile(_LIBRARY + r"(?:get|next|result|recv|as_completed)\b")
+
+
+@dataclass(frozen=True)
+class Stall:
+    """The innermost stage that is blocked, or in which a worker died."""
+
+    tag: str
+    worker: str
+    index: int | None
+    seconds: float  # since the call began
+    stack: str | None = None  # innermost call last; None where it can't be had
+    dead: bool = False
+
+    @classmethod
+    def of(cls, call: InFlight) -> Stall:
+        return cls(call.tag, call.worker, call.index, call.seconds, call.stack, call.dead)
+
+    def __str__(self) -> str:
+        tag, worker = text.quoted(self.tag), text.printable(self.worker)
+        element = "an element" if self.index is None else f"element {self.index}"
+        age = text.duration(self.seconds)
+        if self.dead:
+            return f"{worker} died inside {tag}, at {element} (begun {age} ago)"
+        return f"{tag} has been blocked for {age} at {element} ({worker})"
+
+
+def usual_limit(snapshot: Snapshot, call: InFlight) -> float:
+    """How long a call may take before it counts as stuck: far longer than any before it."""
+    stage = snapshot.get(call.tag)
+    if not stage or not stage.elements:
+        return LEAST_SECONDS
+    latency = stage.latency_seconds
+    return min(max(LEAST_SECONDS, 10 * latency.quantile(0.5), 2 * latency.max), MOST_SECONDS)
+
+
+def stuck(
+    snapshot: Snapshot, limit: Callable[[InFlight], float]
+) -> tuple[list[InFlight], list[InFlight]]:
+    """The overdue calls that are causes, deaths first, and those that only wait for another."""
+    calls = snapshot.in_flight
+    dead = [call for call in calls if call.dead]
+    causes = [call for call in dead if not any(_inside(other, call) for other in dead)]
+    overdue = [call for call in calls if not call.dead and call.seconds >= limit(call)]
+    if not overdue:
+        return causes, []
+    feeds = _feeds(snapshot)
+    # A call that began a little later is waited for until it passes its own limit.
+    oldest = {
+        (c.tag, c.seat, c.caller, c.consumer): c for c in sorted(calls, key=lambda c: c.seconds)
+    }
+    suspects = [call for call in oldest.values() if not call.dead]
+    waiting = []
+    for call in sorted(overdue, key=lambda call: -call.seconds):
+        others = [other for other in suspects if other.seconds >= limit(call) / 2]
+        if any(_inside(other, call) or _behind(other, call, feeds) for other in others):
+            waiting.append(call)
+        elif not _is_idle(snapshot, call):
+            causes.append(call)
+    return causes, waiting
+
+
+def _inside(inner: InFlight, outer: InFlight) -> bool:
+    nested = inner.seat == outer.seat and outer.tag in (inner.caller, inner.consumer)
+    return nested and inner.started > outer.started
+
+
+def _behind(producer: InFlight, consumer: InFlight, feeds: set[tuple[str, str]]) -> bool:
+    if producer.tag == consumer.tag:
+        return False
+    if producer.consumer == consumer.tag or (producer.tag, consumer.tag) in feeds:
+        return True
+    # Before any element has passed, only the stacks tell which of two waits for the other.
+    receives = _RECEIVES.search(consumer.stack or "") and not _RECEIVES.search(producer.stack or "")
+    return bool(receives) and producer.caller is None and producer.consumer is None
+
+
+def _feeds(snapshot: Snapshot) -> set[tuple[str, str]]:
+    hosts = figures.grouped(snapshot.lanes, lambda lane: lane.host).values()
+    crews = [crew for lanes in hosts for crew in Graph(lanes, snapshot.run.root).crews]
+    return {(lane.tag, crew.consumer) for crew in crews if crew.consumer for lane in crew.tops}
+
+
+def _is_idle(snapshot: Snapshot, call: InFlight) -> bool:
+    """Held back by a full queue, or a span around a loop, whose own stages tell."""
+    if _PUTS.search(call.stack or ""):
+        return True
+    lanes = [lane for lane in snapshot.lanes if lane.seat == call.seat]
+    if not any(lane.tag == call.tag and lane.kind == "span" for lane in lanes):
+        return False
+    return any(lane.tag != call.tag and lane.last > call.started for lane in lanes)
