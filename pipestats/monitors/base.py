@@ -1,0 +1,169 @@
+"""The monitor protocol, after tf.contrib.learn's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pipestats.aggregators import StatsAggregator, readable
+from pipestats.notices import check_choice, check_integer, disabled, warn
+
+if TYPE_CHECKING:
+    from pipestats.monitors.run import Run
+
+Action = str | Callable[[Any], object]
+
+
+class BaseMonitor:
+    """Hooks that a `Run` calls, or that you call by hand. An override calls `super()`.
+
+    Returning True from `step_end`, `post_step` or `epoch_end` stops the run.
+    """
+
+    run_on_all_workers = False  # else it runs on rank 0 only
+    run: Run | None = None
+
+    # Class-level, so that a subclass needn't call `__init__`.
+    _begun = False
+    _max_steps: int | None = None
+    _epoch: int | None = None
+    _step: int | None = None
+    _mode = "train"
+    _reason: str | None = None
+    _said_off = False
+    _PER_MODE: tuple[str, ...] = ("_step",)  # what each mode has for itself
+
+    def begin(self, max_steps: int | None = None) -> None:
+        if self._begun:
+            raise ValueError("begin() was called twice without end()")
+        self._forget()
+        self._modes: dict[str, dict[str, Any]] = {}
+        self._begun, self._max_steps, self._epoch, self._mode = True, max_steps, None, "train"
+
+    def end(self, session: Run | None = None) -> None:
+        if not self._begun:
+            raise ValueError("end() was called without begin()")
+        self._begun, self._max_steps = False, None
+
+    def epoch_begin(self, epoch: int) -> None:
+        if self._epoch is not None:
+            raise ValueError(f"epoch_begin({epoch}) was called while epoch {self._epoch} is open")
+        if epoch < 0:
+            raise ValueError(f"epoch must not be negative, not {epoch}")
+        self._epoch = epoch
+
+    def epoch_end(self, epoch: int) -> bool | None:
+        if self._epoch != epoch:
+            raise ValueError(f"epoch_end({epoch}) was called, but the open epoch is {self._epoch}")
+        self._epoch = None
+        return False
+
+    def step_begin(self, step: int) -> Sequence[str] | None:
+        """Returns the names of the outputs that the monitor wants."""
+        if step < 0 or (self._max_steps is not None and step > self._max_steps):
+            raise ValueError(f"step must be from 0 to max_steps ({self._max_steps}), not {step}")
+        self._step = step
+        return []
+
+    def step_end(self, step: int, outputs: dict[str, Any]) -> bool | None:
+        if self._step != step:
+            raise ValueError(f"step_end({step}) was called, but the open step is {self._step}")
+        self._step = None
+        return False
+
+    def post_step(self, step: int, session: Run | None) -> bool | None:
+        return False
+
+    def _forget(self) -> dict[str, Any]:
+        state = vars(self)
+        return {name: state.pop(name) for name in (*self._PER_MODE, "_max_steps") if name in state}
+
+    def _switch(self, mode: str) -> None:
+        """Put one mode's state aside and take up another's, so that their steps can nest."""
+        modes = vars(self).setdefault("_modes", {})
+        modes[self._mode], self._mode = self._forget(), mode
+        vars(self).update(modes.pop(mode, {}))
+
+    def _source(self) -> StatsAggregator:
+        return readable(self.run.aggregator if self.run else None)
+
+    def _off(self) -> bool:
+        """Whether there are no statistics to look at, which it says once."""
+        if disabled() and not self._said_off:
+            self._said_off = True
+            warn(f"pipestats: {type(self).__name__} is off, because PIPESTATS_DISABLE is set.")
+        return disabled()
+
+    def _event(self, name: str, count: int = 1) -> None:
+        if self.run:
+            self.run._board.event(type(self).__name__, name, count)
+
+    def _act(self, action: Action, event: str, error: Exception, argument: object) -> bool:
+        """Do what `action=` asks. Returns whether to stop."""
+        self._event(event)
+        if action == "raise":
+            raise error
+        if action == "warn":
+            warn(f"pipestats: {error}")
+        stop = bool(action(argument) is True if callable(action) else action == "stop")
+        self._reason = str(error) if stop else None
+        return stop
+
+
+def check_action(action: Action) -> Action:
+    if not callable(action):
+        check_choice("action", action, ("warn", "stop", "raise"), " or a callable")
+    return action
+
+
+class EveryN(BaseMonitor):
+    """Calls its `every_n_` hooks on the first steps, every N steps after, and at `max_steps`.
+
+    The defaults fire at steps 1, 101, 201. Each mode keeps its own cadence.
+    """
+
+    _every_n_steps = 100
+    _first_n_steps = 1
+    _fired: int | None = None
+    _firing = False
+    _finished: int | None = None
+    _PER_MODE = (*BaseMonitor._PER_MODE, "_fired", "_firing", "_finished")
+
+    def __init__(self, every_n_steps: int = 100, first_n_steps: int = 1) -> None:
+        self._every_n_steps = check_integer("every_n_steps", every_n_steps, 1)
+        self._first_n_steps = check_integer("first_n_steps", first_n_steps)
+
+    def every_n_step_begin(self, step: int) -> Sequence[str] | None:
+        return []
+
+    def every_n_step_end(self, step: int, outputs: dict[str, Any]) -> bool | None:
+        return False
+
+    def every_n_post_step(self, step: int, session: Run | None) -> bool | None:
+        """Also called by `end()` for the last step, unless that step fired."""
+        return False
+
+    def step_begin(self, step: int) -> Sequence[str] | None:
+        super().step_begin(step)
+        self._firing = (
+            step >= (self._fired or 0) + self._every_n_steps
+            or step <= self._first_n_steps
+            or step == self._max_steps
+        )
+        if not self._firing:
+            return []
+        self._fired = step
+        return self.every_n_step_begin(step)
+
+    def step_end(self, step: int, outputs: dict[str, Any]) -> bool | None:
+        super().step_end(step, outputs)
+        return self._firing and self.every_n_step_end(step, outputs)
+
+    def post_step(self, step: int, session: Run | None) -> bool | None:
+        firing, self._firing, self._finished = self._firing, False, step
+        return firing and self.every_n_post_step(step, session)
+
+    def end(self, session: Run | None = None) -> None:
+        super().end(session)
+        if self._finished is not None and self._finished != self._fired:
+            self.every_n_post_step(self._finished, session)

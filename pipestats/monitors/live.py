@@ -1,0 +1,61 @@
+"""A report on a running program: a snapshot, the stacks of what is stuck, and the diagnosis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from pipestats.aggregators import Aggregators, readable
+from pipestats.diagnosis import Report, diagnose
+from pipestats.diagnosis.stalls import usual_limit
+from pipestats.notices import check_number
+from pipestats.stats import InFlight, Snapshot
+from pipestats.wrap.stacks import stack_of
+
+_MOST_STACKS = 16  # a worker's stack takes some tens of milliseconds to get
+
+
+def report(
+    source: Snapshot | Aggregators = None,
+    *,
+    aggregator: Aggregators = None,
+    root: str | None = None,
+    stall_after: float | None = None,
+) -> Report:
+    """Say why the pipeline is slow, where it is stuck and which element was bad.
+
+    It reports on a snapshot (a window, or a saved one), or else on an aggregator as it is now.
+    `root` is the stage that the verdict is about. A call counts as stalled after `stall_after`
+    seconds; by default, once it has taken a second and far longer than the stage's earlier calls.
+    """
+    if source is not None and aggregator is not None:
+        raise TypeError("report() takes a snapshot or an aggregator, not both")
+    if stall_after is not None:
+        check_number("stall_after", stall_after)
+    if isinstance(source, Snapshot):
+        return diagnose(source, root, stall_after)
+    live = readable(aggregator if source is None else source)
+    snapshot = live.snapshot()
+
+    def limit(call: InFlight) -> float:
+        return stall_after or usual_limit(snapshot, call)
+
+    return diagnose(
+        with_stacks(snapshot, limit, lambda call: stack_of(call, live)), root, stall_after
+    )
+
+
+def with_stacks(
+    snapshot: Snapshot, limit: Callable[[InFlight], float], stack: Callable[[InFlight], str | None]
+) -> Snapshot:
+    """If a call is overdue, add the stacks of all that may be its cause."""
+    calls = [call for call in snapshot.in_flight if not call.dead]
+    limits = [limit(call) for call in calls if call.seconds >= limit(call)]
+    if not limits:
+        return snapshot
+    callers = {(call.seat, call.caller) for call in calls if call.seconds >= min(limits) / 2}
+    old = [c for c in calls if c.seconds >= min(limits) / 2 and (c.seat, c.tag) not in callers]
+    recursive = [c for c in calls if c.caller == c.tag][-1:]
+    stacks = {id(call): stack(call) for call in (old + recursive)[:_MOST_STACKS]}
+    found = (replace(call, stack=stacks.get(id(call))) for call in snapshot.in_flight)
+    return replace(snapshot, in_flight=tuple(found))

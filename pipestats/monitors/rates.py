@@ -1,0 +1,113 @@
+"""Rates between a monitor's polls, over the time that its mode's steps took."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from pipestats.aggregators import InMemoryAggregator
+from pipestats.aggregators.memory import poll
+from pipestats.aggregators.store.layout import now
+from pipestats.diagnosis.graph import Graph
+from pipestats.diagnosis.lanes import steady_busy
+from pipestats.monitors.base import EveryN
+from pipestats.stats import StageStats
+from pipestats.stats.histogram import NANO
+
+if TYPE_CHECKING:
+    from pipestats.monitors.run import Run
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What passed since the last poll. Without a stage (`tag` is None), only steps are known."""
+
+    tag: str | None
+    seconds: float
+    steps_per_second: float
+    elements_per_second: float
+    rows_per_second: float
+    bytes_per_second: float | None  # None where the stage took no sizes
+    wait_fraction: float
+
+
+class _Totals(NamedTuple):
+    elements: float = 0
+    rows: float = 0
+    sized: float = 0
+    size_bytes: float = 0
+    wait: float = 0
+
+    @classmethod
+    def of(cls, stage: StageStats) -> _Totals:
+        wait = sum(map(steady_busy, stage.lanes)) / NANO
+        return cls(stage.elements, stage.rows, stage.size_bytes.count, stage.size_bytes.sum, wait)
+
+    def less(self, other: _Totals) -> _Totals:
+        return _Totals(*(a - b for a, b in zip(self, other, strict=True)))
+
+
+class _Reading(NamedTuple):
+    tag: str | None
+    step: int
+    seconds: float
+    totals: _Totals
+
+
+class RateMonitor(EveryN):
+    """A mode's first poll only sets the mark, so start-up is in no rate."""
+
+    _tag: str | None = None
+    _reading: _Reading | None = None
+    _aside: _Totals | None = None  # the totals when another mode took over
+    _PER_MODE = (*EveryN._PER_MODE, "_reading", "_aside")
+
+    def _rates(self, step: int) -> Rates | None:
+        run: Run | None = self.run
+        tag = self._stage()
+        reading = _Reading(tag, step, run._seconds[self._mode] if run else now(), self._totals(tag))
+        before, self._reading = self._reading, reading
+        if (
+            before is None
+            or before.tag != tag
+            or (seconds := reading.seconds - before.seconds) <= 0
+        ):
+            return None
+        new = reading.totals.less(before.totals)
+        steps = (step - before.step) / seconds
+        return Rates(
+            tag,
+            seconds,
+            steps,
+            new.elements / seconds if tag else steps,
+            new.rows / seconds,
+            new.size_bytes / seconds if new.sized or (tag and not new.elements) else None,
+            min(max(new.wait / seconds, 0.0), 1.0),
+        )
+
+    def _stage(self) -> str | None:
+        if self._tag or self._off():
+            return self._tag
+        source = self._source()
+        if self.run and (root := self.run._roots.get(self._mode)):
+            return (source._prefix if isinstance(source, InMemoryAggregator) else "") + root
+        if self._reading and self._reading.tag:
+            return self._reading.tag
+        # Someone else owns the loop: the stage that moved last on this thread feeds it.
+        lanes = source.snapshot().lanes
+        graph = Graph(lanes)
+        peers = [a for a in lanes for root in graph.roots if a.identity == root.identity]
+        return max(peers, key=lambda lane: lane.last).tag if peers else None
+
+    def _totals(self, tag: str | None) -> _Totals:
+        stage = poll(self._source(), [tag]).get(tag) if tag and not self._off() else None
+        return _Totals.of(stage) if stage else _Totals()
+
+    def _switch(self, mode: str) -> None:
+        """What another mode draws from the same stage is no part of this one's rate."""
+        if self._reading:
+            self._aside = self._totals(self._reading.tag)
+        super()._switch(mode)
+        if self._reading and self._aside:
+            own = self._aside.less(self._reading.totals)
+            self._reading = self._reading._replace(totals=self._totals(self._reading.tag).less(own))

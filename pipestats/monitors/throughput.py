@@ -1,0 +1,117 @@
+"""ThroughputMonitor: acts when data comes too slowly."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pipestats.monitors.base import Action, check_action
+from pipestats.monitors.rates import RateMonitor, Rates
+from pipestats.notices import check_name, check_number
+from pipestats.stats import text
+
+_HISTORY = 50  # polls whose median is the usual rate
+_LEAST_HISTORY = 2
+
+
+class ThroughputError(RuntimeError):
+    """Throughput fell below a floor, or too far below its usual rate. `rates` has the figures."""
+
+    def __init__(self, message: str = "", rates: Rates | None = None) -> None:
+        super().__init__(message)
+        self.rates = rates
+
+
+class ThroughputMonitor(RateMonitor):
+    """Checks the rates since the last poll against floors, or against the run's usual rate.
+
+    `tag=None` is the stage that the loop consumes. `max_slowdown=2` acts below half of the usual
+    rows per second. A callable `action` gets the `ThroughputError`, and stops the run by returning
+    True. `rates` holds the latest figures.
+    """
+
+    run_on_all_workers = True
+    _history: tuple[float, ...] = ()
+    _PER_MODE = (*RateMonitor._PER_MODE, "_history")
+
+    def __init__(
+        self,
+        tag: str | None = None,
+        every_n_steps: int = 100,
+        min_elements_per_second: float | None = None,
+        min_rows_per_second: float | None = None,
+        min_bytes_per_second: float | None = None,
+        max_slowdown: float | None = None,
+        action: Action = "warn",
+    ) -> None:
+        super().__init__(every_n_steps)
+        self._tag = None if tag is None else check_name("tag", tag)
+        floors = {
+            "elements": min_elements_per_second,
+            "rows": min_rows_per_second,
+            "bytes": min_bytes_per_second,
+        }
+        self._floors = {
+            unit: check_number(f"min_{unit}_per_second", floor)
+            for unit, floor in floors.items()
+            if floor is not None
+        }
+        self._slowdown = (
+            None if max_slowdown is None else check_number("max_slowdown", max_slowdown, 1)
+        )
+        self._action = check_action(action)
+        self.rates: Rates | None = None
+
+    def begin(self, max_steps: int | None = None) -> None:
+        super().begin(max_steps)
+        if not self._off():
+            self._event("slow", 0)
+
+    def every_n_step_end(self, step: int, outputs: dict[str, Any]) -> bool:
+        rates = None if self._off() else self._rates(step)
+        if rates is None:
+            return False
+        # The floors are training's. They hold for another mode only in a run that doesn't train.
+        if (
+            self._mode != "train"
+            and self.run
+            and (self.run.global_step or not rates.elements_per_second)
+        ):
+            return False
+        self.rates = rates
+        problems = self._below_floors(rates) + self._below_usual(rates)
+        if not problems:
+            return False
+        name = text.quoted(rates.tag) if rates.tag else "the loop"
+        error = ThroughputError(f"{name} is slow at step {step}: {'; '.join(problems)}", rates)
+        return self._act(self._action, "slow", error, error)
+
+    def _below_floors(self, rates: Rates) -> list[str]:
+        if (
+            self._tag
+            and not rates.elements_per_second
+            and self._tag not in self._source().snapshot()
+        ):
+            raise ValueError(f"ThroughputMonitor's tag {text.quoted(self._tag)} names no stage")
+        problems = []
+        for unit, floor in self._floors.items():
+            rate = getattr(rates, f"{unit}_per_second")
+            if rate is None or (unit == "rows" and rates.tag is None):
+                raise ValueError(
+                    f"ThroughputMonitor can't check min_{unit}_per_second: wrap the loop's "
+                    "iterable with watch(), with sizes on and the Run's aggregator"
+                )
+            if rate < floor:
+                problems.append(f"{text.amount(rate)} {unit}/s, below {text.amount(floor)}")
+        return problems
+
+    def _below_usual(self, rates: Rates) -> list[str]:
+        rate, unit = (
+            (rates.rows_per_second, "rows") if rates.tag else (rates.steps_per_second, "steps")
+        )
+        history = self._history
+        if self._slowdown and len(history) >= _LEAST_HISTORY:
+            usual = sorted(history)[(len(history) - 1) // 2]
+            if rate * self._slowdown < usual:  # and a slow spell doesn't become the usual
+                return [f"{text.amount(rate)} {unit}/s, against a usual {text.amount(usual)}"]
+        self._history = (*history[1 - _HISTORY :], rate)
+        return []

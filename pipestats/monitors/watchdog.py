@@ -1,0 +1,151 @@
+"""The Watchdog: a thread that reports a stage which has stopped moving."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from pipestats.aggregators import Aggregators, StatsAggregator, readable
+from pipestats.aggregators.memory import poll
+from pipestats.diagnosis import Stall
+from pipestats.diagnosis.stalls import stuck
+from pipestats.monitors.base import BaseMonitor
+from pipestats.monitors.live import with_stacks
+from pipestats.notices import check_callable, check_number, logger
+from pipestats.stats import InFlight, text
+from pipestats.wrap.stacks import stack_of
+
+if TYPE_CHECKING:
+    from pipestats.monitors.run import Run
+
+_LONGEST_PAUSE = 0.4
+
+Key = tuple[str, str, float]
+
+
+def _key(call: InFlight) -> Key:
+    return call.seat, call.tag, call.started
+
+
+class Watchdog(BaseMonitor):
+    """Reports the innermost stage that has been blocked for `after` seconds, or a dead worker.
+
+    It logs each stall once, with its stack, and then the recovery. `on_stall(stall)` is called on
+    the watchdog's thread. Use it as a monitor of a `Run`, or in a `with` block of its own.
+    """
+
+    run_on_all_workers = True
+
+    def __init__(
+        self,
+        after: float = 60,
+        on_stall: Callable[[Stall], object] | None = None,
+        aggregator: Aggregators = None,
+    ) -> None:
+        check_callable("on_stall", on_stall)
+        if aggregator is not None:
+            readable(aggregator)
+        self._after = check_number("after", after)
+        self._on_stall, self._aggregator = on_stall, aggregator
+        self._thread: threading.Thread | None = None
+
+    def __enter__(self) -> Watchdog:
+        self.begin()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.end()
+
+    def begin(self, max_steps: int | None = None) -> None:
+        source = self._source() if self._aggregator is None else readable(self._aggregator)
+        super().begin(max_steps)
+        if self._off():
+            return
+        self._event("stall", 0)
+        self._stop, self._pid = threading.Event(), os.getpid()
+        arguments = _Watch(source, self._after, self._stalled), self._stop
+        self._thread = threading.Thread(
+            target=self._patrol, args=arguments, name="pipestats watchdog", daemon=True
+        )
+        self._thread.start()
+
+    def end(self, session: Run | None = None) -> None:
+        super().end(session)
+        thread, self._thread = self._thread, None
+        if thread and self._pid == os.getpid():
+            self._stop.set()
+            if thread is not threading.current_thread():
+                thread.join(1)  # not for ever: `on_stall` may be stuck itself
+
+    def _patrol(self, watch: _Watch, stop: threading.Event) -> None:
+        failed, stopping = False, False
+        while not stopping:
+            # One last look on the way out finds a recovery or a death that just happened.
+            stopping = stop.wait(min(self._after / 4, _LONGEST_PAUSE))
+            try:
+                watch.look()
+            except Exception:
+                if not failed:
+                    logger.exception("pipestats: the watchdog could not read its aggregator")
+                failed = True
+
+    def _stalled(self, stall: Stall) -> None:
+        stack = "".join(f"\n{text.printable(line)}" for line in (stall.stack or "").splitlines())
+        logger.warning("pipestats: %s%s", stall, stack)
+        self._event("stall")
+        try:
+            if self._on_stall:
+                self._on_stall(stall)
+        except Exception:
+            logger.exception("pipestats: on_stall raised")
+
+
+class _Watch:
+    """The watchdog's memory. It takes its time from the snapshots, and has no clock."""
+
+    def __init__(
+        self, source: StatsAggregator, after: float, tell: Callable[[Stall], None]
+    ) -> None:
+        self._source, self._after, self._tell = source, after, tell
+        self._reported = {_key(call): call for call in poll(source, ()).in_flight if call.dead}
+        self._excused: dict[Key, float] = {}  # when a call was last seen waiting for another
+        self._stacks: dict[Key, tuple[float, str | None]] = {}
+
+    def look(self) -> None:
+        snapshot = poll(self._source, ())
+        if any(self._is_news(call) for call in snapshot.in_flight):
+            snapshot = with_stacks(self._source.snapshot(), self._limit, self._stack)
+            causes, waiting = stuck(snapshot, self._limit)
+            self._excused.update(dict.fromkeys(map(_key, waiting), snapshot.end))
+            for call in filter(self._is_news, causes):
+                # After a recovery, the stages that waited for it get their time anew.
+                if call.dead or snapshot.end - self._excused.get(_key(call), 0) >= self._after:
+                    self._reported[_key(call)] = call
+                    self._tell(Stall.of(call))
+            self._reported.update({_key(call): call for call in snapshot.in_flight if call.dead})
+        flying = set(map(_key, snapshot.in_flight))
+        for key in self._reported.keys() - flying:
+            if not (call := self._reported.pop(key)).dead:
+                name, worker = text.quoted(call.tag), text.printable(call.worker)
+                age = text.duration(snapshot.end - call.started)
+                logger.warning("pipestats: %s (%s) recovered after about %s", name, worker, age)
+        self._excused = {key: when for key, when in self._excused.items() if key in flying}
+        self._stacks = {key: entry for key, entry in self._stacks.items() if key in flying}
+
+    def _limit(self, call: InFlight) -> float:
+        return self._after
+
+    def _is_news(self, call: InFlight) -> bool:
+        known = self._reported.get(_key(call))
+        return (call.dead or call.seconds >= self._after) and not (
+            known and known.dead == call.dead
+        )
+
+    def _stack(self, call: InFlight) -> str | None:
+        """Asks once per length of the limit, so that a worker isn't signalled at every look."""
+        age = call.seconds // self._after
+        if self._stacks.get(_key(call), (None,))[0] != age:
+            self._stacks[_key(call)] = age, stack_of(call, self._source)
+        return self._stacks[_key(call)][1]
