@@ -1,0 +1,97 @@
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+
+import pipestats as ps
+
+CLOCK_USERS = (
+    "pipestats.aggregators.store.layout",
+    "pipestats.aggregators.memory",
+    "pipestats.wrap.call",
+    "pipestats.wrap.cursor",
+    "pipestats.monitors.run",
+    "pipestats.monitors.rates",
+    "pipestats.monitors.board",
+)
+
+
+class Clock:
+    """Time that passes only when a test says so."""
+
+    def __init__(self):
+        self.time = 1000.0
+        self.cpu = 1.0
+
+    def __call__(self):
+        return self.time
+
+    def sleep(self, seconds):
+        self.time += seconds
+
+    def burn(self, seconds):
+        self.time += seconds
+        self.cpu += seconds
+
+    def paced(self, seconds, items):
+        """The items, each after a sleep."""
+        for item in items:
+            self.sleep(seconds)
+            yield item
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    fake = Clock()
+    for module in CLOCK_USERS:
+        monkeypatch.setattr(sys.modules[module], "now", fake)
+    monkeypatch.setattr(sys.modules["pipestats.wrap.call"], "cpu_now", lambda: fake.cpu)
+    return fake
+
+
+@pytest.fixture
+def agg():
+    return ps.InMemoryAggregator()
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Runs source as a program of its own, with `tmp_path / "tmp"` as its temporary directory."""
+
+    def run(source, *arguments, check=True, env=(), timeout=180):
+        path = tmp_path / "program.py"
+        path.write_text(textwrap.dedent(source))
+        (tmp_path / "tmp").mkdir(exist_ok=True)
+        done = subprocess.run(
+            [sys.executable, str(path), *arguments],
+            capture_output=True,
+            text=True,
+            cwd=tmp_path,
+            env={**os.environ, "TMPDIR": str(tmp_path / "tmp"), **dict(env)},
+            timeout=timeout,
+        )
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+def tool(name):
+    """The path of a program. Without it the test is skipped, which under CI is a failure."""
+    path = shutil.which(name)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is not installed")
+    return path
+
+
+def eventually(condition, seconds=30):
+    """Wait for another thread or process to make `condition()` true, and return its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return value
