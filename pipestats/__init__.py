@@ -39,10 +39,10 @@ from pipestats.wrap import (
 __version__ = "0.1.0"
 
 # Loaded on first use, so that importing pipestats doesn't import what they need.
-_LAZY = {"PrometheusAggregator": "prometheus", "serve": "prometheus"}
+_LAZY = dict.fromkeys(("PrometheusAggregator", "push", "serve", "write_textfile"), "prometheus")
 
 if _TYPE_CHECKING:
-    from pipestats.prometheus import PrometheusAggregator, serve
+    from pipestats.prometheus import PrometheusAggregator, push, serve, write_textfile
 else:
 
     def __getattr__(name: str) -> object:
@@ -82,6 +82,7 @@ __all__ = [
     "default_aggregator",
     "latency_stats",
     "prefetch",
+    "push",
     "register_type",
     "report",
     "serve",
@@ -91,4 +92,5 @@ __all__ = [
     "stage",
     "unwrap",
     "watch",
+    "write_textfile",
 ]

@@ -1,0 +1,192 @@
+"""Every metric: its name, its help text and how it follows from a snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, get_args
+
+from pipestats.diagnosis.report import Verdict
+from pipestats.prometheus.recent import State
+from pipestats.stats import Histogram, Snapshot, StageStats
+from pipestats.stats.histogram import NANO
+
+# Powers of two and their midpoints are edges of the store's own buckets, so counts are exact.
+SIZE_BOUNDS = (0, *(2**n for n in range(3, 33)))
+LATENCY_BOUNDS_NS = (
+    *(2**n for n in (10, 12, 14, 15, 16)),
+    *(step * 2**n for n in range(16, 30) for step in (2, 3)),
+    *(2**n for n in range(31, 38)),
+)
+
+Row = tuple[tuple[str, ...], float | Histogram]  # label values, and the series' value
+
+
+class Reading(NamedTuple):
+    snapshot: Snapshot
+    state: State
+    running: bool
+
+
+class Metric(NamedTuple):
+    name: str
+    type: str
+    help: str
+    labels: tuple[str, ...]
+    rows: Callable[[Reading], Iterable[Row]]
+    bounds: tuple[int, ...] = ()  # of a histogram, in whole bytes or nanoseconds
+
+
+def _metric(
+    name: str, help: str, labels: tuple[str, ...], rows: Callable[[Reading], Iterable[Row]]
+) -> Metric:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    return Metric(f"pipestats_{name}", kind, help, labels, rows)
+
+
+def _stage(name: str, help: str, value: Callable[[StageStats], float | Histogram | None]) -> Metric:
+    """A series for each stage, but for those of which `value` is None: it isn't measured there."""
+
+    def rows(reading: Reading) -> Iterator[Row]:
+        for tag, stage in reading.snapshot.items():
+            if (found := value(stage)) is not None:
+                yield (tag,), found
+
+    return _metric(name, help, ("tag",), rows)
+
+
+def _histogram(name: str, help: str, bounds: tuple[int, ...], field: str) -> Metric:
+    return _stage(name, help, lambda s: getattr(s, field))._replace(type="histogram", bounds=bounds)
+
+
+def _seconds(name: str, help: str, field: str) -> Metric:
+    # Each is one sum of whole nanoseconds. A difference of two could fall, which a counter mustn't.
+    return _stage(name, help, lambda s: sum([getattr(lane, field) for lane in s.lanes]) / NANO)
+
+
+def _scan(name: str, help: str, field: str) -> Metric:
+    return _stage(name, help, lambda s: getattr(s, field) if s.scans else None)
+
+
+def _buffer(name: str, help: str, field: str) -> Metric:
+    return _stage(name, help, lambda s: getattr(s.buffer, field) if s.buffer else None)
+
+
+def _group(name: str, help: str, field: str) -> Metric:
+    def rows(reading: Reading) -> Iterator[Row]:
+        for tag, stage in reading.snapshot.items():
+            for group, stats in stage.groups.items():
+                yield (tag, group), getattr(stats, field)
+
+    return _metric(name, help, ("tag", "group"), rows)
+
+
+def _loop(name: str, help: str, field: str) -> Metric:
+    def rows(reading: Reading) -> Iterator[Row]:
+        root, value = reading.state.root, getattr(reading.state, field)
+        if root is not None and value is not None:
+            yield (root,), value
+
+    return _metric(name, help, ("tag",), rows)
+
+
+def _nonfinite(reading: Reading) -> Iterator[Row]:
+    for tag, stage in reading.snapshot.items():
+        if stage.scans or stage.nan or stage.inf:
+            yield (tag, "nan"), stage.nan
+            yield (tag, "inf"), stage.inf
+
+
+def _in_flight(reading: Reading) -> Iterator[Row]:
+    oldest = dict.fromkeys(reading.snapshot, 0.0)
+    for call in reading.snapshot.in_flight:
+        if not call.dead:
+            oldest[call.tag] = max(call.seconds, oldest.get(call.tag, 0.0))
+    return (((tag,), seconds) for tag, seconds in oldest.items())
+
+
+def _steps(reading: Reading) -> Iterator[Row]:
+    return (((mode,), count) for mode, count in reading.snapshot.run.steps.items())
+
+
+def _nested(values: dict[str, dict[str, float]] | dict[str, dict[str, int]]) -> Iterator[Row]:
+    return (((a, b), value) for a, inner in values.items() for b, value in inner.items())
+
+
+METRICS = [
+    _stage("elements_total", "Elements produced.", lambda s: s.elements),
+    _stage("rows_total", "Rows, samples or tokens in the elements.", lambda s: s.rows),
+    _stage("errors_total", "Exceptions raised through the stage.", lambda s: s.errors),
+    _histogram("element_size_bytes", "Size of an element.", SIZE_BOUNDS, "size_bytes"),
+    _stage("unsized_elements_total", "Elements that could not be sized.", lambda s: s.unsized),
+    _histogram(
+        "latency_seconds",
+        "Time to produce an element, upstream included.",
+        LATENCY_BOUNDS_NS,
+        "latency_seconds",
+    ),
+    _seconds("self_seconds_total", "Time in the stage, less the stages nested in it.", "self_ns"),
+    _seconds("wait_seconds_total", "Time that consumers waited for the stage.", "covered_ns"),
+    _seconds("startup_seconds_total", "Wait before the first element of a pass.", "startup_ns"),
+    _seconds("consumer_seconds_total", "Time that consumers spent between elements.", "gap_ns"),
+    _metric("nonfinite_values_total", "NaN and Inf values found.", ("tag", "kind"), _nonfinite),
+    _scan("null_values_total", "Null values found.", "nulls"),
+    _scan("unscanned_elements_total", "Elements that the scan did not cover whole.", "unscanned"),
+    _stage(
+        "callback_failures_total",
+        "Exceptions from a size, rows, key or by function, or from an aggregator.",
+        lambda s: s.failures,
+    ),
+    _metric("in_flight_seconds", "Age of the oldest unfinished call, or 0.", ("tag",), _in_flight),
+    _metric(
+        "stalled_seconds",
+        "Age of the oldest call that is overdue and waits for no other stage, or 0.",
+        ("tag",),
+        lambda r: (((tag,), r.state.stalled_seconds.get(tag, 0)) for tag in r.snapshot),
+    ),
+    _metric(
+        "bottleneck",
+        "1 for the stage that has lately held the loop back, else 0.",
+        ("tag",),
+        lambda r: (((tag,), int(tag == r.state.bottleneck)) for tag in r.snapshot),
+    ),
+    _metric(
+        "verdict",
+        "1 for the verdict on the recent past, else 0.",
+        ("verdict",),
+        lambda r: (((name,), int(name == r.state.verdict)) for name in get_args(Verdict)),
+    ),
+    _loop("loop_wait_ratio", "Share of the recent past that the loop waited.", "wait_fraction"),
+    _loop("loop_max_speedup_ratio", "Most that fixing the input could gain.", "max_speedup"),
+    _buffer("buffer_elements", "Elements left in the queue after the last was taken.", "size"),
+    _buffer("buffer_capacity_elements", "Depth of the queue.", "capacity"),
+    _buffer("buffer_found_elements_total", "Sum of the queue's lengths at each take.", "found"),
+    _buffer("buffer_room_elements_total", "Sum of the queue's depths at each take.", "room"),
+    _group("group_elements_total", "Elements of the group.", "elements"),
+    _group("group_rows_total", "Rows of the group.", "rows"),
+    _group("group_size_bytes_total", "Bytes of the group.", "size_bytes"),
+    _metric("steps_total", "Steps of a Run.", ("mode",), _steps),
+    _metric(
+        "logged_value",
+        "The latest value given to Run.log.",
+        ("mode", "name"),
+        lambda r: _nested(r.snapshot.run.values),
+    ),
+    _metric(
+        "monitor_events_total",
+        "Times that a monitor fired.",
+        ("monitor", "event"),
+        lambda r: _nested(r.snapshot.run.events),
+    ),
+    _metric(
+        "live_workers",
+        "Living processes that record, beside the main one.",
+        (),
+        lambda r: [((), r.snapshot.live_workers)],
+    ),
+    _metric(
+        "running",
+        "0 in the final push or textfile of a job, else 1.",
+        (),
+        lambda r: [((), int(r.running))],
+    ),
+]

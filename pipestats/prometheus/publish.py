@@ -1,0 +1,201 @@
+"""`push` and `write_textfile`: for jobs that end before Prometheus would scrape them."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+from multiprocessing.util import Finalize
+from urllib.parse import urlsplit
+
+from prometheus_client.exposition import default_handler
+
+from pipestats.aggregators import Aggregators, seats
+from pipestats.notices import check_callable, check_name, check_number, disabled, logger, warn
+from pipestats.prometheus.aggregator import exporter_of
+from pipestats.prometheus.exporter import CONTENT_TYPE, Exporter, Labels
+from pipestats.stats.text import printable
+
+_TEXTFILE_TIMEOUT_SECONDS = 10.0
+
+_publishers: dict[str, Publisher] = {}  # the open ones, by destination
+
+
+def push(
+    gateway: str,
+    job: str,
+    *,
+    every_seconds: float = 15,
+    timeout_seconds: float = 10,
+    aggregator: Aggregators = None,
+    labels: Labels | None = None,
+    handler: Callable[..., Callable[[], None]] | None = None,
+) -> Publisher:
+    """Push the totals to a Pushgateway from a thread: now, periodically, and at `close()` or exit.
+
+    `job`, `labels` and an `instance` label (this host and rank, unless `labels` has one) name the
+    group that each push replaces. `handler` is as for prometheus-client's `push_to_gateway`.
+    """
+    base = _check_gateway(gateway)
+    job = check_name("job", job)
+    every_seconds = check_number("every_seconds", every_seconds)
+    timeout = min(check_number("timeout_seconds", timeout_seconds), threading.TIMEOUT_MAX)
+    check_callable("handler", handler)
+    exporter = exporter_of(aggregator, labels)
+    if "job" in exporter.labels:
+        raise ValueError('labels can\'t have the name "job" in a push: the job argument sets it')
+    rank = _rank()
+    instance = socket.gethostname() + ("" if rank is None else f":{rank}")
+    group = {"instance": instance, **exporter.labels, **({} if rank is None else {"rank": rank})}
+    # Base64 is the one form that the gateway reads back right for spaces, slashes and plus signs.
+    url = f"{base}/metrics" + "".join(
+        f"/{name}@base64/{base64.urlsafe_b64encode(value.encode()).decode()}"
+        for name, value in [("job", job), *sorted(group.items())]
+    )
+
+    def send(data: bytes) -> None:
+        headers = [("Content-Type", CONTENT_TYPE)]
+        request = handler or default_handler
+        request(url=url, method="PUT", timeout=timeout, headers=headers, data=data)()
+
+    return Publisher(exporter, send, url, f"push to {base}", every_seconds, timeout)
+
+
+def write_textfile(
+    path: str | os.PathLike[str],
+    *,
+    every_seconds: float = 15,
+    aggregator: Aggregators = None,
+    labels: Labels | None = None,
+) -> Publisher:
+    """Keep a file for node_exporter current: now, periodically, and at `close()` or exit.
+
+    Each write replaces the file atomically. Rank 3 of a job writes `name.3.prom`.
+    """
+    name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(name, str):
+        raise TypeError(f"path must be a string or a Path, not {type(path).__name__}")
+    name = os.path.abspath(name)  # the program may change its directory
+    if not name.endswith(".prom"):
+        raise ValueError(f"path must end in .prom for node_exporter to read it, not {name!r}")
+    if not disabled() and not os.path.isdir(os.path.dirname(name)):
+        raise ValueError(f"path must be in a directory that exists, not {name!r}")
+    every_seconds = check_number("every_seconds", every_seconds)
+    exporter = exporter_of(aggregator, labels)
+    if (rank := _rank()) is not None:
+        # node_exporter refuses a series that two files hold.
+        name = f"{name.removesuffix('.prom')}.{rank}.prom"
+        exporter.labels = {**exporter.labels, "rank": rank}
+
+    def send(data: bytes) -> None:
+        temporary = f"{name}.{os.urandom(6).hex()}"
+        try:
+            with open(temporary, "xb") as file:
+                file.write(data)
+            os.replace(temporary, name)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+            raise
+
+    action = f"write {name}"
+    return Publisher(exporter, send, name, action, every_seconds, _TEXTFILE_TIMEOUT_SECONDS)
+
+
+class Publisher:
+    """What `push` and `write_textfile` return. It is a context manager."""
+
+    def __init__(
+        self,
+        exporter: Exporter,
+        send: Callable[[bytes], None],
+        destination: str,
+        action: str,
+        every_seconds: float,
+        timeout_seconds: float,
+    ) -> None:
+        self._exporter, self._send, self._destination = exporter, send, destination
+        self._action, self._timeout = printable(action), timeout_seconds
+        self._closing = threading.Event()
+        self._delivered = self._warned = False
+        self._finish: Callable[[], object] | None = None
+        # A worker that imports the main module again must leave its parent's group or file alone.
+        if disabled() or seats.is_bootstrapping():
+            return
+        if previous := _publishers.get(destination):
+            previous.close()
+        _publishers[destination] = self
+        # One thread sends everything, so that old totals never overtake newer ones.
+        self._thread = threading.Thread(
+            target=self._run, args=(every_seconds,), name="pipestats publisher", daemon=True
+        )
+        self._thread.start()
+        # It runs once and in this process only: at exit, after the workers have been joined
+        # and before the store is removed.
+        self._finish = Finalize(None, self._wait, exitpriority=-50)
+
+    def close(self) -> bool:
+        """Send the final totals, waiting no longer than the timeout. True if they arrived."""
+        if self._finish:
+            self._finish()
+        return self._delivered
+
+    def __enter__(self) -> Publisher:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, every_seconds: float) -> None:
+        while not self._closing.is_set():
+            self._publish(running=True)
+            self._closing.wait(min(every_seconds, threading.TIMEOUT_MAX))
+        self._delivered = self._publish(running=False)
+
+    def _publish(self, running: bool) -> bool:
+        try:
+            self._send(self._exporter.text(running))
+        except Exception as error:
+            self._failed(f"{type(error).__name__}: {error}")
+            return False
+        return True
+
+    def _wait(self) -> None:
+        _publishers.pop(self._destination, None)
+        self._closing.set()
+        # A socket's own timeout is for each operation, so it doesn't bound a trickling answer.
+        self._thread.join(self._timeout)
+        if self._thread.is_alive():
+            self._failed(f"not done after {self._timeout:g} s")
+
+    def _failed(self, cause: str) -> None:
+        message = f"pipestats can't {self._action} ({printable(cause)})."
+        logger.debug("%s", message)
+        if not self._warned:
+            self._warned = True
+            warn(f"{message} Counting goes on, and any later try that succeeds has all the totals.")
+
+
+def _check_gateway(gateway: str) -> str:
+    url = check_name("gateway", gateway)
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    # The message leaves the value out, since it may hold a password.
+    if not usable or any(character in url for character in "@?# "):
+        raise ValueError(
+            'gateway must be "host:port" or an http or https URL, without a query or a password '
+            "(for one, pass handler=)"
+        )
+    return url.rstrip("/")
+
+
+def _rank() -> str | None:
+    given = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK"))
+    return next((rank for rank in given if rank.isdecimal()), None)
