@@ -1,0 +1,127 @@
+"""Makes stages of a torch DataLoader's parts: its wait, fetch, transforms and collate."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from pipestats.aggregators import Aggregators
+from pipestats.integrations.compose import Loan
+from pipestats.notices import disabled
+from pipestats.wrap import proxy, stage, unwrap, watch
+from pipestats.wrap.loaders import is_loader
+from pipestats.wrap.probe import Probe
+from pipestats.wrap.watch import stand_in
+
+__all__ = ["instrument"]
+
+T = TypeVar("T")
+
+_FETCH, _COLLATE = "fetch", "collate"
+
+
+def instrument(
+    loader: T,
+    tag: str,
+    *,
+    aggregator: Aggregators = None,
+    size: Literal["payload", "pickle", "arrow"] | None = "payload",
+    on_nonfinite: Literal["off", "count", "raise"] = "off",
+) -> T:
+    """A stand-in for a DataLoader, to be used in its place, that shows where its time goes.
+
+    The stages are `tag` (the loop's wait), `tag/fetch`, `tag/collate` and `tag/Name` for each
+    transform. The loader's `dataset` and `collate_fn` become stand-ins; the dataset itself stays
+    as it is. The options are those of `watch`, and apply to all of the stages.
+    """
+    if not is_loader(loader):
+        raise TypeError(
+            f"loader must be a torch DataLoader, not {type(loader).__name__}; watch() takes any "
+            "other iterable"
+        )
+    options: dict[str, Any] = {"aggregator": aggregator, "size": size, "on_nonfinite": on_nonfinite}
+    # Accelerate's loaders keep the real one inside.
+    attributes = vars(vars(loader).get("base_dataloader", loader))
+    if is_staged(attributes["dataset"]):  # the later call replaces the earlier one
+        attributes.update({name: unwrap(attributes[name]) for name in ("dataset", "collate_fn")})
+        loader = unwrap(loader)
+    watched = watch(loader, tag, **options)
+    if not disabled():
+        attributes.update(staged_parts(attributes, tag, options))
+    return watched
+
+
+def staged_parts(attributes: dict[str, Any], tag: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Stand-ins for the dataset and collate_fn among a loader's attributes."""
+    data, dataset = sys.modules["torch.utils.data"], attributes["dataset"]
+    # torch shards and seeds a DataPipe by walking its graph, which a stand-in would be part of.
+    if isinstance(dataset, data.IterDataPipe | data.MapDataPipe):
+        return {}
+    return {
+        "dataset": _dataset(dataset, Probe(f"{tag}/{_FETCH}", "iterator", options)),
+        "collate_fn": stage(attributes["collate_fn"], f"{tag}/{_COLLATE}", **options),
+    }
+
+
+def is_staged(dataset: Any) -> bool:
+    return proxy.is_wrapper(dataset) and isinstance(dataset._pipestats, _Source)
+
+
+@dataclass
+class _Source:
+    """The state of a stand-in for a dataset, or for its iterator."""
+
+    target: Any
+    probe: Probe
+    watched: Any
+    loan: Loan
+    index: int = 0
+
+
+def _dataset(dataset: Any, probe: Probe, index: int = 0) -> Any:
+    def make_stage(transform: Any, name: str) -> Any:
+        return stage(transform, probe.tag.removesuffix(_FETCH) + name, **probe.options)
+
+    loan = Loan(dataset, make_stage, taken=(_FETCH, _COLLATE))
+    methods = _ONE_BY_ONE if _only_loops(dataset) else _METHODS
+    return proxy.make(_Source(dataset, probe, stand_in(dataset, probe), loan), methods, _dataset)
+
+
+def _only_loops(dataset: Any) -> bool:
+    """Whether its bulk read is Subset's plain loop, which would hide each sample's index."""
+    subset = getattr(sys.modules.get("torch.utils.data"), "Subset", None)
+    if type(dataset) is not subset:
+        return False
+    return _only_loops(dataset.dataset) or not hasattr(dataset.dataset, "__getitems__")
+
+
+def _lending(name: str) -> Callable[..., Any]:
+    def method(self: Any, *arguments: Any) -> Any:
+        source = self._pipestats
+        with source.loan:
+            return getattr(source.watched, name)(*arguments)
+
+    return method
+
+
+def _iter(self: Any) -> Any:
+    source = self._pipestats
+    with source.loan:
+        iterator = iter(source.watched)
+    if iterator is source.watched:
+        return self
+    state = _Source(unwrap(iterator), source.probe, iterator, source.loan)
+    return proxy.make(state, _METHODS, _dataset)
+
+
+def _each(self: Any, indices: Any) -> list[Any]:
+    return [self[index] for index in indices]
+
+
+_METHODS = {
+    "__iter__": _iter,
+    **{name: _lending(name) for name in ("__getitem__", "__getitems__", "__next__")},
+}
+_ONE_BY_ONE = {**_METHODS, "__getitems__": _each}
