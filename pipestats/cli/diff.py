@@ -1,0 +1,132 @@
+"""`pipestats diff`: two saved runs, stage by stage."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+from pipestats.cli import files
+from pipestats.cli.files import CommandError, say
+from pipestats.diagnosis import Report, diagnose
+from pipestats.diagnosis.graph import Graph
+from pipestats.diagnosis.lanes import grouped
+from pipestats.stats import text
+from pipestats.stats.histogram import NANO
+
+Figures = dict[str, Any]
+
+
+def main(arguments: Namespace) -> int:
+    paths = arguments.before, arguments.after
+    snapshots = [files.load(path) for path in paths]
+    for path, snapshot in zip(paths, snapshots, strict=True):
+        if arguments.root is not None and arguments.root not in snapshot:
+            raise CommandError(f"{path} has no stage {text.quoted(arguments.root)}")
+    before = diagnose(snapshots[0], arguments.root)
+    # The same loop on both sides, even if another has become the busiest.
+    after = diagnose(snapshots[1], before.root if before.root in snapshots[1] else None)
+    result, least = compare(before, after), arguments.fail_below
+    if least is not None and result["ratio"] is None:
+        raise CommandError(f"--fail-below has no speed to judge: {_obstacle(result)}")
+    print(json.dumps(result, indent=2) if arguments.json else _text(result))
+    if least is not None and result["ratio"] < least:
+        say(f"the speed is {result['ratio']:.4g} times what it was, which is below {least:g}")
+        return 1
+    return 0
+
+
+def compare(before: Report, after: Report) -> Figures:
+    old, new = _run(before), _run(after)
+    rates = old["rows_per_second"], new["rows_per_second"]
+    comparable = old["root"] == new["root"] and all(rates)
+    stages = _stages(before), _stages(after)
+    return {
+        "ratio": rates[1] / rates[0] if comparable else None,
+        "before": old,
+        "after": new,
+        "stages": [
+            {"tag": tag, "before": stages[0].get(tag), "after": stages[1].get(tag)}
+            for tag in {**stages[1], **stages[0]}
+        ],
+    }
+
+
+def _run(report: Report) -> Figures:
+    return {
+        "root": report.root,
+        "rows_per_second": _speed(report),
+        "verdict": report.verdict,
+        "bottleneck": report.bottleneck,
+        "wait_fraction": report.wait_fraction,
+    }
+
+
+def _speed(report: Report) -> float | None:
+    """Rows, so that batch sizes may differ; with start-up, where an eager source does its work."""
+    stage = report.snapshot.get(report.root or "")
+    if not stage or not stage.elements:
+        return None
+    hosts = grouped(report.snapshot.lanes, lambda lane: lane.host).values()
+    roots = [lane for lanes in hosts for lane in Graph(lanes, report.root).roots]
+    seats = grouped(roots, lambda lane: (lane.host, lane.seat)).values()
+    longest = max(sum(lane.covered_ns + lane.gap_ns for lane in seat) for seat in seats)
+    rows = stage.rows * sum(lane.elements for lane in roots) / stage.elements
+    return rows * NANO / longest if longest else None
+
+
+def _stages(report: Report) -> dict[str, Figures]:
+    found = {}
+    for row in report.stages:
+        stage = report.snapshot[row.tag]
+        found[row.tag] = {
+            "elements": stage.elements,
+            "self_seconds_per_element": row.self_seconds_per_element,
+            "mean_size_bytes": stage.size_bytes.mean if stage.size_bytes.count else None,
+            "errors": stage.errors,
+            "nonfinite": stage.nan + stage.inf,
+        }
+    return found
+
+
+def _obstacle(result: Figures) -> str:
+    for side in ("before", "after"):
+        if not result[side]["rows_per_second"]:
+            return f"no loop consumed any rows in {side.upper()}"
+    old, new = (text.quoted(result[side]["root"]) for side in ("before", "after"))
+    return f"the loop consumes {old} in BEFORE and {new} in AFTER"
+
+
+def _text(result: Figures) -> str:
+    old, new = result["before"], result["after"]
+    if result["ratio"] is None:
+        sentences = [f"The speeds can't be compared: {_obstacle(result)}."]
+    else:
+        rates = " -> ".join(text.amount(run["rows_per_second"]) for run in (old, new))
+        sentences = [f"{text.quoted(new['root'])} runs at {result['ratio']:.2f}x: {rates} rows/s."]
+    sentences.append(f"It was {_verdict(old)}, and is {_verdict(new)}.")
+    table: list[tuple[str, ...]] = [("stage", "self/elem", "after", "change", "size/elem", "after")]
+    notes = []
+    for stage in result["stages"]:
+        tag, sides = text.printable(stage["tag"]), (stage["before"] or {}, stage["after"] or {})
+        times = [side.get("self_seconds_per_element") for side in sides]
+        sizes = [side.get("mean_size_bytes") for side in sides]
+        change = f"{times[1] / times[0] - 1:+,.0%}" if times[0] and times[1] is not None else ""
+        change = change if all(sides) else "removed" if sides[0] else "added"
+        table.append((tag, *_cells(times, text.duration), change, *_cells(sizes, text.size)))
+        for key, noun in (("errors", "errors"), ("nonfinite", "NaN or Inf")):
+            counts = [side.get(key, 0) for side in sides]
+            if any(counts):
+                notes.append(f'"{tag}": {counts[0]:,} -> {counts[1]:,} {noun}.')
+    lines = [line for sentence in sentences for line in text.wrap(sentence, "  ")]
+    return "\n".join([*lines, *text.columns(table), *notes])
+
+
+def _cells(values: list[float | None], show: Callable[[float], str]) -> list[str]:
+    return ["-" if value is None else show(value) for value in values]
+
+
+def _verdict(run: Figures) -> str:
+    verdict = "without a verdict" if run["verdict"] == "unknown" else str(run["verdict"])
+    return f"{verdict} at {text.quoted(run['bottleneck'])}" if run["bottleneck"] else verdict

@@ -1,0 +1,64 @@
+"""Finds this user's programs, running or killed, by their stores. It only reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pipestats.aggregators.store import directory
+from pipestats.aggregators.store.reader import Reader, assemble
+from pipestats.cli.files import CommandError
+from pipestats.stats import Snapshot, text
+
+
+class Source:
+    """One aggregator of a program. They aren't merged, since a stage may record into several."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.problems: dict[str, str] = {}  # by file
+        self._reader = Reader(self.problems.__setitem__)
+        self.refresh()
+
+    def refresh(self) -> None:
+        files = self._reader.read(self.path)
+        known = [file for file in files if file.process]
+        owners = [file for file in known if not file.process.get("worker")]
+        # Where only workers have recorded, their parent stands for the program.
+        process = (owners or known)[0].process if known else {}
+        self.pid: int = process.get("pid" if owners else "parent", 0)
+        self.pids = {self.pid, *(file.process.get("pid") for file in known)}
+        self.name = text.printable(str(process.get("program") or "python"))
+        self.alive = any(file.alive for file in owners or known)
+        self.snapshot = assemble(files, None)
+        if not any(file.alive for file in files):
+            self.snapshot = _ended(self.snapshot)
+
+    def __str__(self) -> str:
+        return f"{self.name} (pid {self.pid})"
+
+
+def _ended(snapshot: Snapshot) -> Snapshot:
+    """The time since a program's death is no part of its run."""
+    moments = [lane.last for lane in snapshot.lanes] + [c.started for c in snapshot.in_flight]
+    return replace(snapshot, end=max([snapshot.start, *moments]))
+
+
+def sources(skip: Iterable[str] = ()) -> list[Source]:
+    """Every readable store, oldest first."""
+    found = (Source(path) for path in set(directory.stores()).difference(skip))
+    return sorted((one for one in found if one.pid), key=lambda one: one.snapshot.start)
+
+
+def of_program(pid: int) -> list[Source]:
+    """The stores of the program that this process is, or works for."""
+    everything = sources()
+    matches = [source for source in everything if pid in source.pids]
+    if not matches:
+        raise CommandError(
+            f"no statistics for process {pid}: it has wrapped nothing yet, has ended normally, or "
+            "has another user or TMPDIR. `pipestats report` lists the programs."
+        )
+    # Pids are reused, so a running program comes before a dead one.
+    best = max(matches, key=lambda source: (source.alive, source.snapshot.end))
+    return [s for s in everything if (s.pid, s.name, s.alive) == (best.pid, best.name, best.alive)]

@@ -1,0 +1,68 @@
+"""Runs a script or module in this process, as the `python` command would."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import runpy
+import sys
+import zipfile
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+
+from pipestats.cli.files import CommandError
+
+
+def prepare(argv: list[str], is_module: bool) -> Callable[[], None]:
+    """Check that the program is there, and return the function that runs it."""
+    name, path = argv[0], os.path.join(os.getcwd(), argv[0])
+    is_archive = not is_module and os.path.isfile(path) and zipfile.is_zipfile(path)
+    is_folder = not is_module and (os.path.isdir(path) or is_archive)
+    source = b"" if is_module or is_folder else _read(name)
+
+    def run() -> None:
+        # Not runpy.run_path: it takes `__main__` back while threads and exit hooks still need it.
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        sys.argv = ["-m", *argv[1:]] if is_module else argv
+        if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+            sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(path))
+            if is_folder:
+                del sys.path[0]
+        if is_folder:
+            sys.path.insert(0, path)
+        try:
+            if is_module or is_folder:
+                # This is the function that the interpreter itself calls.
+                runpy._run_module_as_main(name if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+            else:
+                loader = SourceFileLoader("__main__", path)
+                vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+                exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+        except BaseException as error:
+            if not isinstance(error, SystemExit):
+                _start_traceback_at(error.__traceback__ and error.__traceback__.tb_next)
+            raise
+
+    return run
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        hint = '; leave out "python"' if os.path.basename(path).startswith("python") else ""
+        raise CommandError(f"can't read {path}: {error.strerror}{hint}") from None
+
+
+def _start_traceback_at(start: TracebackType | None) -> None:
+    """The exception goes on to the interpreter, which knows how to exit, without our frames."""
+    hook = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, _: object) -> None:
+        sys.excepthook = hook
+        hook(kind, error.with_traceback(start), start)
+
+    sys.excepthook = show
