@@ -1,15 +1,29 @@
-"""The report as HTML."""
+"""The report as HTML: no script, and nothing that is loaded from elsewhere."""
 
 from __future__ import annotations
 
-from html import escape
-
+from pipestats.diagnosis.html import sections
+from pipestats.diagnosis.html.markup import element
+from pipestats.diagnosis.html.style import PAGE_STYLE, STYLE
 from pipestats.diagnosis.report import Report
+
+_HEAD = (
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
 
 
 def fragment(report: Report) -> str:
-    return f"<pre>{escape(str(report))}</pre>"
+    """For a notebook's cell: each style rule applies only inside it."""
+    # The other two classes keep a notebook from typesetting a tag such as "$a$" as a formula.
+    body = element("div", sections.body(report), cls="pipestats tex2jax_ignore mathjax_ignore")
+    return f"<style>{STYLE}</style>{body}"
 
 
 def page(report: Report) -> str:
-    return f'<!doctype html><meta charset="utf-8"><title>pipestats</title>{fragment(report)}'
+    title = element("title", f"pipestats: {report.verdict}")
+    return (
+        f'<!doctype html>\n<html lang="en"><head>{_HEAD}{title}<style>{PAGE_STYLE}</style></head>'
+        f"<body>{fragment(report)}</body></html>\n"
+    )
