@@ -6,48 +6,90 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pipestats.wrap.cursor import Cursor
+Counter = Callable[[Any, int], int | None]  # from a batch and its position to its samples
 
 
 def is_loader(value: object) -> bool:
-    data = sys.modules.get("torch.utils.data")
-    return isinstance(value, getattr(data, "DataLoader", ()))
+    """Whether it is a DataLoader, or the iterator of one."""
+    module = sys.modules.get("torch.utils.data.dataloader")
+    names = ("DataLoader", "_BaseDataLoaderIter")
+    return isinstance(value, tuple(getattr(module, name, ()) for name in names))
 
 
-def row_counter(loader: Any, cursor: Cursor) -> Callable[[Any, int], int | None] | None:
-    """A function from a batch and its position to its samples, if the loader batches."""
-    data, sampler = sys.modules["torch.utils.data"], getattr(loader, "batch_sampler", None)
-    if sampler is None:
+def row_counter(loader: Any, iterator: Any) -> Counter | None:
+    """The counter for one pass, if the loader batches. It keeps neither argument alive."""
+    try:
+        count = _counter(loader, iterator)
+    except Exception:  # a subclass without the usual attributes
         return None
 
-    def count(batch: Any, position: int) -> int | None:
+    def guarded(batch: Any, position: int) -> int | None:
         try:
-            # A user's collate may put any dimension first, so the sampler is the better witness.
-            if loader.collate_fn is not data.default_collate and type(sampler) is data.BatchSampler:
-                if sampler.drop_last:
-                    return int(sampler.batch_size)
-                if hasattr(sampler.sampler, "__len__") and getattr(loader, "in_order", True):
-                    # A resumed loader doesn't start at 0.
-                    before = getattr(cursor.target, "_num_yielded", position + 1) - 1
-                    left = len(sampler.sampler) - before * sampler.batch_size
-                    if left > 0:
-                        return int(min(sampler.batch_size, left))
-            return _leading(batch, loader.collate_fn is data.default_collate)
+            return count and count(batch, position)
         except Exception:
             return None
+
+    return count and guarded
+
+
+def _counter(loader: Any, iterator: Any) -> Counter | None:
+    data, sampler = sys.modules["torch.utils.data"], loader._index_sampler
+    if not (loader._auto_collation or isinstance(sampler, data.BatchSampler)):
+        return None
+    collate = loader._collate_fn if loader is iterator else loader.collate_fn
+    if collate is data.default_collate:
+        return lambda batch, _: _lengths(batch, columns=True)[0]
+    # A user's collate may put any dimension first, so the sampler is the better witness.
+    size = getattr(sampler, "batch_size", None)
+    standard = type(sampler).__name__ == "BatchSampler" and isinstance(sampler, data.BatchSampler)
+    if standard and is_loader(iterator):  # else something between may skip or split batches
+        if sampler.drop_last:
+            return lambda *_: int(sampler.batch_size)
+        if getattr(iterator, "_in_order", True) and (total := _length(sampler.sampler)):
+            # A resumed loader doesn't start at 0.
+            return _by_position(sampler.batch_size, total, iterator._num_yielded)
+    return _by_shape(size if type(size) is int else None, bounded=standard)
+
+
+def _length(sampler: Any) -> int | None:
+    try:
+        return len(sampler)
+    except Exception:
+        return None
+
+
+def _by_position(size: int, total: int, done: int) -> Counter:
+    def count(batch: Any, position: int) -> int:
+        left = total - (done + position) * size
+        return left if 0 < left < size else size
 
     return count
 
 
-def _leading(batch: Any, transposed: bool) -> int | None:
-    """The length of the batch's first column."""
+def _by_shape(size: int | None, bounded: bool) -> Counter:
+    """Reads the dimension that held `size` in the pass's first batch, else the leading one."""
+    axis: int | None = None
+
+    def count(batch: Any, position: int) -> int:
+        nonlocal axis
+        lengths = _lengths(batch, columns=False)
+        if axis is None:
+            axis = lengths.index(size) if size is not None and size in lengths else 0
+        return min([*lengths[axis : axis + 1], size]) if bounded and size else lengths[axis]
+
+    return count
+
+
+def _lengths(batch: Any, columns: bool) -> list[int]:
+    """The dimensions of the batch's first column. With `columns`, a list holds columns too."""
     if isinstance(batch, Mapping):
-        lengths = (_leading(column, transposed) for column in batch.values())
-        return next((length for length in lengths if length is not None), None)
-    if isinstance(batch, list | tuple):
-        if not batch or isinstance(batch[0], str | bytes):
-            return len(batch) or None
-        is_columns = transposed or isinstance(batch, tuple)
-        return _leading(batch[0], transposed) if is_columns else len(batch)
-    shape: Any = getattr(batch, "shape", ())
-    return int(shape[0]) if len(shape) else None
+        parts = list(batch.values())
+    elif not isinstance(batch, list | tuple):
+        return list(getattr(batch, "shape", ()))
+    elif batch and isinstance(batch[0], str | bytes):
+        return [len(batch)]
+    elif columns or isinstance(batch, tuple):
+        parts = list(batch)
+    else:
+        return [len(batch), *(_lengths(batch[0], columns) if batch else ())]
+    return next(filter(None, (_lengths(part, columns) for part in parts)), [])

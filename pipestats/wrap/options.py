@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
+import threading
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict
 
 from pipestats.aggregators import Aggregators, InMemoryAggregator, StatsAggregator, resolve
-from pipestats.notices import check_callable, check_choice
+from pipestats.notices import check_callable, check_choice, check_name
 from pipestats.stats import Measurement
+from pipestats.wrap import picklers
 
 
 class Options(TypedDict, total=False):
@@ -24,8 +28,20 @@ _DEFAULTS = dict.fromkeys(Options.__annotations__) | {"size": "payload", "on_non
 _FUNCTIONS = ("size", "rows", "key", "by")
 
 
+def check(tag: object, options: Mapping[str, Any]) -> None:
+    """Raise for a wrong argument, without making the default aggregator."""
+    check_name("tag", tag)
+    if _complete(options)["aggregator"] is not None:
+        resolve(options["aggregator"])
+
+
 def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     """All the options, with defaults, and the aggregators as a list."""
+    full = _complete(options)
+    return {**full, "aggregator": resolve(full["aggregator"])}
+
+
+def _complete(options: Mapping[str, Any]) -> dict[str, Any]:
     for name in options:
         if name not in _DEFAULTS:
             raise TypeError(f"unknown option {name}=; the options are {', '.join(_DEFAULTS)}")
@@ -35,42 +51,82 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     check_choice("on_nonfinite", full["on_nonfinite"], ("off", "count", "raise"))
     for name in _FUNCTIONS[1:]:
         check_callable(name, full[name])
-    full["aggregator"] = resolve(full["aggregator"])
     return full
 
 
 def portable(options: dict[str, Any]) -> dict[str, Any]:
     """The options in a form that always pickles: a lambda must not break a spawned worker."""
-    functions = {name: _Packed(options[name]) for name in _FUNCTIONS if callable(options[name])}
-    return {**options, **functions, "aggregator": [_portable(a) for a in options["aggregator"]]}
+    if picklers.is_fingerprinting():
+        return {}  # a store's path differs in each run, and no cache would ever be hit
+    functions = {name: _carried(options[name]) for name in _FUNCTIONS if callable(options[name])}
+    return {**options, **functions, "aggregator": [_carried(a) for a in options["aggregator"]]}
 
 
-def _portable(aggregator: StatsAggregator) -> object:
-    if type(aggregator).__module__.startswith("pipestats.") and isinstance(
-        aggregator, InMemoryAggregator
-    ):
-        return aggregator
+_local = threading.local()
+
+
+def _carried(value: object) -> object:
+    """The value itself if the caller's pickler is sure to cope, else a packed copy."""
+    if type(value).__module__.startswith("pipestats.") and isinstance(value, InMemoryAggregator):
+        return value
+    if getattr(_local, "busy", False):
+        return Lost()  # an option led back to a wrapper, as `key=self.name` does
+    _local.busy = True
     try:
-        pickle.dumps(aggregator)
+        return value if _travels(value) else _Packed(value)
+    finally:
+        _local.busy = False
+
+
+def _travels(value: object) -> bool:
+    """Unpacked, a value shares its parts with the rest of the pickle, and may hold a queue."""
+    if type(value) is types.FunctionType:
+        return False
+    trial = _Trial()
+    try:
+        trial.dump(value)
     except Exception:
-        return _Packed(aggregator)
-    return aggregator  # to the caller's pickler, which may know how to pass a queue or a pipe
+        return False
+    return trial.shares_memory or not trial.from_script
+
+
+class _Trial(pickle.Pickler):
+    """A dry run, which notes what a value is made of."""
+
+    def __init__(self) -> None:
+        super().__init__(types.SimpleNamespace(write=lambda data: None), protocol=5)
+        self.starting = picklers.is_starting_process()
+        self.shares_memory = False
+        self.from_script = False  # a worker can't import what stands under the main guard
+
+    def reducer_override(self, obj: Any) -> Any:
+        named = isinstance(obj, type | types.FunctionType)
+        module = str((obj if named else type(obj)).__module__)
+        self.from_script |= module == "__main__"
+        if self.starting and not named and module.startswith("multiprocessing."):
+            self.shares_memory = True
+            return tuple, ()  # to pickle it twice would hand over its descriptors twice
+        return NotImplemented
 
 
 class _Packed:
+    """A pickle within the pickle, so that failing to write or read it breaks nothing else."""
+
     def __init__(self, value: object) -> None:
-        self._value = value
+        self._data = b""
+        for dumps in (_dumps_whole, pickle.dumps):
+            with contextlib.suppress(Exception):
+                self._data = dumps(value)
+                break
 
     def __reduce__(self) -> tuple[Any, ...]:
-        try:
-            import cloudpickle
+        return _unpack, (self._data,)
 
-            return _unpack, (cloudpickle.dumps(self._value),)
-        except Exception:
-            try:
-                return _unpack, (pickle.dumps(self._value),)
-            except Exception:
-                return Lost, ()
+
+def _dumps_whole(value: object) -> Any:
+    import cloudpickle
+
+    return cloudpickle.dumps(value)
 
 
 def _unpack(data: bytes) -> Any:

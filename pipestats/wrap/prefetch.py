@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import collections
-import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
-from pipestats.aggregators.seats import current_seat
-from pipestats.aggregators.store import layout
-from pipestats.notices import check_integer, check_name, disabled
-from pipestats.wrap.call import Call
+from pipestats.aggregators.store import LaneWriter, layout
+from pipestats.notices import check_integer, disabled
+from pipestats.wrap.buffer import PATIENCE_SECONDS, Buffer, close_source
 from pipestats.wrap.cursor import Cursor
-from pipestats.wrap.options import Options, checked
+from pipestats.wrap.options import Options, check
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.watch import check_iterable
 
@@ -23,6 +20,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+@overload
+def prefetch(
+    iterable: Iterator[T], tag: str, depth: int = 2, **options: Unpack[Options]
+) -> Iterator[T]: ...
+@overload
+def prefetch(
+    iterable: Iterable[T], tag: str, depth: int = 2, **options: Unpack[Options]
+) -> Iterable[T]: ...
 def prefetch(
     iterable: Iterable[T], tag: str, depth: int = 2, **options: Unpack[Options]
 ) -> Iterable[T]:
@@ -32,9 +37,8 @@ def prefetch(
     Given an iterator, it returns an iterator; otherwise each pass has a thread of its own.
     """
     check_iterable(iterable, ("__iter__", "__getitem__"))
-    check_name("tag", tag)
+    check(tag, options)
     depth = check_integer("depth", depth, 1)
-    checked(options)
     # The off switch ends the measuring, but the pipeline keeps its thread.
     probe = None if disabled() else Probe(tag, "prefetch", options)
     if isinstance(iterable, Iterator):
@@ -61,100 +65,71 @@ class _SizedPasses(_Passes[T]):
         return len(self.target)
 
 
-class _Queue:
-    """What the two threads share. It doesn't refer to the consumer, which can thus be dropped."""
-
-    def __init__(self, depth: int) -> None:
-        self.depth = depth
-        self.items: collections.deque[tuple[Any, BaseException | None]] = collections.deque()
-        self.changed = threading.Condition()  # reentrant, since a finalizer may close the queue
-        self.closed = self.finished = False
-
-    def fill(self, source: Iterable[Any], tag: str | None) -> None:
-        current_seat().consumer = tag
-        iterator = None
-        try:
-            iterator = iter(source)
-            while self._wait_for_room():
-                try:
-                    self._put(next(iterator), None)
-                except StopIteration:
-                    return
-                except Exception as error:  # some iterators go on after one
-                    self._put(None, error)
-        except BaseException as error:
-            self._put(None, error)
-        finally:
-            with self.changed:
-                self.finished = True
-                self.changed.notify_all()
-
-    def _wait_for_room(self) -> bool:
-        with self.changed:
-            self.changed.wait_for(lambda: self.closed or len(self.items) < self.depth)
-            return not self.closed
-
-    def _put(self, element: Any, error: BaseException | None) -> None:
-        with self.changed:
-            if not self.closed:
-                self.items.append((element, error))
-            self.changed.notify_all()
-
-    def take(self) -> Any:
-        with self.changed:
-            self.changed.wait_for(lambda: self.items or self.finished or self.closed)
-            if not self.items:
-                raise StopIteration
-            element, error = self.items.popleft()
-            self.changed.notify_all()
-        if error is None:
-            return element
-        try:
-            raise error
-        finally:
-            del error  # or its traceback would keep the consumer, and so the thread, alive
-
-    def close(self) -> None:
-        with self.changed:
-            self.closed = True
-            self.items.clear()
-            self.changed.notify_all()
-
-
 class _Consumer(_Passes[T]):
     def __init__(self, source: Any, probe: Probe | None, depth: int) -> None:
         super().__init__(source, probe, depth)
-        self._queue = _Queue(depth)
-        self._cursor = probe and _Cursor(probe, self._queue, ends=StopIteration)
-        tag = probe.tag if probe else None
-        self._thread = threading.Thread(
-            target=self._queue.fill, args=(source, tag), name=f"prefetch {tag or ''}", daemon=True
-        )
-        self._unstarted = [self._thread]
-        self.close = weakref.finalize(self, self._queue.close)
+        self._begin()
+
+    def _begin(self) -> None:
+        probe = self.probe
+        self._buffer = Buffer(self.target, probe.tag if probe else None, self._depth)
+        self._cursor = probe and _Cursor(probe, self._buffer, ends=StopIteration)
+        self._ended = False
+        self._finalizer = weakref.finalize(self, self._buffer.stop)
 
     def __iter__(self) -> Iterator[T]:
+        # Some iterators rewind in `__iter__`, so each new loop has to reach the source's.
+        if self._ended and not self._buffer.stopped and isinstance(self.target, Iterator):
+            self._finalizer()
+            self._begin()
         return self
 
     def __next__(self) -> T:
-        if self._unstarted:  # not before, so that one made before a fork works in the child
-            with self._queue.changed:
-                if self._unstarted:
-                    self._unstarted.pop().start()
-        element: T = self._cursor.take() if self._cursor else self._queue.take()
+        try:
+            element: T = self._cursor.take() if self._cursor else self._buffer.take()[0]
+        except StopIteration:
+            self._ended = True
+            raise
         return element
+
+    def close(self) -> None:
+        """Stop the thread, and close the source's iterator if that has a `close`."""
+        buffer = self._buffer
+        if buffer.forked:
+            return
+        with buffer.changed:
+            buffer.closes_source = buffer.thread is not None and not buffer.finished
+            buffer.stop()
+        buffer.join(PATIENCE_SECONDS)
+        if not buffer.closes_source:
+            close_source(self.target)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._buffer.thread or self._buffer.stopped:
+            raise TypeError("a prefetch() iterator can't be pickled or copied once it has started")
+        return _Consumer, (self.target, self.probe, self._depth)
 
 
 class _Cursor(Cursor):
     def take(self) -> Any:
-        self.found = len(self.target.items)
-        return self.call(self.target.take)
+        call = self._call()
+        try:
+            call.begin(self.first)
+            element, rows, found = self.target.take()
+            call.stop()
+            self._note_buffer(call.lanes, found)
+            self.first = False
+            call.produce(element, rows)
+            call.close()
+        except BaseException as error:
+            self._abort(call, error)
+            raise
+        return element
 
-    def _produce(self, call: Call, element: Any) -> None:
-        queue = self.target
-        for lane in call.lanes:
-            lane.words[layout.BUFFER_SIZE] = len(queue.items)
-            lane.words[layout.BUFFER_CAPACITY] = queue.depth
-            lane.words[layout.BUFFER_FOUND] += self.found
-            lane.words[layout.BUFFER_ROOM] += queue.depth
-        super()._produce(call, element)
+    def _note_buffer(self, lanes: Sequence[LaneWriter], found: int) -> None:
+        buffer = self.target
+        if list(lanes) != list(buffer.lanes):
+            buffer.show_in(lanes)
+        for lane in lanes:
+            lane.words[layout.BUFFER_FOUND] += found
+            lane.words[layout.BUFFER_ROOM] += buffer.depth

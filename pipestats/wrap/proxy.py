@@ -7,45 +7,57 @@ that is always present misleads callers. `__class__` makes `isinstance` agree.
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
 import operator
+import types
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+from pipestats.wrap import dispatch
 
 T = TypeVar("T")
 
+
+def _dunders(names: str) -> frozenset[str]:
+    return frozenset(f"__{name}__" for name in names.split())
+
+
 # Attributes that belong to the stand-in, or that its class must not take from the wrapped one.
-_OWN_NAMES = (
+_OWN = _dunders(
     "abstractmethods annotate annotate_func annotations annotations_cache class class_getitem copy "
     "deepcopy del delattr dict dir doc firstlineno getattr getattribute getnewargs getnewargs_ex "
-    "getstate init init_subclass module name new orig_bases parameters qualname reduce reduce_ex "
-    "set_name setattr setstate slotnames slots static_attributes subclasshook weakref"
+    "init init_subclass module new orig_bases parameters qualname reduce reduce_ex set_name "
+    "setattr slotnames slots static_attributes subclasshook weakref"
 )
-_OWN = frozenset(f"__{name}__" for name in _OWN_NAMES.split())
-_OPERATORS = [
-    "add",
-    "sub",
-    "mul",
-    "matmul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "lshift",
-    "rshift",
-    "and",
-    "xor",
-    "or",
-]
+_OPERATORS = _dunders("add sub mul matmul truediv floordiv mod pow lshift rshift and xor or")
+_BINARY = _OPERATORS | {f"__i{name[2:]}" for name in _OPERATORS} | _dunders("eq ne lt le gt ge")
+_CONVERSIONS = _dunders("str repr format bytes array fspath")
+_EXPORTS = _dunders("array array_struct arrow_c_array arrow_c_stream add mul")
+_SETTINGS = (type(None), bool, int, float, str)
 
 # What unwraps results that can't be stand-ins, such as an Arrow reader.
 originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Style:
+    """How a stand-in differs from what it wraps."""
+
+    rebuild: Callable[..., Any]  # (target, probe, index) -> a stand-in, for copies
+    specials: Mapping[str, Any]  # replace those special methods that the type has
+    # (stand-in, method) -> its replacement, for methods that an instance may add or switch off.
+    hooks: Mapping[str, Callable[[Any, Any], Any]] = field(default_factory=dict)
 
 
 class Proxy:
     __slots__ = ("__weakref__", "_pipestats")
     _pipestats_proxy = True
     _pipestats: Any
+    _pipestats_style: Style
+    _pipestats_type: type
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -53,6 +65,7 @@ class Proxy:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._pipestats.target, name, value)
+        _follow(self)
 
     def __delattr__(self, name: str) -> None:
         delattr(self._pipestats.target, name)
@@ -60,29 +73,47 @@ class Proxy:
     def __dir__(self) -> list[str]:
         return dir(self._pipestats.target)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Any, ...]:
         cursor = self._pipestats
-        return self._pipestats_rebuild, (cursor.target, cursor.probe, cursor.index)
+        return self._pipestats_style.rebuild, (cursor.target, cursor.probe, cursor.index)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return self.__reduce__()
 
     def __copy__(self) -> Any:
-        cursor = self._pipestats
-        return self._pipestats_rebuild(copy.copy(cursor.target), cursor.probe, cursor.index)
+        rebuild, (target, *state) = self.__reduce__()
+        return rebuild(copy.copy(target), *state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        cursor = self._pipestats
-        return self._pipestats_rebuild(
-            copy.deepcopy(cursor.target, memo), cursor.probe, cursor.index
-        )
-
-    _pipestats_rebuild: Callable[..., Any]
+        rebuild, (target, *state) = self.__reduce__()
+        return rebuild(copy.deepcopy(target, memo), *state)
 
 
-def read(proxy: Any, name: str) -> Any:
+def _read(proxy: Any, name: str) -> Any:
     cursor = proxy._pipestats
     value = getattr(cursor.target, name)
-    if not cursor.probe.used and (name[0] != "_" or name.startswith("__arrow")):
+    hook = proxy._pipestats_style.hooks.get(name)
+    if hook and callable(value) and (measuring := hook(proxy, value)):
+        return measuring
+    public = not name.startswith("_") or name in _EXPORTS
+    if not cursor.probe.used and public and type(value) not in _SETTINGS:
         cursor.probe.touch(name)
     return value
+
+
+def _kept(proxy: Any, result: Any) -> Any:
+    """Where a method returns its own object, as `with_epoch` does, the wrapper stays on."""
+    if result is not proxy._pipestats.target:
+        return result
+    _follow(proxy)
+    return proxy
+
+
+def _follow(proxy: Any) -> None:
+    """An object may change its class, as webdataset's `with_length` does to add a `__len__`."""
+    cls = type(proxy._pipestats.target)
+    if cls is not proxy._pipestats_type:
+        vars(object)["__class__"].__set__(proxy, _class_for(cls, proxy._pipestats_style))
 
 
 class _Attribute:
@@ -92,37 +123,74 @@ class _Attribute:
         self._cls, self._name = cls, name
 
     def __get__(self, proxy: Any, owner: type | None = None) -> Any:
-        return getattr(self._cls, self._name) if proxy is None else read(proxy, self._name)
+        return getattr(self._cls, self._name) if proxy is None else _read(proxy, self._name)
 
 
-def _special(name: str, original: Any) -> Callable[..., Any]:
-    if getattr(original, "__module__", None) == "torch.utils.data.dataset" and name == "__add__":
-        return original  # type: ignore[no-any-return]  # it only collects its operands
+class _Method(_Attribute):
+    """Forwards a public method that may return its own object, or build on it."""
+
+    def __init__(self, cls: type, name: str, function: Any) -> None:
+        super().__init__(cls, name)
+        self._function = function
+
+        @functools.wraps(function)
+        def relay(proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return _kept(proxy, function(proxy._pipestats.target, *args, **kwargs))
+
+        self.relay = function if dispatch.only_composes(function) else relay
+
+    def __get__(self, proxy: Any, owner: type | None = None) -> Any:
+        value = super().__get__(proxy, owner)
+        if type(value) is types.MethodType and value.__func__ is self._function:
+            return types.MethodType(self.relay, proxy)
+        return value
+
+
+def _ordinary(cls: type, name: str, value: Any) -> _Attribute:
+    function = value.relay if type(value) is _Method else value
+    suspends = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+    plain = type(function) is types.FunctionType and not function.__code__.co_flags & suspends
+    if plain and not name.startswith("_") and not dispatch.reads_callers_frame(function):
+        return _Method(cls, name, function)
+    return _Attribute(cls, name)
+
+
+def _special(name: str, original: Any) -> Any:
+    if dispatch.only_composes(original):
+        return original
     # Built-in types and comparisons take no stand-in for their operand.
-    unwraps = name.strip("_").removeprefix("i") in (*_OPERATORS, "eq", "ne", "lt", "le", "gt", "ge")
+    unwraps, converts, exports = name in _BINARY, name in _CONVERSIONS, name in _EXPORTS
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         target = self._pipestats.target
-        result = getattr(target, name)(*(map(_inner, args) if unwraps else args), **kwargs)
-        return self if result is target and name not in _CONVERSIONS else result
+        if isinstance(target, type):  # an Enum: the attribute would be its members' method
+            bound = original.__get__(target)
+        else:
+            bound = _read(self, name) if exports else getattr(target, name)
+        result = bound(*(map(_inner, args) if unwraps else args), **kwargs)
+        return result if converts else _kept(self, result)
 
     async def enter(self: Any) -> Any:
-        target = self._pipestats.target
-        result = await target.__aenter__()
-        return self if result is target else result
+        return _kept(self, await self._pipestats.target.__aenter__())
 
-    return enter if name == "__aenter__" else method
-
-
-_CONVERSIONS = ("__str__", "__repr__", "__format__", "__bytes__", "__array__", "__fspath__")
+    forward = functools.wraps(original, updated=())(enter if name == "__aenter__" else method)
+    forward.__name__ = name  # a bound method is pickled by this name
+    return forward
 
 
 def _reflected(name: str) -> Callable[[Any, Any], Any]:
-    apply = getattr(operator, f"__{name}__")
+    apply = getattr(operator, name)
     return lambda self, other: apply(other, self._pipestats.target)
 
 
-def _build(cls: type, overrides: Mapping[str, Any], rebuild: Callable[..., Any]) -> type:
+def _signature(proxy: Any) -> inspect.Signature | None:
+    try:
+        return inspect.signature(proxy._pipestats.target)
+    except ValueError:
+        return None
+
+
+def _build(cls: type, style: Style) -> type:
     attributes: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         attributes.update(vars(base))
@@ -131,20 +199,24 @@ def _build(cls: type, overrides: Mapping[str, Any], rebuild: Callable[..., Any])
         if name in _OWN or name.startswith("_pipestats"):
             continue
         if not (name.startswith("__") and name.endswith("__")):
-            body[name] = overrides.get(name) or _Attribute(cls, name)
+            body[name] = _ordinary(cls, name, value)
         elif value is None:  # such as `__hash__ = None`
             body[name] = None
+        elif special := style.specials.get(name) or dispatch.PROTOCOLS.get(name):
+            body[name] = special
+        elif callable(value) and name not in style.hooks:
+            body[name] = _special(name, value)
         else:
-            body[name] = overrides.get(name) or (
-                _special(name, value) if callable(value) else _Attribute(cls, name)
-            )
-    for name in _OPERATORS:
-        if f"__{name}__" in body:
-            body.setdefault(f"__r{name}__", _reflected(name))
+            body[name] = _Attribute(cls, name)
+    for name in _OPERATORS & body.keys():
+        body.setdefault(f"__r{name[2:]}", _reflected(name))
     # A `__getattr__` slows every attribute read, so only types that may need one get it.
     if cls.__dictoffset__ or "__getattr__" in attributes or not _is_builtin_iterator(cls):
-        body["__getattr__"] = read
-    body.update({name: value for name, value in overrides.items() if name == "__signature__"})
+        body["__getattr__"] = _read
+    if "__call__" in style.specials:
+        body["__signature__"] = property(_signature)
+    if dispatch.is_cast_unchecked(cls):
+        body["__class__"] = property(type)
     return type(
         cls.__name__,
         (Proxy,),
@@ -158,7 +230,8 @@ def _build(cls: type, overrides: Mapping[str, Any], rebuild: Callable[..., Any])
             # Frameworks rebuild a loader with `type(loader)(...)`, and get a real one.
             "__new__": lambda _, /, *args, **kwargs: cls(*args, **kwargs),
             "__init__": _Attribute(cls, "__init__"),
-            "_pipestats_rebuild": staticmethod(rebuild),
+            "_pipestats_style": style,
+            "_pipestats_type": cls,
         },
     )
 
@@ -168,19 +241,14 @@ def _is_builtin_iterator(cls: type) -> bool:
     return simple and hasattr(cls, "__next__")
 
 
-_classes: dict[tuple[type, Any], type] = {}
+_class_for = functools.lru_cache(1000)(_build)  # bounded, since classes may be made in a loop
 _set_cursor = vars(Proxy)["_pipestats"].__set__
 
 
-def make(cursor: Any, overrides: Mapping[str, Any], rebuild: Callable[..., Any]) -> Any:
-    """A stand-in for `cursor.target`. `overrides` replace those methods that its type has."""
-    cls = type(cursor.target)
-    proxy_class = _classes.get((cls, id(overrides)))
-    if proxy_class is None:
-        if len(_classes) > 1000:  # classes made in a loop
-            _classes.clear()
-        proxy_class = _classes[cls, id(overrides)] = _build(cls, overrides, rebuild)
-    proxy: Any = object.__new__(proxy_class)
+def make(cursor: Any, style: Style) -> Any:
+    """A stand-in for `cursor.target`."""
+    cls: type = type(cursor.target)
+    proxy: Any = object.__new__(_class_for(cls, style))
     _set_cursor(proxy, cursor)
     return proxy
 
@@ -191,6 +259,12 @@ def is_wrapper(value: object) -> bool:
 
 def _inner(value: Any) -> Any:
     return value._pipestats.target if is_wrapper(value) else value
+
+
+def innermost(value: Any) -> Any:
+    while is_wrapper(value):
+        value = value._pipestats.target
+    return value
 
 
 def unwrap(wrapper: T) -> T:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import inspect
 import sys
 import types
 from collections.abc import Callable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from pipestats.notices import check_name, disabled
-from pipestats.wrap import proxy
+from pipestats.notices import disabled
+from pipestats.wrap import picklers, proxy
 from pipestats.wrap.cursor import Cursor, measured
-from pipestats.wrap.options import Options, checked
+from pipestats.wrap.options import Options, check
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.watch import stand_in
 
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_ABSENT: Any = object()
+
 
 @overload
 def stage(fn: F, tag: str, **options: Unpack[Options]) -> F: ...
@@ -29,25 +33,26 @@ def stage(fn: F, tag: str, **options: Unpack[Options]) -> F: ...
 def stage(fn: str, /, **options: Unpack[Options]) -> Callable[[F], F]: ...
 @overload
 def stage(*, tag: str, **options: Unpack[Options]) -> Callable[[F], F]: ...
-def stage(fn: Any = None, tag: Any = None, **options: Any) -> Any:
+def stage(fn: Any = _ABSENT, tag: Any = None, **options: Any) -> Any:
     """Make a function a stage, as `stage(fn, tag)` or `@stage(tag)`. It takes `watch`'s options.
 
     A call's result is the element. A coroutine function is awaited, and a generator function's
     output is watched.
     """
-    if fn is None or (tag is None and isinstance(fn, str)):
-        checked(options)
-        return functools.partial(stage, tag=check_name("tag", tag if fn is None else fn), **options)
-    if type(fn) in (staticmethod, classmethod):
-        return type(fn)(stage(fn.__func__, tag, **options))
-    if not callable(fn):
+    if fn is _ABSENT or (tag is None and isinstance(fn, str)):
+        tag = tag if fn is _ABSENT else fn
+        check(tag, options)
+        return functools.partial(stage, tag=tag, **options)
+    decorated = type(fn) in (staticmethod, classmethod)
+    if not (decorated or callable(fn)):
         raise TypeError(f"fn must be a callable, not {type(fn).__name__}; watch() takes iterables")
     if tag is None:
         raise TypeError('tag is missing: write @stage("tag") or stage(fn, "tag")')
     if disabled():
-        check_name("tag", tag)
-        checked(options)
+        check(tag, options)
         return fn
+    if decorated:
+        return type(fn)(stage(fn.__func__, tag, **options))
     return _wrap(fn, Probe(tag, "iterator" if _style(fn) is _generate else "call", options))
 
 
@@ -58,13 +63,16 @@ def _generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _await(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     cursor = self._pipestats
-    return cursor.wait(cursor.function, *args, **kwargs)
+    coroutine = cursor.wait(cursor.function, *args, **kwargs)
+    # What a task's repr and the "never awaited" warning show.
+    coroutine.__qualname__ = getattr(self, "__qualname__", cursor.probe.tag)
+    return coroutine
 
 
 def _style(fn: Any) -> Callable[..., Any]:
     """The `__call__` that suits the function."""
-    while proxy.is_wrapper(fn):
-        fn = proxy.unwrap(fn)
+    while isinstance(fn := proxy.innermost(fn), functools.partial):
+        fn = fn.func
     for function in (fn, type(fn).__call__):
         if inspect.iscoroutinefunction(function):
             return _await
@@ -81,17 +89,26 @@ class _Function:
 
     def __init__(self, cursor: Cursor) -> None:
         fn = cursor.target
-        functools.update_wrapper(self, fn, updated=() if isinstance(fn, type) else ("__dict__",))  # type: ignore[arg-type]
-        # `inspect` takes an object with these for a function; the last are lru_cache's.
-        for name in ("__code__", "__defaults__", "__kwdefaults__", "cache_info", "cache_clear"):
-            if hasattr(fn, name):
-                setattr(self, name, getattr(fn, name))
         self._pipestats = cursor
+        copied = () if isinstance(self, _Routine) else ("__dict__",)
+        functools.update_wrapper(self, fn, updated=copied)  # type: ignore[arg-type]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Libraries such as pydantic tell a method from a field by `isinstance`."""
+        plain = inspect.isfunction(self._pipestats.target)
+        return types.FunctionType if plain else type(self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        fn = self._pipestats.target
-        binds = hasattr(type(fn), "__get__") and not isinstance(fn, types.MethodType | type)
-        return types.MethodType(self, instance) if binds and instance is not None else self  # type: ignore[arg-type]
+        cursor = self._pipestats
+        fn = cursor.target
+        if type(fn) is types.FunctionType:
+            return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
+        bind = None if type(fn) is types.MethodType else getattr(type(fn), "__get__", None)
+        bound = bind(fn, instance, owner) if bind else fn
+        if type(bound) is types.MethodType and bound.__func__ is fn:
+            return types.MethodType(self, bound.__self__)  # type: ignore[arg-type]
+        return self if bound is fn else _wrap(bound, cursor.probe)
 
     def __repr__(self) -> str:
         return f"<stage {self._pipestats.probe.tag!r} of {self._pipestats.target!r}>"
@@ -100,68 +117,79 @@ class _Function:
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        import copy
-
         cursor = self._pipestats
         fn = copy.deepcopy(cursor.target, memo)  # only a bound method is really copied
         return self if fn is cursor.target else _wrap(fn, cursor.probe)
 
     def __reduce__(self) -> tuple[Any, ...]:
         cursor = self._pipestats
-        module, name = vars(self).get("__module__", ""), vars(self).get("__qualname__", "")
-        found = _find(sys.modules.get(module), name)
-        layers = [found]
-        while proxy.is_wrapper(layers[-1]):
-            layers.append(proxy.unwrap(layers[-1]))
-        # The function's own name now leads to a stage, so pickle would refuse the function.
-        shadowed = proxy.is_wrapper(found) and any(cursor.target is layer for layer in layers)
-        if shadowed and not (module == "__main__" and _pickling_by_value()):
-            depth = [cursor.target is layer for layer in reversed(layers)].index(True)
-            return _load, (module, name, depth, cursor.probe)
+        module, name = vars(self).get("__module__"), vars(self).get("__qualname__", "")
+        layers = _layers(sys.modules.get(module or ""), name)
+        depths = [depth for depth, layer in enumerate(layers) if layer is cursor.target]
+        # If the function's own name now leads to a stage, pickle would refuse the function.
+        shadowed = module and depths and len(layers) > 1
+        if shadowed and not (inspect.isfunction(layers[0]) and picklers.sends_whole(str(module))):
+            named = any(layer is self for layer in layers)
+            return _load, (module, name, depths[0], named, cursor.probe)
         return _wrap, (cursor.target, cursor.probe)
 
 
-def _find(module: object, name: str) -> Any:
+# With these, `inspect` and `typing` read a stage as they read its function.
+for _name in ("builtins", "closure", "code", "defaults", "globals", "kwdefaults"):
+    setattr(_Function, f"__{_name}__", property(attrgetter(f"_pipestats.target.__{_name}__")))
+
+
+class _Routine(_Function):
+    """A class, or a function with methods of its own, as `lru_cache` and `jax.jit` make."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:  # not on `_Function`, whose calls it would slow
+        return getattr(self._pipestats.target, name)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self._pipestats.target)
+
+
+def _layers(module: object, name: str) -> list[Any]:
+    """What the name leads to, from the bare function out to its outermost stage."""
+    found: Any = module
     for part in name.split("."):
-        module = getattr(module, part, None)
-    return getattr(module, "__func__", module) if isinstance(module, types.MethodType) else module
-
-
-def _pickling_by_value() -> bool:
-    """cloudpickle and dill send a script's functions whole, to workers that can't import it."""
-    frame: types.FrameType | None = sys._getframe()
-    while frame:
-        name = frame.f_globals.get("__name__", "")
-        if "cloudpickle" in name or name.startswith("dill"):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def _load(module: str, name: str, depth: int, probe: Probe) -> Any:
-    """Find a function by name. Here it may be a stage already, or not."""
-    layers = [_find(importlib.import_module(module), name)]
-    if layers[0] is None:
-        raise AttributeError(f"Can't get attribute {name!r} on module {module!r}")
+        found = getattr(found, part, None)
+    layers = [found.__func__ if type(found) is types.MethodType else found]
     while proxy.is_wrapper(layers[0]):
         layers.insert(0, proxy.unwrap(layers[0]))
-    for known in layers[depth + 1 : depth + 2]:
-        if probe.handles and known._pipestats.probe.handles == probe.handles:
-            return known
+    return layers
+
+
+def _load(module: str, name: str, depth: int, named: bool, probe: Probe) -> Any:
+    """Find a function by name. Here it may be a stage already, or not."""
+    layers = _layers(importlib.import_module(module), name)
+    if layers[0] is None:
+        raise AttributeError(f"Can't get attribute {name!r} on module {module!r}")
+    if named and depth + 1 < len(layers):
+        known = layers[depth + 1]._pipestats.probe
+        if (known.tag, known.handles) == (probe.tag, probe.handles):
+            return layers[depth + 1]
     return _wrap(layers[min(depth, len(layers) - 1)], probe)
 
 
-_STYLES = (measured, _await, _generate)
-_FUNCTIONS = {
-    call: type("Stage", (_Function,), {"__slots__": (), "__call__": call}) for call in _STYLES
-}
-_SIGNATURE = property(lambda self: inspect.signature(self._pipestats.target))
-_OBJECTS = {call: {"__call__": call, "__signature__": _SIGNATURE} for call in _STYLES}
-
-
 def _wrap(fn: Any, probe: Probe, index: int = 0) -> Any:
-    cursor = Cursor(probe, fn, fn)
-    if isinstance(fn, type | _Function) or inspect.isroutine(fn):
-        return _FUNCTIONS[_style(fn)](cursor)
+    cursor, call = Cursor(probe, fn, fn), _style(fn)
+    bare = proxy.innermost(fn)
+    if type(bare) in (types.FunctionType, types.BuiltinFunctionType, types.MethodType):
+        return _CLASSES[_Function, call](cursor)
+    if isinstance(bare, type) or (
+        inspect.isroutine(bare) and not isinstance(bare, functools.partial)
+    ):
+        return _CLASSES[_Routine, call](cursor)
     # A callable object, such as a transform or a torch module, keeps its type and attributes.
-    return proxy.make(cursor, _OBJECTS[_style(fn)], _wrap)
+    return proxy.make(cursor, _STYLES[call])
+
+
+_STYLES = {call: proxy.Style(_wrap, {"__call__": call}) for call in (measured, _await, _generate)}
+_CLASSES = {
+    (base, call): type("Stage", (base,), {"__slots__": (), "__call__": call})
+    for base in (_Function, _Routine)
+    for call in _STYLES
+}

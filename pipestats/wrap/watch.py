@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pipestats.aggregators import Aggregators
-from pipestats.notices import check_name, disabled
-from pipestats.wrap import loaders, proxy
-from pipestats.wrap.call import BULK, Call
+from pipestats.notices import disabled
+from pipestats.wrap import items, loaders, proxy
 from pipestats.wrap.cursor import Cursor, measured
-from pipestats.wrap.options import Options, checked
+from pipestats.wrap.options import Options, check
 from pipestats.wrap.probe import Probe
 
 if TYPE_CHECKING:
@@ -29,8 +28,7 @@ def watch(iterable: T, tag: str, **options: Unpack[Options]) -> T:
     """
     check_iterable(iterable, ("__iter__", "__aiter__", "__getitem__", "__next__", "__anext__"))
     if disabled():
-        check_name("tag", tag)
-        checked(options)
+        check(tag, options)
         return iterable
     probe = Probe(tag, "loader" if loaders.is_loader(iterable) else "iterator", options)
     return stand_in(iterable, probe)  # type: ignore[no-any-return]
@@ -54,152 +52,112 @@ def latency_stats(tag: str, aggregator: Aggregators = None) -> Callable[[T], T]:
 
 
 def _transformation(tag: str, **options: Any) -> Callable[[T], T]:
-    checked(options)
-    return functools.partial(watch, tag=check_name("tag", tag), **options)
+    check(tag, options)
+    return functools.partial(watch, tag=tag, **options)
 
 
 def stand_in(target: Any, probe: Probe, index: int = 0) -> Any:
-    arrow = sys.modules.get("pyarrow")
-    if arrow and isinstance(target, arrow.RecordBatchReader) and not proxy.is_wrapper(target):
-        # Arrow reads from C++, past any stand-in, so it gets a real reader.
-        batches = _iterator(Cursor(probe, target), iter(target))
-        reader = arrow.RecordBatchReader.from_batches(target.schema, batches)
-        proxy.originals[reader] = target
-        return reader
     cursor = Cursor(probe, target, ends=StopIteration)
     cursor.index = index
-    return _iterator(cursor, target)
+    arrow = sys.modules.get("pyarrow")
+    if issubclass(type(target), getattr(arrow, "RecordBatchReader", ())):
+        # Arrow reads from C++, past any stand-in, so it gets a real reader.
+        batches = _wrap(cursor, iter(target))
+        reader = arrow.RecordBatchReader.from_batches(target.schema, batches)  # type: ignore[union-attr]
+        proxy.originals[reader] = target
+        return reader
+    if probe.kind == "loader" and _is_iterator(target):
+        cursor.count_rows = loaders.row_counter(target, target)
+    return _wrap(cursor, target)
 
 
-def _iterator(cursor: Cursor, target: Any) -> Any:
-    cursor.target, cursor.ends, cls = target, StopIteration, type(target)
-    if hasattr(cls, "__next__"):
+def _is_iterator(value: object) -> bool:
+    return hasattr(type(value), "__next__") or hasattr(type(value), "__anext__")
+
+
+def _wrap(cursor: Cursor, target: Any) -> Any:
+    cursor.target, cls = target, type(target)
+    if pulls := getattr(cls, "__next__", None):
         cursor.function = target.__next__
-    elif hasattr(cls, "__anext__"):
-        cursor.ends = StopAsyncIteration
-    return proxy.make(cursor, _METHODS, stand_in)
+    if hasattr(cls, "__anext__"):
+        either: Any = (StopIteration, StopAsyncIteration)
+        cursor.ends = either if pulls else StopAsyncIteration
+    return proxy.make(cursor, _STYLE)
 
 
-def _passes(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _passes(name: str, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def begin_pass(self: Any) -> Any:
         cursor = self._pipestats
-        source, cls = cursor.target, type(cursor.target)
-        if not (hasattr(cls, "__next__") or hasattr(cls, "__anext__")):
-            fresh = Cursor(cursor.probe, None, ends=StopIteration)
-            if cursor.probe.kind == "loader":
-                fresh.count_rows = loaders.row_counter(source, fresh)
-            return _iterator(fresh, fresh.open(start, source))
-        # An iterator. Its `__iter__` may do nothing, rewind it, or make another.
-        if cls.__module__ == "builtins":
-            return self
+        source = cursor.target
         fresh = Cursor(cursor.probe, None, ends=StopIteration)
-        iterator = fresh.open(start, source)
+        if not _is_iterator(source):
+            iterator = fresh.open(start, source)
+            if cursor.probe.kind == "loader":
+                fresh.count_rows = loaders.row_counter(source, iterator)
+            return _wrap(fresh, iterator)
+        # An iterator's `__iter__` may do nothing, rewind it, or make another.
+        bare = proxy.innermost(source)
+        idle = _does_nothing(getattr(type(bare), name, None))
+        before = {} if idle else _state(bare)
+        iterator = start(source) if idle else fresh.open(start, source)
         if iterator is not source:
-            return _iterator(fresh, iterator)
-        if cursor.ended or not cursor.index:
+            return _wrap(fresh, iterator)
+        if cursor.ended or (not idle and (not cursor.index or _changed(before, _state(bare)))):
             carried = cursor.carried + fresh.carried, cursor.carried_inner + fresh.carried_inner
             cursor.restart()
             cursor.carried, cursor.carried_inner = carried
         return self
 
+    begin_pass.__name__ = name  # a bound method is pickled by this name
     return begin_pass
+
+
+def _does_nothing(method: Any) -> bool:
+    """Whether an iterator's `__iter__` is a built-in one, or uses no name, as `return self`."""
+    return not getattr(getattr(method, "__code__", None), "co_names", ())
+
+
+def _state(iterator: object) -> dict[str, Any]:
+    return dict(getattr(iterator, "__dict__", ()))
+
+
+def _changed(before: dict[str, Any], after: dict[str, Any]) -> bool:
+    return any(before.get(name) is not value for name, value in after.items())
 
 
 def _anext(self: Any) -> Any:
     cursor = self._pipestats
-    if cursor.ends is not StopAsyncIteration:  # it is a sync iterator as well
-        cursor = Cursor(cursor.probe, cursor.target, ends=StopAsyncIteration)
     return cursor.wait(cursor.target.__anext__)
 
 
-def _resumes(name: str) -> property:
-    """`send`, `throw` and their async forms yield elements too, but only on generators."""
+def _advances(*marks: str, awaited: bool = False) -> Callable[[Any, Any], Any]:
+    """A hook for a method that yields an element as `next` does, on types with all `marks`."""
 
-    def get(self: Any) -> Any:
-        cursor, cls = self._pipestats, type(self._pipestats.target)
-        method = proxy.read(self, name)
-        if name.startswith("a"):
-            is_generator = hasattr(cls, "asend") and hasattr(cls, "athrow")
-            return functools.partial(cursor.wait, method) if is_generator else method
-        is_generator = hasattr(cls, "send") and hasattr(cls, "throw")
-        return (lambda *args: cursor.call(method, args)) if is_generator else method
+    def hook(self: Any, method: Any) -> Any:
+        cursor = self._pipestats
+        if not all(hasattr(type(cursor.target), mark) for mark in marks):
+            return None
+        if awaited:
+            return functools.partial(cursor.wait, method)
+        return lambda *args, **kwargs: cursor.call(method, args, kwargs)
 
-    return property(get)
-
-
-def _item_probe(cursor: Cursor) -> Probe:
-    probe = cursor.probe
-    if probe.items is None:
-        probe.items = Probe(probe.tag, "item", probe.options)
-    return probe.items
+    return hook
 
 
-def _getitem(self: Any, index: Any) -> Any:
-    cursor = self._pipestats
-    target = cursor.target
-    if type(index) is not int and not _is_item(target, index):
-        return target[index]
-    call = Call(_item_probe(cursor), BULK if index is None else index)
-    try:
-        call.begin()
-        element = target[index]
-        call.stop()
-        call.produce(element, len(index) if type(index) is list else None)
-        call.close()
-    except BaseException as error:
-        # Without `__iter__`, Python iterates by reading until an IndexError.
-        past_end = isinstance(error, IndexError) and _is_past_end(target, index)
-        call.abort(error, IndexError if past_end else None)
-        call.close()
-        raise
-    cursor.probe.used = True
-    return element
-
-
-def _is_item(target: Any, index: Any) -> bool:
-    """A slice of a dataset, or a table's column, is no element."""
-    if isinstance(index, str):
-        return isinstance(target, Mapping) or not hasattr(type(target), "__iter__")
-    return not isinstance(index, slice)
-
-
-def _is_past_end(target: Any, index: Any) -> bool:
-    if hasattr(type(target), "__iter__") or type(index) is not int:
-        return False
-    try:
-        return index == len(target)
-    except Exception:
-        return True
-
-
-def _getitems(self: Any, indices: Any) -> Any:
-    cursor = self._pipestats
-    call = Call(_item_probe(cursor), BULK)
-    try:
-        call.begin()
-        batch = cursor.target.__getitems__(indices)
-        call.stop()
-        count = len(indices) if hasattr(indices, "__len__") else None
-        if type(batch) is list and batch and len(batch) == count:
-            call.produce_each(batch, indices)
-        else:  # collated already
-            call.produce(batch, count)
-        call.close()
-    except BaseException as error:
-        call.abort(error)
-        call.close()
-        raise
-    cursor.probe.used = True
-    return batch
-
-
-_METHODS = {
-    "__iter__": _passes(iter),
-    "__aiter__": _passes(aiter),
-    "__reversed__": _passes(reversed),
-    "__next__": measured,
-    "__anext__": _anext,
-    "__getitem__": _getitem,
-    "__getitems__": _getitems,
-    **{name: _resumes(name) for name in ("send", "throw", "asend", "athrow")},
-}
+_STYLE = proxy.Style(
+    stand_in,
+    specials={
+        "__iter__": _passes("__iter__", iter),
+        "__aiter__": _passes("__aiter__", aiter),
+        "__reversed__": _passes("__reversed__", reversed),
+        "__next__": measured,
+        "__anext__": _anext,
+        "__getitem__": items.getitem,
+    },
+    hooks={
+        **dict.fromkeys(("__getitems__", "_getitems"), items.bulk),
+        **dict.fromkeys(("send", "throw"), _advances("__next__", "send", "throw")),
+        **dict.fromkeys(("asend", "athrow"), _advances("asend", "athrow", awaited=True)),
+        "get_chunk": _advances("__next__", "get_chunk"),  # pandas' chunked readers
+    },
+)
