@@ -36,8 +36,8 @@ def push(
 ) -> Publisher:
     """Push the totals to a Pushgateway from a thread: now, periodically, and at `close()` or exit.
 
-    `job`, `labels` and an `instance` label (this host and rank, unless `labels` has one) name the
-    group that each push replaces. `handler` is as for prometheus-client's `push_to_gateway`.
+    Each push replaces the group named by `job` and `labels`, whose `instance` and `rank` default to
+    this host and rank. `handler` is as for prometheus-client's `push_to_gateway`.
     """
     base = _check_gateway(gateway)
     job = check_name("job", job)
@@ -47,9 +47,7 @@ def push(
     exporter = exporter_of(aggregator, labels)
     if "job" in exporter.labels:
         raise ValueError('labels can\'t have the name "job" in a push: the job argument sets it')
-    rank = _rank()
-    instance = socket.gethostname() + ("" if rank is None else f":{rank}")
-    group = {"instance": instance, **exporter.labels, **({} if rank is None else {"rank": rank})}
+    group = {"instance": socket.gethostname(), **_rank_label(), **exporter.labels}
     # Base64 is the one form that the gateway reads back right for spaces, slashes and plus signs.
     url = f"{base}/metrics" + "".join(
         f"/{name}@base64/{base64.urlsafe_b64encode(value.encode()).decode()}"
@@ -85,10 +83,9 @@ def write_textfile(
         raise ValueError(f"path must be in a directory that exists, not {name!r}")
     every_seconds = check_number("every_seconds", every_seconds)
     exporter = exporter_of(aggregator, labels)
-    if (rank := _rank()) is not None:
-        # node_exporter refuses a series that two files hold.
-        name = f"{name.removesuffix('.prom')}.{rank}.prom"
-        exporter.labels = {**exporter.labels, "rank": rank}
+    if rank := _rank_label():
+        name = f"{name.removesuffix('.prom')}.{rank['rank']}.prom"
+        exporter.labels = {**rank, **exporter.labels}  # node_exporter refuses a series twice
 
     def send(data: bytes) -> None:
         temporary = f"{name}.{os.urandom(6).hex()}"
@@ -196,6 +193,6 @@ def _check_gateway(gateway: str) -> str:
     return url.rstrip("/")
 
 
-def _rank() -> str | None:
+def _rank_label() -> dict[str, str]:
     given = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK"))
-    return next((rank for rank in given if rank.isdecimal()), None)
+    return next(({"rank": rank} for rank in given if rank.isdecimal()), {})

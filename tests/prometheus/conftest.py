@@ -1,0 +1,22 @@
+import pytest
+
+import pipestats as ps
+from tests.prometheus.helpers import scrape
+
+
+@pytest.fixture(autouse=True)
+def no_rank(monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+
+
+@pytest.fixture
+def server(agg):
+    with ps.serve(0, aggregator=agg) as server:
+        yield server
+
+
+@pytest.fixture
+def metrics(server):
+    """Scrapes `agg`."""
+    return lambda: scrape(server.port)
