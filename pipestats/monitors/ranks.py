@@ -1,4 +1,12 @@
-"""How the ranks of a torch.distributed job agree to stop at the same step."""
+"""How the ranks of a torch.distributed job agree to stop at the same step.
+
+The decision is one key in the job's key-value store, the *gate*. It holds the furthest position
+that any rank has gone on from. A rank that wants to stop closes it, and every rank then stops at
+its first position beyond. That needs no waiting, so it can't hang, however uneven the ranks are.
+
+While the ranks keep step, they *vote* first, with a small all-reduce on a CPU group of their own.
+Then nobody has gone on before the gate is closed, and in most steps nobody has to ask the store.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +19,17 @@ from typing import Any
 
 from pipestats.notices import warn
 
-STEP, LOOP_END, EPOCH, LEAVE = range(1, 5)
-_MEETING = datetime.timedelta(seconds=30)
+STEP, EPOCH, LEAVE = range(3)
+
+# The missing rank may be waiting for this one, in a collective of the job's own.
+_PATIENCE = datetime.timedelta(seconds=10)
+_EPOCH = 2**40  # a position is epochs * _EPOCH + steps, so uneven epochs still end alike
+_LOOP_END, _LEFT = -1, -2
 
 _runs = itertools.count()
 
 
-def _distributed() -> Any:
+def distributed() -> Any:
     """torch.distributed, if this process is one of several ranks."""
     dist = sys.modules.get("torch.distributed")
     ready = dist and getattr(dist, "is_initialized", bool)() and dist.get_world_size() > 1
@@ -25,83 +37,142 @@ def _distributed() -> Any:
 
 
 def rank() -> int:
-    if dist := _distributed():
+    if dist := distributed():
         return int(dist.get_rank())
     given = os.environ.get("RANK", "")
     return int(given) if given.isdigit() else 0
 
 
 class Agreement:
-    """One small all-reduce per training step, on a CPU group of its own.
-
-    It never touches the job's own groups. Where the ranks turn out not to keep step, it steps
-    aside with a warning rather than hang them.
-    """
+    """One Run's part in it. It never touches the job's own groups."""
 
     def __init__(self) -> None:
-        self._group: Any = None
-        self._pending: Any = None
-        self._active: bool | None = None  # unknown until the first step has ended
+        self._gate: _Gate | None = None  # from the end of the first training step
+        self._vote: _Vote | None = None
+        self._position = 0
+        self._failed = False
 
     def needed(self) -> bool:
-        return self._active is not False and (self._active or _distributed() is not None)
+        return not self._failed and (self._gate is not None or distributed() is not None)
 
     def agree(self, occasion: int, reason: str | None) -> str | None:
-        """Tell the others our reason to stop, if any. Returns the lowest rank's."""
+        """Takes this rank's reason to stop, if any. Returns the job's, once it is time to stop."""
+        if self._gate is None and occasion != STEP:
+            return reason  # a Run that doesn't train may well be on this rank alone
         try:
-            if self._active is None and (occasion != STEP or not self._meet()):
-                return reason
-            if self._pending and not self._in_step(*self._pending):
-                return reason
-            self._pending = None
-            if reason is not None:
-                self._store.set(f"reason {self._rank}", reason.encode(errors="replace"))
-            work, vote = self._vote(occasion, reason is not None)
-            in_step = self._in_step(work, vote)
-            if not int(vote[2]) or not in_step:
-                return reason
-            first = self._size - int(vote[2])
-            return f"rank {first}: {self._store.get(f'reason {first}').decode()}"
+            reason = self._decide(self._gate or self._meet(), occasion, reason)
         except RuntimeError as error:
-            self._step_aside(f"their connection failed ({type(error).__name__})")
-            return reason
+            self._failed = True
+            if occasion != LEAVE:  # by then the rank that serves the store may have finished
+                warn(
+                    "pipestats: ranks no longer stop together, because the job's store failed "
+                    f"({type(error).__name__})."
+                )
+        if reason is not None or occasion == LEAVE:
+            self._vote = None  # frees the group's threads and sockets
+        return reason
+
+    def _decide(self, gate: _Gate, occasion: int, reason: str | None) -> str | None:
+        before = self._position
+        self._position = before + 1 if occasion == STEP else (before // _EPOCH + 1) * _EPOCH
+        if reason is not None:
+            gate.close(before, f"rank {self._rank}: {reason}")
+        position = _LEFT if occasion == LEAVE else self._position
+        if self._vote and self._vote.all_go_on(position, gate.reason is not None):
+            return None
+        return gate.look() if occasion == LEAVE else gate.go_on(position)
 
     def loop_ended(self) -> None:
-        """Doesn't wait: with uneven inputs, the others may need this rank elsewhere."""
-        if self._active and not self._pending:
-            with contextlib.suppress(RuntimeError):
-                self._pending = self._vote(LOOP_END, False)
+        if self._vote:
+            self._vote.loop_ended()
 
-    def _meet(self) -> bool:
-        dist = _distributed()
-        self._rank, self._size = dist.get_rank(), dist.get_world_size()
-        shared = dist.distributed_c10d._get_default_store()
+    def _meet(self) -> _Gate:
+        dist = distributed()
+        self._rank = dist.get_rank()
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = self._store = dist.PrefixStore(f"pipestats/{attempt}/{next(_runs)}", shared)
-        if store.add("present", 1) == self._size:
-            store.compare_set("all", "", "yes")
-        with contextlib.suppress(RuntimeError):
-            store.wait(["all"], _MEETING)
-        if store.compare_set("all", "", "no") != b"yes":
-            self._step_aside("not every rank has a Run (pass sync_ranks=False if that is meant)")
-            return False
-        self._group = dist.ProcessGroupGloo(store, self._rank, self._size)
-        self._active = True
-        return True
+        shared = dist.distributed_c10d._get_default_store()
+        store = dist.PrefixStore(f"pipestats/{attempt}/{next(_runs)}", shared)
+        self._gate, size = _Gate(store), dist.get_world_size()
+        store.add("present", 1)
+        try:
+            self._vote = _Vote(dist.ProcessGroupGloo(store, self._rank, size, _PATIENCE))
+        except (RuntimeError, AttributeError):  # torch may be built without gloo
+            if (present := store.add("present", 0)) < size:
+                warn(
+                    f"pipestats: only {present} of {size} ranks have ended a Run's first step. A "
+                    "rank without a Run can't hear of a stop; pass sync_ranks=False if that is "
+                    "meant."
+                )
+        return self._gate
 
-    def _vote(self, occasion: int, stop: bool) -> tuple[Any, Any]:
+
+class _Gate:
+    """The key's value is a position and, once the gate is closed, the reason."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self._value = ""  # which is what `compare_set` expects of a missing key
+        self._position = 0
+        self.reason: str | None = None
+
+    def _propose(self, value: str) -> None:
+        """Set it, unless another rank has changed it. Either way, learn what it holds."""
+        self._value = self._store.compare_set("gate", self._value, value).decode()
+        position, closed, reason = self._value.partition(" ")
+        self._position, self.reason = int(position), reason if closed else None
+
+    def close(self, passed: int, reason: str) -> None:
+        text = reason.encode(errors="replace").decode()
+        while self.reason is None:
+            self._propose(f"{max(self._position, passed)} {text}")
+
+    def go_on(self, position: int) -> str | None:
+        """Returns the reason why not."""
+        while self.reason is None and self._position < position:
+            self._propose(str(position))
+        return self.reason if position > self._position else None
+
+    def look(self) -> str | None:
+        if self.reason is None:
+            self._propose(str(self._position))
+        return self.reason
+
+
+class _Vote:
+    """It ends for good when a rank is late, gone or at another position: the gate is enough."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._pending: tuple[Any, Any] | None = None
+
+    def all_go_on(self, position: int, stop: bool) -> bool:
+        """Whether all ranks are known to be at this position, with no wish to stop."""
+        pending, self._pending = self._pending, None
+        try:
+            if self._group and (pending is None or self._in_step(*pending)):
+                work, ballot = self._cast(position, stop)
+                if self._in_step(work, ballot):
+                    return not ballot[2].item()
+        except RuntimeError:
+            pass
+        self._group = None
+        return False
+
+    def loop_ended(self) -> None:
+        """Tells longer loops not to wait. Doesn't wait either: DDP's join needs this rank."""
+        if self._group and not self._pending:
+            with contextlib.suppress(RuntimeError):
+                self._pending = self._cast(_LOOP_END, False)
+
+    def _cast(self, position: int, stop: bool) -> tuple[Any, Any]:
         torch = sys.modules["torch"]
-        vote = torch.tensor([occasion, -occasion, stop * (self._size - self._rank)], device="cpu")
+        ballot = torch.tensor([position, -position, int(stop)], device="cpu")
         options = torch.distributed.AllreduceOptions()
         options.reduceOp = torch.distributed.ReduceOp.MAX
-        return self._group.allreduce([vote], options), vote
+        return self._group.allreduce([ballot], options), ballot
 
-    def _in_step(self, work: Any, vote: Any) -> bool:
+    @staticmethod
+    def _in_step(work: Any, ballot: Any) -> bool:
         work.wait()
-        if int(vote[0]) != -int(vote[1]):
-            self._step_aside("they take different numbers of steps")
-        return bool(self._active)
-
-    def _step_aside(self, cause: str) -> None:
-        self._active = False
-        warn(f"pipestats: ranks no longer stop together, because {cause}.")
+        highest, lowest, _ = ballot.tolist()
+        return bool(highest == -lowest)
