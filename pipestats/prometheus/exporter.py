@@ -61,7 +61,7 @@ class Exporter:
     def text(self, running: bool = True) -> bytes:
         """The text format.
 
-        prometheus-client's encoder escapes every label again for each bucket. That takes ten
+        prometheus-client's encoder escapes every label again for each bucket. That takes nine
         times as long as this, all of it holding the GIL against the pipeline.
         """
         reading, lines = self.read(running), []

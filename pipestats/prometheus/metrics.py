@@ -157,7 +157,7 @@ METRICS = [
     ),
     _loop("loop_wait_ratio", "Share of the recent past that the loop waited.", "wait_fraction"),
     _loop("loop_max_speedup_ratio", "Most that fixing the input could gain.", "max_speedup"),
-    _buffer("buffer_elements", "Elements left in the queue after the last was taken.", "size"),
+    _buffer("buffer_elements", "Elements waiting in the queue.", "size"),
     _buffer("buffer_capacity_elements", "Depth of the queue.", "capacity"),
     _buffer("buffer_found_elements_total", "Sum of the queue's lengths at each take.", "found"),
     _buffer("buffer_room_elements_total", "Sum of the queue's depths at each take.", "room"),

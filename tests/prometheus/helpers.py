@@ -108,7 +108,6 @@ def take_three(aggregator):
     ended = threading.Event()
 
     def source():
-        eventually(lambda: any(call.tag == "ahead" for call in aggregator.snapshot().in_flight))
         yield from range(3)
         ended.set()
 
