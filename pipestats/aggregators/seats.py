@@ -16,7 +16,7 @@ _SPARE_SEATS = 32  # kept for threads of their own role before any thread may ta
 class Site:
     """A stage as called from one place on one thread. It holds nothing of any store."""
 
-    __slots__ = ("callees", "in_loop", "index", "kind", "lasting", "tag")
+    __slots__ = ("callees", "in_loop", "index", "kind", "lasting", "sampling", "tag", "twin")
 
     def __init__(self, tag: str | None, kind: str = "", lasting: bool = True) -> None:
         self.tag = tag
@@ -25,6 +25,16 @@ class Site:
         self.in_loop = False  # whether its latest call was made under a running event loop
         self.index = 0  # a function stage's next position
         self.callees: set[Site] = set()
+        self.sampling = False
+        self.twin: Site | None = None
+
+    def sampled(self) -> Site:
+        """What stands for the site while a call samples CPU time, so that nested ones do too."""
+        if self.twin is None:
+            twin = Site(self.tag, self.kind, self.lasting)
+            twin.callees, twin.sampling, self.twin = self.callees, True, twin
+            return twin
+        return self.twin
 
 
 class Seat:
@@ -42,7 +52,7 @@ class Seat:
         self.site = self.root  # the innermost open stage
         self.billed = 0.0  # running totals, so that a call can tell what ran inside it
         self.idle = 0.0
-        self.cpu_mark = 0.0
+        self.mark = (0.0, 0.0)  # the clock and the CPU clock at the latest sample
         self.starting = False  # inside the outermost stage's first element
         self.item: Any = None  # the open call into a map-style dataset
         self.spans: list[Any] = []

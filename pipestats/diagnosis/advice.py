@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Iterator, Mapping
 
 from pipestats.diagnosis import lanes as figures
@@ -61,7 +60,7 @@ def remedy(graph: Graph, blame: Blame, tag: str) -> Iterator[str]:
 def _cpu(graph: Graph, lanes: list[Lane]) -> Iterator[str]:
     cpu, place = figures.cpu_share(lanes), printable(figures.where(lanes))
     in_loop = any(lane.seat == root.seat for lane in lanes for root in graph.roots)
-    threads = len({lane.seat for lane in lanes}) / len({figures.process(lane) for lane in lanes})
+    threads = figures.threads(lanes)
     if lanes[0].task:
         yield "It is awaited: run more of its calls at once, or make each quicker."
     elif cpu is None or (graph.feeders(lanes[0].tag) and cpu < 0.5):
@@ -86,7 +85,7 @@ def _outlier(values: Mapping[str, float], factor: float) -> tuple[str, float] | 
     if len(values) < 2:
         return None
     name = max(values, key=values.__getitem__)
-    usual = statistics.median(value for other, value in values.items() if other != name)
+    usual = sorted(values.values())[(len(values) - 1) // 2]
     return (name, usual) if values[name] > factor * usual else None
 
 
@@ -94,7 +93,7 @@ def straggling_worker(graph: Graph, tag: str) -> tuple[str, str] | None:
     """The worker, and the sentence."""
     seats = figures.grouped(by_tag(graph.lanes)[tag], lambda lane: lane.seat).values()
     pace = {
-        lanes[0].worker: sum(lane.self_ns for lane in lanes) / elements(lanes) / NANO
+        lanes[0].worker: figures.self_per_element(lanes) or 0.0
         for lanes in seats
         if elements(lanes) >= 3
     }

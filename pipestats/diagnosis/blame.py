@@ -122,10 +122,14 @@ class Blame:
         """The speed-up if `fixed` took no time, and the stage (or LOOP) that is then the limit."""
         graph, loop = self._graph, self._loop
         fixed_lanes = [lane for lane in graph.lanes if lane.tag == fixed]
-        self._rivals = fixed_lanes if (cpu_share(fixed_lanes) or 0) > 0.4 else []
+        self._rivals = (
+            fixed_lanes
+            if (cpu_share(fixed_lanes) or 0) * figures.threads(fixed_lanes) > 0.4
+            else []
+        )
         self._fixed = fixed
         self._limits: list[tuple[float, str | None]] = []
-        cpu = min(sum(lane.outside_cpu_ns for lane in graph.roots), loop.work)
+        cpu = min(self._outside_cpu(graph.inputs, loop.steady), loop.work)
         work = self._relieved(graph.roots[0], loop.work, cpu, loop.steps)
         chain = graph.chain(graph.inputs)
         # Measuring goes on after the fix, and is part of the wait.
@@ -167,8 +171,19 @@ class Blame:
             span = max(span, len(crew.seats) * loop.steady / loop.seats)  # it may have run ahead
         times = self._after(self._graph.chain(crew.tops), span, path)
         if tag != self._fixed:
-            times[tag] += sum(min(a.outside_cpu_ns, a.gap_ns) for a in crew.tops) / span
+            times[tag] += (
+                sum(self._outside_cpu(seat, self._span(seat)) for seat in crew.seats) / span
+            )
         return _total(times)
+
+    def _outside_cpu(self, tops: list[Lane], span: float) -> float:
+        """The CPU time that a thread surely spent in no stage."""
+        sampled = sum(lane.thread_ns for lane in tops)
+        cpu = span * sum(lane.thread_cpu_ns for lane in tops) / sampled if sampled else 0.0
+        for lanes in by_tag(self._graph.chain(tops)).values():
+            share = cpu_share(lanes)
+            cpu -= sum(map(steady_self, lanes)) * (1 if share is None else min(1.1 * share, 1))
+        return min(max(cpu, 0.0), max(span - sum(map(steady_busy, tops)), 0.0))
 
     def _relieved(self, lane: Lane, wall: float, cpu: float, calls: int) -> float:
         """The least that this time could shrink to, once the fix frees the GIL."""

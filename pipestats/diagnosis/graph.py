@@ -109,7 +109,7 @@ class Graph:
                 if beside and lane.tag != root.tag and not lane.task and len(ends):
                     times = lane.timeline[:, 1]
                     times = times[(times > ends[0]) & (times < ends[-1])]
-                    gaps = len(np.unique(ends.searchsorted(times)))
+                    gaps = len(set(ends.searchsorted(times).tolist()))
                     covered = np.count_nonzero(ends >= times[0]) if len(times) else 0
                     # An eval loop fills few gaps with many elements; a zip fills nearly each.
                     if gaps >= min(len(times), covered) / 2 and gaps >= min(2, len(times)) > 0:

@@ -46,6 +46,14 @@ def steady_self(lane: Lane) -> float:
     return own * min(lane.covered_ns / lane.busy_ns, 1.0) if lane.busy_ns else 0.0
 
 
+def self_per_element(lanes: Sequence[Lane]) -> float | None:
+    """In seconds, and without start-up if any element came after it."""
+    own, count = sum(lane.self_ns for lane in lanes), elements(lanes)
+    if (steady := count - sum(lane.startup_elements for lane in lanes)) > 0:
+        own, count = max(own - sum(lane.startup_self_ns for lane in lanes), 0), steady
+    return own / count / 1e9 if count else None
+
+
 def cpu_share(lanes: Sequence[Lane]) -> float | None:
     """The part of self time spent on the CPU, or None if the samples aren't typical."""
     sampled, samples = sum(a.sampled_ns for a in lanes), sum(a.samples for a in lanes)
@@ -70,6 +78,11 @@ def where(lanes: Sequence[Lane]) -> str:
 
 def process(lane: Lane) -> str:
     return lane.seat.partition("/")[0]
+
+
+def threads(lanes: Sequence[Lane]) -> float:
+    """How many threads of one process run these lanes, on average."""
+    return len({lane.seat for lane in lanes}) / len(set(map(process, lanes)))
 
 
 def own_name(lane: Lane) -> str:

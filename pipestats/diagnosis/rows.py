@@ -47,26 +47,19 @@ def rows(
                 continue
             upstream = graph.upstream(lanes)
             everywhere = stages[tag]
-            count, own = elements(everywhere), sum(lane.self_ns for lane in everywhere)
-            steady = count - sum(lane.passes for lane in everywhere if lane.startup_self_ns)
-            startup = sum(lane.startup_self_ns for lane in everywhere)
-            if steady > 0 and depth == 0:
-                own, per = own - startup, steady
-            else:
-                per = count
             found[tag] = StageRow(
                 tag,
                 consumer,
                 depth,
                 figures.where(everywhere),
                 _elements_in(graph.upstream(everywhere)),
-                count,
+                elements(everywhere),
                 elements(lanes) / seconds if seconds else None,
-                own / per / NANO if per else None,
+                figures.self_per_element(everywhere),
                 figures.cpu_share(everywhere),
                 shares.get(tag),
             )
-            feeders = by_tag(sorted(upstream, key=lambda lane: lane.first)).values()
+            feeders = by_tag(sorted(upstream, key=lambda lane: -lane.first)).values()
             pending += [(feeder, tag, depth + 1) for feeder in feeders]
     return [*found.values(), *(StageRow(tag) for tag in snapshot if tag not in found)]
 

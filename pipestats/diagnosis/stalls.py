@@ -71,14 +71,17 @@ def stuck(
         others = [other for other in suspects if other.seconds >= limit(call) / 2]
         if any(_inside(other, call) or _behind(other, call, feeds) for other in others):
             waiting.append(call)
-        elif not _is_idle(snapshot, call):
+        elif not _is_idle(snapshot, call, limit(call)):
             causes.append(call)
     return causes, waiting
 
 
 def _inside(inner: InFlight, outer: InFlight) -> bool:
     nested = inner.seat == outer.seat and outer.tag in (inner.caller, inner.consumer)
-    return nested and inner.started > outer.started
+    later = inner.started > outer.started or (
+        inner.started == outer.started and inner.tag != outer.tag
+    )
+    return nested and later
 
 
 def _behind(producer: InFlight, consumer: InFlight, feeds: set[tuple[str, str]]) -> bool:
@@ -97,11 +100,12 @@ def _feeds(snapshot: Snapshot) -> set[tuple[str, str]]:
     return {(lane.tag, crew.consumer) for crew in crews if crew.consumer for lane in crew.tops}
 
 
-def _is_idle(snapshot: Snapshot, call: InFlight) -> bool:
+def _is_idle(snapshot: Snapshot, call: InFlight, limit: float) -> bool:
     """Held back by a full queue, or a span around a loop, whose own stages tell."""
     if _PUTS.search(call.stack or ""):
         return True
     lanes = [lane for lane in snapshot.lanes if lane.seat == call.seat]
     if not any(lane.tag == call.tag and lane.kind == "span" for lane in lanes):
         return False
-    return any(lane.tag != call.tag and lane.last > call.started for lane in lanes)
+    inside = [lane for lane in lanes if lane.tag != call.tag and lane.last >= call.started]
+    return any(lane.kind in figures.STREAMS or snapshot.end - lane.last < limit for lane in inside)

@@ -341,6 +341,8 @@ class Run:
                 return
             error = f"{type(self._error).__name__}: {self._error}" if self._error else None
             self.stop_reason = self._ranks.agree(occasion, self._wish or error)
+            if self.stop_reason is None:  # they may have agreed on a later step
+                return
         elif self._wish:
             self.stop_reason = self.stop_reason or self._wish
         if self._error:

@@ -68,11 +68,13 @@ class Lane:
     passes: int = 0
     startup_ns: int = 0  # the part of `busy_ns` before each pass's first element
     startup_self_ns: int = 0  # the part of `self_ns` before the outermost stage's first element
+    startup_elements: int = 0  # the elements that this part went into
     closing_ns: int = 0  # the part of `busy_ns` after each pass's last element
     samples: int = 0  # calls whose CPU time was read, their self time, and the CPU's part of it
     sampled_ns: int = 0
     cpu_ns: int = 0
-    outside_cpu_ns: int = 0  # CPU time that the thread spent in no stage, before these calls
+    thread_ns: int = 0  # from one sample to the next, in stages or not, and the CPU's part of it
+    thread_cpu_ns: int = 0
     measuring_ns: int = 0
 
     @property

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from pipestats.aggregators.seats import Seat, Site, current_seat, local
+from pipestats.aggregators.seats import Site, current_seat, local
 from pipestats.aggregators.store import LaneWriter
-from pipestats.aggregators.store.layout import now
+from pipestats.aggregators.store.layout import MEASURING, now
+from pipestats.stats.histogram import NANO
 from pipestats.wrap.call import Call
 from pipestats.wrap.probe import Probe
+from pipestats.wrap.record import add, record, record_last_gap, record_nothing
 
 _NO_LANES: dict[Site, LaneWriter] = {}
 
@@ -20,7 +22,7 @@ class Cursor:
     # fmt: off
     __slots__ = (
         "__weakref__", "carried", "carried_inner", "count_rows", "ended", "ends", "first",
-        "function", "index", "probe", "quick", "sizes", "target",
+        "function", "index", "keyed", "probe", "quick", "sizes", "target",
     )
     # fmt: on
 
@@ -33,7 +35,7 @@ class Cursor:
     ) -> None:
         """`ends` is the exception that ends the stream, and None for a function."""
         self.probe, self.target, self.function, self.ends = probe, target, function, ends
-        self.sizes = probe.sizes
+        self.sizes, self.keyed = probe.sizes, probe.kind == "item"
         self.count_rows: Callable[[Any, int], int | None] | None = None
         self.restart()
 
@@ -74,11 +76,15 @@ class Cursor:
 
     def _abort(self, call: Call, error: BaseException) -> None:
         try:
-            call.abort(error, self.ends)
-            if self.ends and isinstance(error, self.ends):
-                self.index, self.ended = self.index - 1, True
+            call.abort(error, self.ends if self._has_ended(error) else None)
         finally:
             call.close()
+
+    def _has_ended(self, error: BaseException) -> bool:
+        if self.ends and isinstance(error, self.ends):
+            self.index, self.ended = self.index - 1, True
+            return True
+        return False
 
     def call(self, function: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
         call = self._call()
@@ -98,8 +104,7 @@ class Cursor:
         call = self._call()
         try:
             call.begin(self.first, suspends=True)
-            call.awaitable = function(*args, **kwargs)
-            element = await call.awaitable
+            element = await function(*args, **kwargs)
             call.stop()
             self._produce(call, element)
         except BaseException as error:
@@ -107,24 +112,20 @@ class Cursor:
             raise
         return element
 
-    def resume(
-        self, lane: LaneWriter, seat: Seat, outer: Site, index: int, start: float, billed: float
-    ) -> Call:
-        """A call that began on the hot path, as the general path would hold it."""
-        call = Call(self.probe, index)
-        call.seat, call.outer, call.site, call.lanes = seat, outer, lane.site, (lane,)
-        call.entered = call.start = start
-        call.billed, call.was_starting, call.item = billed, seat.starting, seat.item
-        call.is_open = True
-        return call
+    def fail(self, lane: LaneWriter, error: BaseException, start: float, inner: float) -> None:
+        """Finish a call on the hot path that raised."""
+        ended = self._has_ended(error)
+        record_nothing(self.probe, (lane,), error, ended, start, now(), inner)
+        if ended:
+            record_last_gap((lane,), start)
 
 
 def measured(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The hot path: an iterator's `__next__`, and a function stage's `__call__`.
 
-    It does what `Call` does, for a quick stage with default options, in a tenth of the time: no
-    object is made, no lock taken and no Python function called but the size rule. The general
-    path puts a lane into `quick` once it has proved quick; anything unusual goes back there.
+    It does what `Call` does in a tenth of the time: with default options no object is made, no
+    lock taken and no Python function called but the size rule. The general path puts a lane into
+    `quick`, and the lane takes itself out whenever a call should sample CPU time.
     """
     cursor = wrapper._pipestats
     try:
@@ -135,9 +136,10 @@ def measured(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     lane = cursor.quick.get(outer)
     if lane is None:
         return cursor.call(cursor.function, args, kwargs)
-    counter = cursor if cursor.ends else lane.site
+    counter = cursor if cursor.ends else seat.item if cursor.keyed else lane.site
     index = counter.index
-    counter.index = index + 1
+    if not cursor.keyed:
+        counter.index = index + 1
     billed = seat.billed
     function = cursor.function
     start = end = 0.0
@@ -148,8 +150,8 @@ def measured(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         element = function(*args, **kwargs) if kwargs else function(*args) if args else function()
         end = now()
         size = cursor.sizes[type(element)](element)
-        if lane.used == lane.capacity:
-            lane.fold()
+        if lane.used >= lane.limit:
+            lane.pause()
         i = lane.used
         lane.sizes[i] = size
         lane.starts[i] = start
@@ -165,13 +167,19 @@ def measured(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     except BaseException as error:
         lane.began[0] = 0.0
         seat.site = outer
-        call = cursor.resume(lane, seat, outer, index, start, billed)
-        if not end:
-            cursor._abort(call, error)
+        inner = seat.billed - billed
+        if not (end and isinstance(error, Exception)):
+            if start and not end:
+                cursor.fail(lane, error, start, inner)
+                seat.billed = billed + now() - start
             raise
-        if not isinstance(error, Exception):
-            raise
-    # The element has no quick size rule.
-    call.end, call.inner = end, seat.billed - billed
-    cursor._produce(call, element)
+    # The element has no quick size, or the stage wants more of it than a size.
+    probe = cursor.probe
+    m = probe.measure(element, cursor.count_rows and cursor.count_rows(element, index))
+    try:
+        record(probe, (lane,), seat, m, element, index, start, end, inner)
+    finally:
+        done = now()
+        seat.billed = billed + done - start
+        add((lane,), MEASURING, int((done - end) * NANO))
     return element

@@ -44,10 +44,14 @@ class Probe:
                 self.handles += [] if handle in self.handles else [handle]
             else:
                 self.others.append(one)
-        plain = not (self.scans or self.rows or self.by or self.others or kind == "loader")
-        self.plain = plain and len(self.handles) == 1 and self.size in ("payload", None)
-        self.quick: dict[Site, LaneWriter] = self.handles[0].quick if self.plain else {}
-        self.sizes = measure.QUICK_SIZES if self.size else _SIZES_OFF
+        self.quick: dict[Site, LaneWriter] = self.handles[0].quick if len(self.handles) == 1 else {}
+        # The hot path records by itself where a size from this table is all that it needs.
+        self.sizes: dict[type, Callable[[Any], int]] = {}
+        if not (self.scans or self.rows or self.by or self.key or self.others or kind == "loader"):
+            if self.size is None:
+                self.sizes = _SIZES_OFF
+            elif isinstance(self.size, str) and self.size == "payload":
+                self.sizes = measure.QUICK_SIZES
         self.used = False
         self.items: Probe | None = None  # its twin for reads by index
         self._said: set[object] = set()

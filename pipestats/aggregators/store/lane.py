@@ -17,8 +17,9 @@ from pipestats.stats.stage import FINDINGS
 if TYPE_CHECKING:
     from pipestats.aggregators.store.store import Handle
 
-QUICK_SECONDS = 100e-6  # below this, the general path's cost would show
-_WARM_UP = 8
+QUICK_SECONDS = 100e-6  # a stage below this samples CPU time once a lap, not once a stride
+_STRIDE = 17  # a prime, so that it doesn't keep step with batches or workers
+_WARM_UP = 12
 
 
 class Slot:
@@ -38,29 +39,31 @@ class LaneWriter:
 
     # fmt: off
     __slots__ = (
+        "_callers",
         "_file",
         "_findings",
         "_groups",
         "_handle",
         "_identity",
         "_lap",
+        "_promoted",
         "_ring",
+        "_sizing",
         "_slots",
         "_tally",
         "began",
         "capacity",
+        "due",
         "ended",
         "ends",
         "flags",
         "fresh",
-        "general",
         "generation",
         "index",
         "inners",
-        "measuring",
+        "limit",
         "nested",
         "rows",
-        "sample",
         "seen",
         "site",
         "sizes",
@@ -79,9 +82,10 @@ class LaneWriter:
         self.nested = identity[3] is not None
         self.generation, self.fresh = 0, True
         self.seen, self.spent = 0, 0.0  # recent elements, and their time
-        self.general, self.measuring = 0, 0.0  # this lap's general calls; the latest one's cost
+        self._callers: set[Site] = set()  # from which calls take the hot path
+        self._promoted, self._sizing = 0, 0.0  # bare records since the last sample; one's cost
         self.ended = 0.0  # the end of the last element of the latest pass to finish
-        self.sample = False  # whether the next call should read the CPU clock, however quick
+        self.due = True  # whether the next call should read the CPU clock
         self.spare: list[Slot] = []
         self._slots: list[Slot] = []
         self._groups: dict[str, memoryview] = {}
@@ -91,9 +95,11 @@ class LaneWriter:
         self.slot = Slot(file.blocks[("lane", self.capacity, *identity)][layout.SLOT_AT :])
         self.began, self.index = self.slot.began, self.slot.index
 
-    def _open(self, capacity: int) -> None:
+    def _open(self, capacity: int, seed: Tally | None = None) -> None:
         size = layout.RING_AT + 8 * layout.COLUMNS * capacity
         body = self._file.block(("lane", capacity, *self._identity), size)
+        if seed:
+            self._file.write(("totals", capacity, *self._identity), seed.to_bytes())
         tally = Tally.from_bytes(self._file.read(("totals", capacity, *self._identity)))
         words = body[: layout.SLOT_AT].cast("q")
         # An earlier writer may have died in the middle of a fold or of a record.
@@ -105,7 +111,7 @@ class LaneWriter:
         columns = [ring[i * step : (i + 1) * step] for i in range(layout.COLUMNS)]
         for column in columns[layout.INNER :]:
             column[8 * used :] = bytes(step - 8 * used)
-        start, end, size, inner, rows, flags = columns
+        size, start, end, inner, rows, flags = columns
         views = start.cast("d"), end.cast("d"), size.cast("q"), inner.cast("d")
         more = rows.cast("q"), flags.cast("q"), body[: layout.SLOT_AT].cast("q")
         # No call from here on, so an interrupt can't leave half of the old ring bound.
@@ -113,7 +119,7 @@ class LaneWriter:
         self.rows, self.flags, self.words = more
         self.words[USED], self.words[LAP] = used, tally.laps
         self._ring, self._tally, self._lap = ring, tally, tally.laps
-        self.capacity, self.used = capacity, used
+        self.capacity, self.limit, self.used = capacity, used, used
 
     def detach(self) -> None:
         """In a forked child: a call that is open must not write into the parent's file."""
@@ -132,6 +138,27 @@ class LaneWriter:
     @property
     def quick(self) -> bool:
         return self.seen >= _WARM_UP and self.spent < self.seen * QUICK_SECONDS
+
+    def sampled(self, sizing: float) -> None:
+        """A call on the general path has ended. The first few all sample."""
+        self.due, self._sizing = self.seen < _WARM_UP, min(sizing, 2 * self._sizing) or sizing
+
+    def promote(self, caller: Site) -> None:
+        self._callers.add(caller)
+        self._handle.quick[caller] = self
+
+    def pause(self) -> None:
+        """Make room, and send the next call down the general path for a sample."""
+        for caller in self._callers:
+            self._handle.quick.pop(caller, None)
+        self._callers, self.due = set(), True
+        # The hot path can't afford to time itself, so it is taken to cost what sizing does.
+        self.words[layout.MEASURING] += int(max(self._promoted, 0) * self._sizing * NANO)
+        if self.used == self.capacity:
+            self._fold()
+        stride = self.capacity if self.quick else _STRIDE
+        self.limit = min(self.used + stride, self.capacity)
+        self._promoted = self.limit - self.used
 
     def free_slot(self) -> Slot:
         if not self.began[0]:
@@ -153,8 +180,8 @@ class LaneWriter:
         if size is None:
             size = layout.UNSIZED if m.unsized else layout.SIZE_OFF
         group = None if m.group is None else self._groups.get(m.group) or self._group(m.group)
-        if self.used == self.capacity:
-            self.fold()
+        if self.used >= self.limit:
+            self.pause()
         i = self.used
         self.starts[i] = start
         self.ends[i] = end
@@ -166,7 +193,7 @@ class LaneWriter:
         if flags:
             self.flags[i] = flags
         self.words[USED] = self.used = i + 1
-        self.general += 1
+        self._promoted -= 1
         if group:
             group[0] += 1
             group[1] += m.rows
@@ -199,7 +226,7 @@ class LaneWriter:
             self._findings = [first, *rest[-FINDINGS:]]
             self._file.write_json(("findings", *self._identity), self._findings)
 
-    def fold(self) -> None:
+    def _fold(self) -> None:
         """Move the full ring into the totals. An interrupted fold can be run again."""
         before = self._tally
         if before.laps == self._lap:
@@ -207,17 +234,12 @@ class LaneWriter:
         tally, capacity = self._tally, self.capacity
         self._file.write(("totals", capacity, *self._identity), tally.to_bytes())
         lap_seconds = self.ends[capacity - 1] - self.ends[0]
-        quick_records, self.general = max(capacity - self.general, 0), 0
-        self.words[layout.MEASURING] += int(quick_records * self.measuring * NANO)
         sparse = self._ring[8 * capacity * layout.INNER :]
         sparse[:] = bytes(len(sparse))
         self.words[USED], self.words[LAP], self._lap, self.used = 0, tally.laps, tally.laps, 0
         if before.laps:
             mean = (tally.latencies.total - before.latencies.total) / capacity / NANO
             self.seen, self.spent = _WARM_UP, _WARM_UP * mean
-        # Each lap sends one call down the general path, which samples what the quick one can't.
-        self.sample = True
-        self._handle.quick.clear()
         if capacity == layout.SMALL_RING and lap_seconds < capacity * QUICK_SECONDS:
             self.words[layout.BUFFER_SIZE] = self.words[layout.BUFFER_CAPACITY] = 0
-            self._open(layout.LARGE_RING)
+            self._open(layout.LARGE_RING, Tally(last=tally.last))

@@ -48,21 +48,22 @@ Name = tuple[Any, ...]
     SAMPLES,
     SAMPLED,
     CPU,
-    OUTSIDE_CPU,
+    THREAD,
+    THREAD_CPU,
     MEASURING,
     BUFFER_SIZE,
     BUFFER_CAPACITY,
     BUFFER_FOUND,
     BUFFER_ROOM,
     WORDS,
-) = range(22)
+) = range(23)
 SLOT_AT = 8 * WORDS
 SLOT = struct.Struct("dq")  # when the call began (0 if there is none), and its index (or -1)
 SLOTS_PER_BLOCK = 64
 RING_AT = SLOT_AT + SLOT.size
 
 # A ring's columns. The last three are zero for most records, which then needn't write them.
-START, END, SIZE, INNER, EXTRA_ROWS, FLAGS, COLUMNS = range(7)
+SIZE, START, END, INNER, EXTRA_ROWS, FLAGS, COLUMNS = range(7)
 SMALL_RING, LARGE_RING = 256, 4096
 UNSIZED, SIZE_OFF = -1, -2
 FIRST, STARTUP = 1, 2  # flags: a pass's first element; part of the outermost stage's first

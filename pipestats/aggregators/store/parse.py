@@ -162,11 +162,13 @@ class Parser:
             passes=tally.passes,
             startup_ns=tally.startup_ns,
             startup_self_ns=tally.startup_self_ns,
+            startup_elements=tally.startup_elements,
             closing_ns=words[layout.CLOSING],
             samples=words[layout.SAMPLES],
             sampled_ns=words[layout.SAMPLED],
             cpu_ns=words[layout.CPU],
-            outside_cpu_ns=words[layout.OUTSIDE_CPU],
+            thread_ns=words[layout.THREAD],
+            thread_cpu_ns=words[layout.THREAD_CPU],
             measuring_ns=words[layout.MEASURING],
         )
         stage = StageStats(
@@ -185,8 +187,8 @@ class Parser:
 
 def _recent(ring: memoryview, used: int, last: float) -> bytes:
     """The latest records: this lap's, after those of the lap before that are still whole."""
-    times = np.frombuffer(ring, np.float64).reshape(layout.COLUMNS, -1)[:2]
-    if used < RECENT and times[layout.END, -1]:
+    times = np.frombuffer(ring, np.float64).reshape(layout.COLUMNS, -1)[layout.START : layout.INNER]
+    if used < RECENT and times[1, -1]:
         times = np.concatenate((times[:, used - RECENT :], times[:, :used]), axis=1)
     else:
         times = times[:, max(used - RECENT, 0) : used]

@@ -5,12 +5,15 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import importlib
+import multiprocessing
 import os
 import sys
 import threading
 import weakref
 import zlib
 from collections.abc import Callable
+from multiprocessing.util import Finalize
 from typing import Any
 
 from pipestats.aggregators import seats
@@ -243,7 +246,15 @@ def default_store() -> Store:
     with _default_lock:
         if not _default:
             _default[None] = Store(directory.family_path(), seats.is_main_process(), creates=True)
+            _join_ray()
     return _default[None]
+
+
+def _join_ray() -> None:
+    """A Ray worker makes some stages itself, so no pickle tells them that the driver collects."""
+    worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
+    if getattr(worker, "mode", None) == 1 and seats.is_main_process():  # ray.WORKER_MODE
+        importlib.import_module("pipestats.integrations.ray.worker").join()
 
 
 def attach(path: str | None, consumer: str | None, relay: Any) -> Store:
@@ -290,8 +301,6 @@ def _bury(file: File) -> None:
 
 
 def _remove_at_end(store: Store) -> None:
-    from multiprocessing.util import Finalize
-
     global _swept
     if not _swept:
         _swept = True
@@ -310,17 +319,11 @@ def _remove(reference: Callable[[], Store | None], path: str) -> None:
 
 def _at_exit() -> None:
     """Workers may have made the default store though the main process never used it."""
-    if not _default and "multiprocessing.util" in sys.modules and seats.is_main_process():
-        import multiprocessing
-
+    if not _default and seats.is_main_process():
         if multiprocessing.active_children():
             default_store()
         elif os.path.isdir(path := directory.family_path()):
             _remove(default_store, path)
-
-
-def _before_fork() -> None:
-    import multiprocessing.util  # noqa: F401 (makes the key that names the default store)
 
 
 def _after_fork() -> None:
@@ -334,4 +337,4 @@ def _after_fork() -> None:
 
 atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_after_fork)

@@ -10,8 +10,9 @@ import numpy as np
 from pipestats.aggregators.store import layout
 from pipestats.stats.histogram import NANO, Histogram
 
-_SCALARS = struct.Struct("9q2d")
+_SCALARS = struct.Struct("10q2d")
 _HISTOGRAM = struct.Struct("q16sqqdq")
+_MAGNITUDE, _LATEST = 2**63 - 1, int(np.float64(4e9).view(np.int64))
 _sum = np.add.reduce
 
 
@@ -25,6 +26,7 @@ class Tally(NamedTuple):
     passes: int = 0
     startup_ns: int = 0
     startup_self_ns: int = 0
+    startup_elements: int = 0
     first: float = 0.0
     last: float = 0.0
     sizes: Histogram = Histogram()
@@ -37,15 +39,18 @@ class Tally(NamedTuple):
         floats = np.frombuffer(ring, np.float64).reshape(layout.COLUMNS, -1)[:, :used]
         whole = floats.view(np.int64)
         start, end, inner = floats[layout.START], floats[layout.END], floats[layout.INNER]
+        # Checked on the bits: np.errstate sets a context variable, which can crash Python 3.11
+        # if a finalizer does it.
+        if (whole[layout.START : layout.INNER + 1] & _MAGNITUDE).max() > _LATEST:
+            raise layout.DamagedError("a record has an impossible time")
+        seconds = np.empty((3, used))
+        np.subtract(end, start, out=seconds[0])
+        np.subtract(start[1:], end[:-1], out=seconds[1, 1:])
+        seconds[1, 0] = start[0] - self.last if self.last else 0.0
+        seconds[2] = inner
+        seconds *= NANO
         # Whole nanoseconds add up alike in any order, so a counter never falls by a rounding.
-        with np.errstate(all="ignore"):
-            seconds = np.empty((3, used))
-            np.subtract(end, start, out=seconds[0])
-            np.subtract(start[1:], end[:-1], out=seconds[1, 1:])
-            seconds[1, 0] = start[0] - self.last if self.last else 0.0
-            seconds[2] = inner
-            seconds *= NANO
-            latency, gap, nested = np.rint(seconds, out=seconds).astype(np.int64)
+        latency, gap, nested = np.rint(seconds, out=seconds).astype(np.int64)
         latencies = Histogram.of(latency, NANO)
         covered = own = latencies.total
         if gap[gap.argmin()] < 0:
@@ -53,12 +58,13 @@ class Tally(NamedTuple):
             np.maximum(gap, 0, out=gap)
         if np.count_nonzero(nested):
             own -= int(_sum(np.minimum(nested, latency, out=nested)))
-        passes = startup = startup_self = 0
+        passes = startup = startup_self = startup_elements = 0
         if np.count_nonzero(flags := whole[layout.FLAGS]):
             first = (flags & layout.FIRST).astype(bool)
             gap[first] = 0
             passes, startup = int(np.count_nonzero(first)), int(_sum(latency[first]))
-            startup_self = int(_sum((latency - nested)[flags >= layout.STARTUP]))
+            early = (latency - nested)[flags >= layout.STARTUP]
+            startup_self, startup_elements = int(_sum(early)), len(early)
         size, unsized = whole[layout.SIZE], 0
         if size[size.argmin()] < 0:
             size, unsized = size[size >= 0], int(np.count_nonzero(size == layout.UNSIZED))
@@ -72,6 +78,7 @@ class Tally(NamedTuple):
             self.passes + passes,
             self.startup_ns + startup,
             self.startup_self_ns + startup_self,
+            self.startup_elements + startup_elements,
             self.first or float(end[0]),
             float(end[-1]),
             self.sizes + Histogram.of(size),
