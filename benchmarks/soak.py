@@ -1,0 +1,70 @@
+"""Runs each fault at full size, in a process of its own under a cap on memory and time."""
+
+import gc
+import os
+import resource
+import subprocess
+import sys
+import time
+import warnings
+
+import faults
+from harness import best
+
+SIZES = {
+    "kills": 1000,
+    "threads_at_once": 100_000,
+    "forks_while_reading": 300,
+    "interrupts": 20_000,
+    "reentrant_snapshots": 20_000,
+    "fuzzed_files": 20_000,
+    "fuzzed_json": 20_000,
+}
+# These run at a tenth of the size first, and must leave no larger a footprint at the whole.
+GROWING = {
+    "short_threads": 10_000,
+    "short_workers": 1000,
+    "short_iterators": 100_000,
+    "elements": 100_000_000,
+}
+MEMORY_CAP, SECONDS_CAP = 4 * 2**30, 900
+
+
+def footprint(agg):
+    gc.collect()
+    with open("/proc/self/statm") as statm:
+        resident = int(statm.read().split()[1]) * resource.getpagesize()
+    files = list(os.scandir(agg._store.path))
+    return {
+        "MiB resident": resident / 2**20,
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "files": len(files),
+        "KiB on disk": sum(file.stat().st_size for file in files) / 1024,
+        "ms per snapshot": best({"": agg.snapshot}, 200)[""] * 1000,
+    }
+
+
+def run(name):
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    warnings.simplefilter("error", RuntimeWarning)
+    fault, start = getattr(faults, name), time.perf_counter()
+    if name in SIZES:
+        fault(SIZES[name])
+        print(f"{name}: {SIZES[name]:,} passed in {time.perf_counter() - start:.0f} s")
+        return
+    small, large = (footprint(fault(size)) for size in (GROWING[name] // 10, GROWING[name]))
+    changes = ", ".join(f"{small[unit]:.3g} -> {large[unit]:.3g} {unit}" for unit in small)
+    flat = all(large[unit] <= 1.5 * small[unit] for unit in small)
+    print(f"{name}: {GROWING[name]:,} exact; from a tenth: {changes}")
+    sys.exit(0 if flat else f"{name}: the footprint grew")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        run(sys.argv[1])
+    else:
+        runs = [
+            subprocess.run([sys.executable, __file__, name], timeout=SECONDS_CAP)
+            for name in {**SIZES, **GROWING}
+        ]
+        sys.exit(any(done.returncode for done in runs))

@@ -1,0 +1,147 @@
+import multiprocessing
+import os
+import signal
+import threading
+
+import pytest
+
+import pipestats as ps
+from benchmarks.faults import drain, fork
+from tests.conftest import eventually
+
+METHODS = ["fork", "spawn", "forkserver"]
+
+
+def hang_after(count, agg):
+    def elements():
+        yield from [b"abc"] * count
+        threading.Event().wait()
+
+    drain(ps.watch(elements(), "x", aggregator=agg))
+
+
+def in_child(function, *arguments):
+    child = fork.Process(target=function, args=arguments)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_workers_count_in_the_parent(agg, method):
+    data = ps.watch([b"abc"] * 1000, "x", aggregator=agg)
+    drain(data)  # a forked child must not count these again
+    with multiprocessing.get_context(method).Pool(2) as pool:
+        assert pool.map(drain, [data] * 6, chunksize=1) == [1000] * 6
+        assert 1 <= agg.snapshot().live_workers <= 2
+    snapshot = agg.snapshot()
+    assert (snapshot["x"].elements, snapshot["x"].size_bytes.sum) == (7000, 21000)
+    assert snapshot.live_workers == 0
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_default_aggregator_needs_no_set_up_and_leaves_no_file(script, tmp_path, method):
+    script(f"""
+        import multiprocessing, pipestats as ps
+
+        @ps.stage("at import")
+        def double(x):
+            return 2 * x
+
+        def work(n):
+            return sum(map(double, ps.watch(range(n), "in worker")))
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("{method}").Pool(2) as pool:
+                pool.map(work, [10, 20, 30])
+            assert [stage.elements for stage in ps.snapshot().values()] == [60, 60]
+    """)
+    assert not list((tmp_path / "tmp").glob("pipestats-*"))
+
+
+@pytest.mark.parametrize("ask", ["assert ps.snapshot()['x'].elements == 5", "pass"])
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_may_be_first_to_use_the_default(script, tmp_path, method, ask):
+    script(f"""
+        import multiprocessing, pipestats as ps
+
+        def work():
+            list(ps.watch(range(5), "x"))
+
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("{method}").Process(target=work)
+            child.start(), child.join()
+            {ask}
+    """)
+    assert not list((tmp_path / "tmp").glob("pipestats-*"))
+
+
+def test_an_unrelated_program_and_a_late_exit_hook_see_the_right_counts(script):
+    done = script("""
+        import atexit, multiprocessing, subprocess, sys
+        atexit.register(lambda: print(ps.snapshot()["x"].elements))
+        import pipestats as ps
+
+        data = ps.watch(range(5), "x")
+        child = multiprocessing.get_context("fork").Process(target=list, args=(data,))
+        child.start(), child.join()
+        subprocess.run([sys.executable, "-c", "import pipestats as p; list(p.watch([1], 'x'))"])
+    """)
+    assert (done.stdout, done.stderr) == ("5\n", "")
+
+
+def test_a_killed_workers_counts_stay_and_its_death_is_kept(agg):
+    child = fork.Process(target=hang_after, args=(700, agg))
+    child.start()
+    eventually(lambda: any(call.index == 700 for call in agg.snapshot().in_flight))
+    os.kill(child.pid, signal.SIGKILL)
+    eventually(lambda: agg.snapshot().in_flight[0].dead)  # a zombie, as yet
+    child.join()
+    in_child(drain, ps.watch([b"abc"] * 300, "x", aggregator=agg))  # takes the file over
+    snapshot = agg.snapshot()
+    assert (snapshot["x"].elements, snapshot["x"].size_bytes.sum) == (1000, 3000)
+    assert [(call.tag, call.index, call.dead) for call in snapshot.in_flight] == [("x", 700, True)]
+
+
+@pytest.mark.parametrize("before", [0, 1000], ids=["general path", "hot path"])
+def test_a_child_forked_inside_a_stage_leaves_its_parents_lane_alone(script, before):
+    script(f"""
+        import os, pipestats as ps
+
+        def elements():
+            yield from [b"a"] * {before}
+            global child
+            child = os.fork()
+            if child:
+                os.waitpid(child, 0)
+            yield from [b"a"] * 5
+
+        list(ps.watch(elements(), "x"))
+        if not child:
+            os._exit(0)
+        snapshot = ps.snapshot()
+        (parent,) = [lane for lane in snapshot["x"].lanes if lane.worker == "main"]
+        assert parent.elements == {before} + 5 and not snapshot.in_flight
+    """)
+
+
+def test_workers_warn_once_between_them(script):
+    done = script("""
+        import multiprocessing, pipestats as ps
+
+        data = ps.watch([object()], "x")
+        for _ in range(3):
+            child = multiprocessing.get_context("fork").Process(target=list, args=(data,))
+            child.start(), child.join()
+        assert ps.snapshot()["x"].unsized == 3
+    """)
+    assert done.stderr.count("counts as unsized") == 1
+
+
+def test_a_dropped_aggregator_takes_its_files_along():
+    agg = ps.InMemoryAggregator()
+    drain(ps.watch(range(1000), "x", aggregator=agg))
+    path = agg._store.path
+    assert os.stat(path).st_mode & 0o777 == 0o700
+    del agg
+    assert not os.path.exists(path)

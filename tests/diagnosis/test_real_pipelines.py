@@ -1,0 +1,98 @@
+"""A few real queues, with margins wide enough for a busy machine."""
+
+import asyncio
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import pipestats as ps
+
+
+def stages(agg):
+    slow = ps.stage(lambda x: time.sleep(0.03) or x, "slow", aggregator=agg)
+    quick = ps.stage(lambda x: x, "quick", aggregator=agg)
+    return lambda x: quick(slow(x))
+
+
+def through_a_queue(agg, work):
+    box = queue.Queue(2)
+    thread = threading.Thread(
+        target=lambda: [*(box.put(work(x)) for x in range(15)), box.put(None)]
+    )
+    thread.start()
+    list(ps.watch(iter(box.get, None), "train", aggregator=agg))
+    thread.join()
+
+
+def through_a_pool(agg, work):
+    with ThreadPoolExecutor(2) as pool:
+        list(ps.watch(pool.map(work, range(24)), "train", aggregator=agg))
+
+
+def through_prefetch(agg, work):
+    list(ps.prefetch(map(work, range(15)), "train", aggregator=agg))
+
+
+@pytest.mark.parametrize("pipeline", [through_a_queue, through_a_pool, through_prefetch])
+def test_the_stage_behind_a_queue_is_found(agg, pipeline):
+    pipeline(agg, stages(agg))
+    report = ps.report(agg)
+    assert (report.root, report.verdict, report.bottleneck) == ("train", "input-bound", "slow")
+    assert {row.tag: row.feeds for row in report.stages} == {
+        "train": None,
+        "slow": "train",
+        "quick": "train",
+    }
+
+
+def test_the_slowest_of_gathered_calls_is_found(agg):
+    many = ps.stage(asyncio.sleep, "many", aggregator=agg)
+    slow = ps.stage(asyncio.sleep, "slow", aggregator=agg)
+
+    async def batches():
+        for _ in range(6):
+            yield await asyncio.gather(slow(0.06), *(many(0.005) for _ in range(30)))
+
+    async def main():
+        async for _ in ps.watch(batches(), "train", aggregator=agg):
+            pass
+
+    asyncio.run(main())
+    assert ps.report(agg).bottleneck == "slow"
+
+
+def test_a_dataloaders_workers_give_the_bottleneck_and_the_origin(agg):
+    data = pytest.importorskip("torch.utils.data")
+    decode = ps.stage(
+        lambda i: {"w": [0.0, float("nan" if i == 13 else 1)]},
+        "decode",
+        aggregator=agg,
+        on_nonfinite="count",
+    )
+    augment = ps.stage(
+        lambda x: time.sleep(0.015) or x, "augment", aggregator=agg, on_nonfinite="count"
+    )
+
+    class Images(data.Dataset):
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, index):
+            return {"path": f"{index}.png", **augment(decode(index))}
+
+    dataset = ps.watch(Images(), "read", aggregator=agg, key=lambda item: item["path"])
+    loader = data.DataLoader(dataset, 4, num_workers=2, multiprocessing_context="fork")
+    list(ps.watch(loader, "train", aggregator=agg))
+    report = ps.report(agg)
+    origin = report.nonfinite_origin
+    assert report.bottleneck == "augment"
+    assert (origin.tag, origin.index, origin.key, origin.path, origin.worker) == (
+        "decode",
+        13,
+        "13.png",
+        "w[1]",
+        "worker 1",
+    )

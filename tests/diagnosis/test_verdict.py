@@ -1,0 +1,260 @@
+"""Verdicts on pipelines under a fake clock, and on constructed snapshots of workers."""
+
+import json
+import math
+import threading
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import pipestats as ps
+from pipestats.stats import Lane, RunStats
+
+MS = 10**6
+
+
+def chain(agg, clock, read, parse, step, count=50):
+    source = ps.watch(clock.paced(read, range(count)), "read", aggregator=agg)
+    work = ps.stage(lambda x: clock.burn(parse) or x, "parse", aggregator=agg)
+    for _ in ps.watch(map(work, source), "train", aggregator=agg):
+        clock.sleep(step)
+
+
+def test_an_input_bound_chain(agg, clock):
+    chain(agg, clock, read=0.001, parse=0.006, step=0.003)
+    report = ps.report(agg)
+    assert (report.root, report.verdict, report.bottleneck) == ("train", "input-bound", "parse")
+    assert (report.wait_fraction, report.max_speedup) == pytest.approx((0.7, 2.5), rel=0.02)
+    assert str(report).splitlines()[:7] == [
+        'INPUT-BOUND: "train" waits for data 70% of the time',
+        "stage    where  in  out    rate  self/elem   cpu  share",
+        "train    main   50   50  99.4/s        0 s           0%",
+        "  read   main        50  99.4/s    1.00 ms    0%    14%",
+        "  parse  main        50  99.4/s    6.00 ms  100%    86%  <- bottleneck",
+        'Fixing "parse" gains at most 2.5x; then the loop\'s own work is the limit.',
+        "It is CPU-bound in main (100% CPU): move it to worker processes, or make it",
+    ]
+    assert json.loads(report.to_json())["bottleneck"] == "parse"
+    assert ps.report(ps.Snapshot.from_json(report.snapshot.to_json())) == report
+
+
+def test_a_loop_that_hardly_waits_blames_nothing(agg, clock):
+    chain(agg, clock, read=0.0001, parse=0.0002, step=0.0097)
+    report = ps.report(agg)
+    assert (report.verdict, report.bottleneck) == ("consumer-bound", None)
+    assert report.wait_fraction == pytest.approx(0.03, abs=0.001)
+    assert all(row.share is None for row in report.stages)
+
+
+def test_a_window_has_its_own_verdict(agg, clock):
+    chain(agg, clock, read=0.001, parse=0.05, step=0.001)
+    early = agg.snapshot()
+    chain(agg, clock, read=0.01, parse=0.001, step=0.001)
+    assert ps.report(agg).bottleneck == "parse"
+    assert ps.report(agg.snapshot() - early).bottleneck == "read"
+    assert "mostly waits" in str(ps.report(agg.snapshot() - early))
+
+
+def test_start_up_and_the_time_between_epochs_are_no_steps(agg, clock):
+    class Loader:
+        def __iter__(self):
+            clock.sleep(1.5)
+            return clock.paced(0.001, range(100))
+
+    loader = ps.watch(Loader(), "train", aggregator=agg)
+    for _ in range(3):
+        for _ in loader:
+            clock.sleep(0.049)
+        clock.sleep(1000)
+    report = ps.report(agg)
+    assert (report.verdict, report.wait_fraction) == (
+        "consumer-bound",
+        pytest.approx(0.02, abs=0.001),
+    )
+    assert "start-up 1.50 s each epoch" in str(report).replace("\n ", "")
+    assert "Start-up is paid each epoch" in str(report)
+
+
+def test_an_eager_source_is_blamed(agg, clock):
+    class Eager:
+        def __iter__(self):
+            clock.sleep(9)
+            return iter(range(100))
+
+    for _ in ps.watch(Eager(), "load", aggregator=agg):
+        clock.sleep(0.01)
+    report = ps.report(agg)
+    assert (report.verdict, report.bottleneck) == ("input-bound", "load")
+    assert report.max_speedup == pytest.approx(10, rel=0.01)
+
+
+def test_a_bare_zip_is_input_but_a_nested_eval_is_not(agg, clock):
+    images = ps.watch(clock.paced(0.001, range(40)), "images", aggregator=agg)
+    labels = ps.watch(clock.paced(0.008, range(40)), "labels", aggregator=agg)
+    for number, _ in zip(images, labels, strict=True):
+        clock.sleep(0.001)
+        if number == 20:
+            list(ps.watch(clock.paced(0.001, range(30)), "val", aggregator=agg))
+    report = ps.report(agg)
+    assert report.bottleneck == "labels"
+    assert report.wait_fraction == pytest.approx(0.351 / 0.421, abs=0.02)
+
+
+def test_a_span_around_the_loop_is_not_its_root(agg, clock):
+    with ps.span("epoch", agg):
+        for _ in ps.watch(clock.paced(0.001, range(20)), "train", aggregator=agg):
+            with ps.span("forward", agg):
+                clock.sleep(0.02)
+    report = ps.report(agg)
+    assert (report.root, report.verdict) == ("train", "consumer-bound")
+    assert '"forward" takes 100%' in str(report)
+
+
+def test_a_filters_kept_and_dropped_counts(agg):
+    numbers = ps.watch(range(101), "range", aggregator=agg)
+    keep = ps.stage(lambda n: n % 3 == 0, "test", aggregator=agg)
+    list(ps.watch(filter(keep, numbers), "filter", aggregator=agg))
+    row = ps.report(agg).stages[0]
+    assert (row.tag, row.elements, row.elements_in - row.elements) == ("filter", 34, 67)
+
+
+def test_without_evidence_the_verdict_is_unknown(agg):
+    assert ps.report(agg).verdict == "unknown"
+    next(iter(ps.watch(range(5), "x", aggregator=agg)))
+    ps.watch(range(5), "unused", aggregator=agg)
+    report = ps.report(agg)
+    assert (report.verdict, report.bottleneck, report.wait_fraction) == ("unknown", None, None)
+    assert '"unused" saw nothing' in str(report)
+
+
+def lane(tag, worker, own_ms, *, busy_ms=None, gap_ms=0, kind="call", cpu=0.0, **others):
+    """100 elements in steady state."""
+    own, busy = int(100 * own_ms * MS), int(100 * (busy_ms or own_ms) * MS)
+    times = {"busy_ns": busy, "covered_ns": busy, "self_ns": own, "gap_ns": int(100 * gap_ms * MS)}
+    sampled = {"samples": 100, "sampled_ns": own, "cpu_ns": int(cpu * own)}
+    return Lane(
+        tag,
+        f"{worker}/main",
+        worker,
+        kind,
+        first=1,
+        last=9,
+        elements=100,
+        **times,
+        **sampled,
+        **others,
+    )
+
+
+def snapshot_of(*lanes):
+    stages = {}
+    for one in lanes:
+        latency = ps.Histogram.of([one.busy_ns // 100] * 100, 10**9)
+        stages[one.tag] = stages.get(one.tag, ps.StageStats()) + ps.StageStats(
+            latency_seconds=latency, lanes=(one,)
+        )
+    return ps.Snapshot(stages, 1, 9, run=RunStats("train"))
+
+
+def worker(name, decode, augment, idle):
+    return (
+        lane(
+            "read",
+            name,
+            0.01,
+            busy_ms=decode + augment + 0.01,
+            gap_ms=idle,
+            kind="item",
+            consumer="train",
+        ),
+        lane("decode", name, decode, caller="read"),
+        lane("augment", name, augment, caller="read", cpu=0.98),
+    )
+
+
+def test_the_largest_self_time_behind_saturated_workers_is_blamed():
+    train = lane("train", "main", 8, gap_ms=2, kind="loader")
+    report = ps.report(
+        snapshot_of(train, *worker("worker 0", 3, 7, 0), *worker("worker 1", 3, 7, 0))
+    )
+    assert (report.bottleneck, report.straggler) == ("augment", None)
+    assert report.max_speedup == pytest.approx(
+        10 / 3, rel=0.02
+    )  # not the 5x that the wait suggests
+    assert 'then "decode" is the limit' in str(report)
+    assert "CPU-bound in 2 workers" in str(report)
+
+
+def test_idle_workers_behind_a_waiting_loop_point_to_unwrapped_code():
+    train = lane("train", "main", 8, gap_ms=2, kind="loader")
+    report = ps.report(snapshot_of(train, *worker("worker 0", 0.5, 1.5, 8)))
+    assert report.bottleneck == "train"
+    assert "collate_fn" in str(report)
+
+
+def test_a_straggling_worker_is_named():
+    train = lane("train", "main", 8, gap_ms=2, kind="loader")
+    report = ps.report(
+        snapshot_of(train, *worker("worker 0", 1, 2, 7), *worker("worker 1", 8, 2, 0))
+    )
+    assert (report.bottleneck, report.straggler) == ("decode", "worker 1")
+
+
+def test_a_straggling_host_is_named():
+    hosts = [
+        snapshot_of(lane("train", "main", wait, gap_ms=10 - wait, kind="loader")).on_host(
+            f"rank {rank}"
+        )
+        for rank, wait in enumerate([0.2, 7, 0.3])
+    ]
+    report = ps.report(ps.Snapshot.merged(hosts))
+    assert (report.verdict, report.straggler) == ("input-bound", "rank 1")
+
+
+def test_workers_alone_ask_for_the_loader_to_be_wrapped():
+    report = ps.report(snapshot_of(lane("read", "worker 0", 5, kind="iterator")))
+    assert report.verdict == "unknown"
+    assert "Wrap the loader" in str(report)
+
+
+def scanned(agg, iterable, tag):
+    return ps.watch(iterable, tag, aggregator=agg, on_nonfinite="count")
+
+
+def test_the_origin_is_first_in_the_pipeline_not_in_time(agg):
+    source = scanned(agg, [1.0, 1.0, math.nan], "source")
+    list(scanned(agg, (x * math.nan for x in source), "later"))
+    origin = ps.report(agg).nonfinite_origin
+    assert (origin.tag, origin.index) == ("source", 2)
+
+
+def test_the_origin_among_functions_applied_in_turn(agg):
+    options = {"aggregator": agg, "on_nonfinite": "count"}
+    second = ps.stage(lambda x: math.nan, "second", **options)
+    first = ps.stage(float, "first", **options)
+    [second(first(x)) for x in ("1", "nan")]
+    assert ps.report(agg).nonfinite_origin.tag == "first"
+
+
+def test_nulls_that_became_nan_are_explained(agg):
+    batches = scanned(agg, [pa.array([1, None, None])], "arrow")
+    list(scanned(agg, (np.asarray(b.to_numpy(zero_copy_only=False)) for b in batches), "numpy"))
+    assert '"arrow" before it held 2 nulls' in str(ps.report(agg))
+
+
+def test_the_trace_has_a_track_for_each_worker_with_nested_slices(agg, clock):
+    chain(agg, clock, read=0.001, parse=0.002, step=0.001, count=1000)
+    thread = threading.Thread(
+        target=list, args=(ps.watch([1], "aside", aggregator=agg),), name="helper"
+    )
+    thread.start(), thread.join()
+    events = json.loads(ps.report(agg).to_trace())["traceEvents"]
+    tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    assert sorted(tracks.values()) == ["helper", "main"]
+    slices = {tag: [e for e in events if e["name"] == tag] for tag in ("train", "parse")}
+    assert len(slices["train"]) == len(slices["parse"]) == 256
+    for outer, inner in zip(slices["train"], slices["parse"], strict=True):
+        assert (outer["dur"], inner["dur"], inner["ts"] - outer["ts"]) == pytest.approx(
+            (3000, 2000, 1000), abs=1
+        )

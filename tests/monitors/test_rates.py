@@ -1,0 +1,104 @@
+import logging
+
+import pytest
+
+import pipestats as ps
+
+
+def batches(agg, clock, count, seconds=0.01, tag="train"):
+    """Elements of 32 rows and 1,024 bytes."""
+    return ps.watch(
+        clock.paced(seconds, [bytes(1024)] * count), tag, aggregator=agg, rows=lambda _: 32
+    )
+
+
+def observing(**options):
+    """A monitor whose floor nothing meets, and the list of its rates."""
+    seen = []
+    options |= {"every_n_steps": 5, "min_elements_per_second": 1e9}
+    return ps.ThroughputMonitor(action=lambda error: seen.append(error.rates), **options), seen
+
+
+def test_rates_leave_out_nested_eval_and_the_time_between_epochs(agg, clock):
+    monitor, seen = observing()
+    with ps.Run([monitor], agg) as run:
+        for _ in run.epochs(2):
+            for number, _ in enumerate(run.steps(batches(agg, clock, 8, 0))):
+                clock.sleep(0.02)
+                if number == 3:  # under the same tag, even
+                    list(run.steps(batches(agg, clock, 20, 1), mode="eval"))
+                clock.sleep(0.03)
+            clock.sleep(500)
+    rates = [
+        (r.steps_per_second, r.elements_per_second, r.rows_per_second, r.bytes_per_second)
+        for r in seen
+    ]
+    assert rates == [pytest.approx((20, 20, 640, 20480))] * 3
+
+
+def test_rates_in_a_loop_that_someone_else_owns(agg, clock):
+    monitor, seen = observing()
+    with ps.Run([monitor], agg) as run:
+        for _ in batches(agg, clock, 11):
+            with run.step():
+                clock.sleep(0.04)
+    assert [(r.tag, r.rows_per_second) for r in seen] == [("train", pytest.approx(640))] * 2
+
+
+@pytest.mark.parametrize(
+    ("floor", "slow"),
+    [
+        ({"min_elements_per_second": 99}, False),
+        ({"min_elements_per_second": 101}, True),
+        ({"min_rows_per_second": 3100}, False),
+        ({"min_rows_per_second": 3300}, True),
+        ({"min_bytes_per_second": 102_000}, False),
+        ({"min_bytes_per_second": 103_000}, True),
+    ],
+)
+def test_floors(agg, clock, floor, slow):
+    with ps.Run([ps.ThroughputMonitor(every_n_steps=5, action="stop", **floor)], agg) as run:
+        clock.sleep(60)  # start-up is in no rate
+        list(run.steps(batches(agg, clock, 20)))
+    assert run.global_step == (6 if slow else 20)
+
+
+def test_a_slowdown_against_the_usual_rate(agg, clock):
+    monitor = ps.ThroughputMonitor(every_n_steps=5, max_slowdown=2, action="raise")
+    with pytest.raises(ps.ThroughputError, match=r"usual 3\.20k"), ps.Run([monitor], agg) as run:
+        for _ in run.steps(batches(agg, clock, 100)):
+            clock.sleep(0.02 if run.global_step > 31 else 0.005 if run.global_step > 21 else 0)
+    assert run.global_step == 36
+
+
+def test_a_tag_that_names_no_stage_is_an_error(agg, clock):
+    with (
+        pytest.raises(ValueError, match="typo"),
+        ps.Run([ps.ThroughputMonitor("typo", 2)], agg) as run,
+    ):
+        list(run.steps(batches(agg, clock, 5)))
+
+
+def test_log_monitor_writes_one_line(agg, clock, caplog):
+    caplog.set_level(logging.INFO, "pipestats")
+    with ps.Run([ps.LogMonitor(10)], agg) as run:
+        for _ in run.steps(batches(agg, clock, 12)):
+            clock.sleep(0.03)
+            run.log(loss=0.25, batch=[1, 2, 3])
+    assert caplog.messages == [
+        "train step 1: loss=0.25",
+        "train step 11: 25.0 steps/s, 800 rows/s, 25.0 KiB/s, wait 25%, loss=0.25",
+    ]
+
+
+def test_monitors_say_once_that_they_are_off(agg, monkeypatch):
+    monkeypatch.setenv("PIPESTATS_DISABLE", "1")
+    monitors = [ps.NaNMonitor(None, 1), ps.ThroughputMonitor(None, 1, 1e9), ps.Watchdog()]
+    with (
+        pytest.warns(ps.PipestatsWarning) as caught,
+        ps.Run([*monitors, ps.TerminateOnNaN()], agg) as run,
+    ):
+        for x in run.steps(ps.watch([1.0, 1.0, float("nan"), 1.0], "x")):
+            run.log(loss=x)
+    assert ["is off" in str(warning.message) for warning in caught] == [True] * 3
+    assert run.global_step == 3
