@@ -96,17 +96,17 @@ class _Pass:
     """A loader as `watch` sees it, with the `__iter__` that it had before the patch."""
 
     def __init__(self, loader: Any, begin: Callable[[Any], Any]) -> None:
-        # Weakly, since a pass must keep no more alive than torch's own iterator does.
-        self._loader, self._begin, self._class = weakref.ref(loader), begin, loader.__class__
-        self.batch_sampler, self.collate_fn = loader.batch_sampler, loader.collate_fn
-        self.in_order = getattr(loader, "in_order", True)
+        self._loader, self._begin = loader, begin
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return self._class
+        return self._loader.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
 
     def __iter__(self) -> Any:
-        return self._begin(self._loader())
+        return self._begin(self._loader)
 
 
 def _describe(loader: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -30,12 +31,22 @@ class Source:
         self.pids = {self.pid, *(file.process.get("pid") for file in known)}
         self.name = text.printable(str(process.get("program") or "python"))
         self.alive = any(file.alive for file in owners or known)
+        if known and not owners and not self.alive:  # it may be between two sets of workers
+            self.alive = _exists(self.pid)
         self.snapshot = assemble(files, None)
-        if not any(file.alive for file in files):
+        if not self.alive:
             self.snapshot = _ended(self.snapshot)
 
     def __str__(self) -> str:
         return f"{self.name} (pid {self.pid})"
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.getpgid(pid)
+    except (OSError, AttributeError):
+        return False
+    return True
 
 
 def _ended(snapshot: Snapshot) -> Snapshot:

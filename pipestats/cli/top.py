@@ -79,6 +79,9 @@ def main(arguments: Namespace) -> int:
     live = Live(console=console, screen=True, auto_refresh=False)
     with contextlib.suppress(KeyboardInterrupt), _keyboard() as quits_within, live:
         while True:
+            # rich would trust a COLUMNS from before the window was resized.
+            if all(size := os.get_terminal_size(sys.stdout.fileno())):
+                console.size = size.columns, size.lines
             live.update(watched.draw(console.width, console.height), refresh=True)
             ended = arguments.pid and not any(source.alive for source in watched.shown)
             if ended or quits_within(arguments.interval):

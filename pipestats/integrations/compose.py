@@ -22,7 +22,7 @@ _MOST_MISSES = 8  # a dataset that makes new transforms for each sample can't be
 
 
 class Loan:
-    """Within `with loan:`, each of the dataset's transforms is `make_stage(transform, name)`."""
+    """During `call`, each of the dataset's transforms is `make_stage(transform, name)`."""
 
     def __init__(
         self, dataset: object, make_stage: Callable[[Any, str], Any], taken: Iterable[str] = ()
@@ -31,23 +31,26 @@ class Loan:
         self._plan: _Plan | None = None
         self._misses = 0
 
-    def __enter__(self) -> None:
-        if self._plan is not None and self._plan.is_current():
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        plan = self._plan  # a local, since another thread may replace it meanwhile
+        if plan is not None and plan.is_current():
             self._misses = 0
         else:
             self._misses += 1
-            self._plan = _Plan(self._make_stage, self._taken)
+            plan = _Plan(self._make_stage, self._taken)
             if self._misses <= _MOST_MISSES:
-                self._plan.search(self._dataset)
-        for holder, key, _, stand_in in self._plan.swaps:
-            holder[key] = stand_in
-
-    def __exit__(self, *exception: object) -> None:
-        for holder, key, original, stand_in in self._plan.swaps if self._plan else ():
-            if _get(holder, key) is stand_in:
-                holder[key] = original
-            elif type(holder) is list:  # the call has reordered it
-                holder[:] = [original if item is stand_in else item for item in holder]
+                plan.search(self._dataset)
+            self._plan = plan
+        try:
+            for holder, key, _, stand_in in plan.swaps:
+                holder[key] = stand_in
+            return function(*arguments)
+        finally:
+            for holder, key, original, stand_in in plan.swaps:
+                if _get(holder, key) is stand_in:
+                    holder[key] = original
+                elif type(holder) is list:  # the call has reordered it
+                    holder[:] = [original if item is stand_in else item for item in holder]
 
 
 def _get(holder: Any, key: Any) -> object:

@@ -11,7 +11,6 @@ from pipestats.aggregators import Aggregators
 from pipestats.integrations.compose import Loan
 from pipestats.notices import disabled
 from pipestats.wrap import proxy, stage, unwrap, watch
-from pipestats.wrap.loaders import is_loader
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.watch import stand_in
 
@@ -36,7 +35,7 @@ def instrument(
     transform. The loader's `dataset` and `collate_fn` become stand-ins; the dataset itself stays
     as it is. The options are those of `watch`, and apply to all of the stages.
     """
-    if not is_loader(loader):
+    if not isinstance(loader, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
         raise TypeError(
             f"loader must be a torch DataLoader, not {type(loader).__name__}; watch() takes any "
             "other iterable"
@@ -85,8 +84,7 @@ def _dataset(dataset: Any, probe: Probe, index: int = 0) -> Any:
         return stage(transform, probe.tag.removesuffix(_FETCH) + name, **probe.options)
 
     loan = Loan(dataset, make_stage, taken=(_FETCH, _COLLATE))
-    methods = _ONE_BY_ONE if _only_loops(dataset) else _METHODS
-    return proxy.make(_Source(dataset, probe, stand_in(dataset, probe), loan), methods, _dataset)
+    return proxy.make(_Source(dataset, probe, stand_in(dataset, probe), loan), _STYLE)
 
 
 def _only_loops(dataset: Any) -> bool:
@@ -100,28 +98,26 @@ def _only_loops(dataset: Any) -> bool:
 def _lending(name: str) -> Callable[..., Any]:
     def method(self: Any, *arguments: Any) -> Any:
         source = self._pipestats
-        with source.loan:
-            return getattr(source.watched, name)(*arguments)
+        result = source.loan.call(getattr(source.watched, name), *arguments)
+        if name != "__iter__":
+            return result
+        if result is source.watched:
+            return self
+        return proxy.make(_Source(unwrap(result), source.probe, result, source.loan), _STYLE)
 
+    method.__name__ = name  # a bound method is pickled by this name
     return method
 
 
-def _iter(self: Any) -> Any:
+def _bulk(self: Any, original: object) -> Callable[[Any], Any]:
     source = self._pipestats
-    with source.loan:
-        iterator = iter(source.watched)
-    if iterator is source.watched:
-        return self
-    state = _Source(unwrap(iterator), source.probe, iterator, source.loan)
-    return proxy.make(state, _METHODS, _dataset)
+    if _only_loops(source.target):
+        return lambda indices: [self[index] for index in indices]
+    return lambda indices: source.loan.call(source.watched.__getitems__, indices)
 
 
-def _each(self: Any, indices: Any) -> list[Any]:
-    return [self[index] for index in indices]
-
-
-_METHODS = {
-    "__iter__": _iter,
-    **{name: _lending(name) for name in ("__getitem__", "__getitems__", "__next__")},
-}
-_ONE_BY_ONE = {**_METHODS, "__getitems__": _each}
+_STYLE = proxy.Style(
+    _dataset,
+    specials={name: _lending(name) for name in ("__getitem__", "__iter__", "__next__")},
+    hooks={"__getitems__": _bulk},
+)

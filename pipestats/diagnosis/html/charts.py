@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
+
+import numpy as np
 
 from pipestats.diagnosis.html.markup import Markup, element, svg
 from pipestats.stats import Histogram, text
@@ -33,23 +36,18 @@ class Axis:
         last = sum(bound < high for bound in _BOUNDS)
         self._bounds = _BOUNDS[max(min(first, len(_BOUNDS)) - 4, 0) : last + 4]
         self._step = _WIDTH / len(self._bounds)
+        self._base = 2 if used[0].scale == 1 else 10  # round numbers of bytes, or of seconds
         self._show: Callable[[float], str] = lambda value: show(value / used[0].scale)
 
     def labels(self) -> Markup:
-        count = len(self._bounds)
-        places = (round(count * fraction) for fraction in (0.1, 0.37, 0.63, 0.9))
-        labels = (
-            element(
-                "text",
-                self._show(self._bounds[place - 1]),
-                x=place * self._step,
-                y=12,
-                text_anchor="middle",
-                cls="ps-note",
-            )
-            for place in places
-            if place
-        )
+        edges = np.arange(1, len(self._bounds) + 1) * self._step
+        places = {
+            self._base**n: np.interp(float(self._base**n), self._bounds, edges) for n in range(50)
+        }
+        ticks = [value for value, x in places.items() if max(edges[0], 25) < x < _WIDTH - 25]
+        ticks = ticks[:: math.ceil(len(ticks) / 5) or 1]
+        look = {"y": 12, "text_anchor": "middle", "cls": "ps-note"}
+        labels = (element("text", self._show(tick), x=places[tick], **look) for tick in ticks)
         return svg(_WIDTH, 16, "A logarithmic axis", labels)
 
     def draw(self, histogram: Histogram) -> Markup:

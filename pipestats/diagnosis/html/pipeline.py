@@ -15,29 +15,12 @@ _CHARACTER = 7.3  # pixels, generously: no script is there to measure text
 _LONGEST = 30
 
 
-def in_order(report: Report) -> list[StageRow]:
-    """The report's tree, with each stage's feeders in the order in which they run."""
-
-    def began(row: StageRow) -> float:
-        lanes = report.snapshot[row.tag].lanes
-        return min((lane.first for lane in lanes if lane.first), default=float("inf"))
-
-    feeders: dict[str | None, list[StageRow]] = {}
-    for row in report.stages:
-        feeders.setdefault(row.feeds, []).append(row)
-    ordered, pending = [], feeders.get(None, [])[::-1]
-    while pending:
-        ordered.append(row := pending.pop())
-        pending += sorted(feeders.get(row.tag, []), key=began)[::-1]
-    return ordered
-
-
 def picture(report: Report, rows: list[StageRow]) -> Markup:
     notes = {row.tag: _note(report, row) for row in rows}
     widths = [0.0] * (1 + max(row.depth for row in rows))
     for row in rows:
         name = text.width(_label(row)) * _CHARACTER
-        widths[row.depth] = max(widths[row.depth], name + 22, len(notes[row.tag][0]) * 5.9 + 22)
+        widths[row.depth] = max(widths[row.depth], name + 22, len(notes[row.tag][0]) * 6.3 + 22)
     lefts = [_MARGIN + sum(w + _GAP for w in widths[depth + 1 :]) for depth in range(len(widths))]
     middles, height = _middles(rows)
     carried: Any = Counter()  # the share of the wait that lies in or behind each stage

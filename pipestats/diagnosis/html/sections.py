@@ -15,7 +15,7 @@ from pipestats.stats import Histogram, text
 
 def body(report: Report) -> Iterator[Markup]:
     yield from _verdict(report)
-    if not (rows := pipeline.in_order(report)):
+    if not (rows := list(report.stages)):
         return
     snapshot = report.snapshot
     latencies = {one.tag: snapshot[one.tag].latency_seconds for one in rows}

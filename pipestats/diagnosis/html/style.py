@@ -34,7 +34,7 @@ table th {color:var(--soft); font-weight:500; text-align:right; padding:6px 10px
 table td {border-top:1px solid var(--line); text-align:right; padding:5px 10px; white-space:nowrap}
 table th:first-child {text-align:left}
 table td:first-child {text-align:left}
-table td svg {display:inline-block; vertical-align:middle}
+table svg {display:inline-block; vertical-align:middle}
 table tr.ps-hot {background:var(--hot-wash); --plain:var(--hot-fill)}
 table tr.ps-hot td:first-child {color:var(--hot); font-weight:650}
 .ps-note {color:var(--soft); font-size:13px}
