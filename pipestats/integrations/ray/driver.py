@@ -1,0 +1,206 @@
+"""The driver's side: reading every node's store, without ever waiting long for one."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pipestats.aggregators import Aggregators, InMemoryAggregator, resolve
+from pipestats.aggregators.store import Store, default_store
+from pipestats.integrations.ray import worker
+from pipestats.integrations.ray.worker import KV_SECONDS, NAMESPACE, NodeReader, Relay
+from pipestats.notices import disabled, warn
+from pipestats.stats import Snapshot
+
+PATIENCE = 5.0  # seconds that a read waits for a node: half of Prometheus' default timeout
+PERIOD = 2.0  # seconds between unasked readings, which bound what a lost node takes along
+
+
+def collect(aggregator: Aggregators = None) -> None:
+    """Make stages that run in Ray's workers count in `aggregator`, here on the driver.
+
+    Call it after `ray.init()`, and before the first task or actor that runs a stage.
+    """
+    given = resolve(aggregator)
+    stores = [one._store for one in given if isinstance(one, InMemoryAggregator)]
+    if len(stores) < len(given) or not all(store.path for store in stores):
+        raise TypeError(
+            "aggregator must be an InMemoryAggregator or a PrometheusAggregator: others see "
+            "their own process only"
+        )
+    import ray
+
+    if not ray.is_initialized():
+        raise RuntimeError("collect() needs a running Ray: call ray.init() first")
+    if (
+        ray.util.client.ray.is_connected()
+        or ray.get_runtime_context().worker.mode != ray.SCRIPT_MODE
+    ):
+        raise RuntimeError(
+            "collect() must be called on a driver that runs on one of the cluster's nodes, not "
+            "in a task, in an actor or through Ray Client"
+        )
+    for store in [] if disabled() else stores:
+        if not any(isinstance(old, _Cluster) and old.connected() for old in store.sources):
+            store.sources.append(_Cluster(ray, store))
+
+
+@dataclass
+class _Node:
+    """A node other than the driver's."""
+
+    reading: Snapshot = field(default_factory=Snapshot)
+    wanted: bool = True  # a worker has joined since the latest request
+    actor: Any = None
+    request: Any = None  # an object reference, which must outlive its future
+    answer: concurrent.futures.Future[Snapshot] | None = None
+
+    def freeze(self) -> None:
+        """Keep the counts, but nothing that claims to be of the present."""
+        deaths = tuple(call for call in self.reading.in_flight if call.dead)
+        self.reading = replace(self.reading, in_flight=deaths, live_workers=0)
+
+
+class _Cluster:
+    """One of a store's sources. Only its thread talks to Ray, so no reader can hang in Ray."""
+
+    def __init__(self, ray: Any, store: Store) -> None:
+        context = ray.get_runtime_context()
+        self._ray, self._job = ray, (context.get_session_name(), context.get_job_id())
+        self._token, self._here = os.urandom(8).hex(), context.get_node_id()
+        self._store = weakref.ref(store)
+        self._local = NodeReader(self._token)
+        self._nodes: dict[str, _Node] = {}
+        self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
+        self._said: set[str] = set()
+        self._finished = self._cut_short = False
+        relay = Relay(self._token, self._job[0], store is default_store())
+        if relay.default:
+            key = worker.default_key(self._job[1])
+            worker.key_values().internal_kv_put(
+                key, self._token.encode(), True, NAMESPACE, KV_SECONDS
+            )
+        store.relay, worker.stores[self._token] = relay, store
+        threading.Thread(target=self._serve, name="pipestats ray", daemon=True).start()
+
+    def __call__(self) -> Snapshot:
+        if not self._finished:
+            self._requests.put(done := threading.Event())
+            if not done.wait(PATIENCE + 1):
+                self._say("Ray is slow to answer, so other nodes' counts may lag.")
+        if self._cut_short:
+            self._say(
+                "Ray was shut down, so other nodes' counts may lack their last seconds. Take the "
+                "report before ray.shutdown()."
+            )
+        others = [node.reading for node in list(self._nodes.values())]
+        return Snapshot.merged([self._local.read(), *others])
+
+    def connected(self) -> bool:
+        with self._ray._private.worker._connect_or_shutdown_lock:
+            if not self._ray.is_initialized():
+                return False
+            context = self._ray.get_runtime_context()
+            return (context.get_session_name(), context.get_job_id()) == self._job
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[None]:
+        """A call into Ray during its shutdown ends the process, and one after starts a new Ray."""
+        with self._ray._private.worker._connect_or_shutdown_lock:
+            if not self.connected() or self._store() is None:
+                raise _DisconnectedError
+            yield
+
+    def _serve(self) -> None:
+        while not self._finished:
+            waiting = []
+            with contextlib.suppress(queue.Empty):
+                waiting.append(self._requests.get(timeout=PERIOD))
+            waiting += self._drain()
+            try:
+                self._refresh()
+            except _DisconnectedError:
+                self._finish()
+                waiting += self._drain()
+            except Exception as error:
+                self._say(f"Ray raised {type(error).__name__}, so other nodes' counts may lag.")
+            for done in waiting:
+                done.set()
+
+    def _drain(self) -> list[threading.Event]:
+        return [self._requests.get() for _ in range(self._requests.qsize())]
+
+    def _refresh(self) -> None:
+        with self._connection():
+            for name, node in self._nodes.items():
+                self._receive(name, node)  # an answer that came too late for its own round
+            self._discover()
+            asked = [self._ask(name, node) for name, node in self._nodes.items()]
+        concurrent.futures.wait([answer for answer in asked if answer], PATIENCE)
+        with self._connection():
+            for name, node in self._nodes.items():
+                self._receive(name, node)
+                if node.answer:
+                    node.freeze()
+                    self._say(f"Ray node {name[:12]} is slow to answer, so its counts may lag.")
+
+    def _discover(self) -> None:
+        values = worker.key_values()
+        for key in values.internal_kv_keys(f"node/{self._token}/".encode(), NAMESPACE, KV_SECONDS):
+            if (name := key.decode().split("/")[2]) != self._here:
+                self._nodes.setdefault(name, _Node()).wanted = True
+            values.internal_kv_del(key, False, NAMESPACE, KV_SECONDS)
+
+    def _ask(self, name: str, node: _Node) -> concurrent.futures.Future[Snapshot] | None:
+        """A node that still owes an answer is neither asked nor waited for again."""
+        if node.answer or not (node.wanted or node.actor):
+            return None
+        if node.actor is None:
+            strategies = self._ray.util.scheduling_strategies
+            place = strategies.NodeAffinitySchedulingStrategy(name, soft=False)
+            reader = self._ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=1)(NodeReader)
+            node.actor = reader.options(scheduling_strategy=place).remote(self._token)
+        node.wanted, node.request = False, node.actor.read.remote()
+        answer: concurrent.futures.Future[Snapshot] = node.request.future()
+        node.answer = answer
+        return answer
+
+    def _receive(self, name: str, node: _Node) -> None:
+        if not (node.answer and node.answer.done()):
+            return
+        answer, node.answer, node.request = node.answer, None, None
+        if (error := answer.exception()) is None:
+            node.reading = answer.result()
+            if not node.reading.live_workers:  # an actor would keep the node from scaling down
+                node.actor = None
+            return
+        node.freeze()
+        if not isinstance(error, self._ray.exceptions.ActorUnavailableError):
+            node.actor = None
+        self._say(
+            f"Ray node {name[:12]} can't be read ({type(error).__name__}). What it recorded "
+            "since its last reading is missing."
+        )
+
+    def _finish(self) -> None:
+        self._cut_short = any(node.actor for node in self._nodes.values())
+        self._finished = True
+        for node in self._nodes.values():
+            node.freeze()
+            node.actor = node.request = None
+
+    def _say(self, problem: str) -> None:
+        if problem not in self._said:
+            self._said.add(problem)
+            warn(f"pipestats: {problem}")
+
+
+class _DisconnectedError(Exception):
+    """Ray has been shut down, or the aggregator is gone."""
