@@ -1,0 +1,91 @@
+"""Keras 3: `model.fit(..., callbacks=[PipestatsCallback(monitors)])`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+from pipestats.integrations._trainer import TAG, Driver, counting_rows, find_in_callers
+from pipestats.monitors import BaseMonitor
+from pipestats.notices import warn
+from pipestats.wrap.watch import stand_in
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from pipestats.wrap.options import Options
+
+__all__ = ["PipestatsCallback"]
+
+Logs = dict[str, Any] | None
+
+_UNMEASURED = "the training data isn't measured: wrap it with pipestats.watch()"
+
+
+class PipestatsCallback(keras.callbacks.Callback):  # type: ignore[misc]
+    """Drives `monitors` through `fit`, and measures the training data as the stage `tag`.
+
+    The options are `watch`'s. `run` is the Run, with its `stop_reason`.
+    """
+
+    def __init__(
+        self, monitors: Iterable[BaseMonitor] = (), tag: str = TAG, **options: Unpack[Options]
+    ) -> None:
+        super().__init__()
+        self._driver = Driver(monitors, tag, options)
+        self.run = self._driver.run
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._driver.begin()
+        if keras.backend.backend() != "torch":
+            warn(f"pipestats: only Keras' torch back end is supported, so {_UNMEASURED}.")
+            return
+        from keras.src.trainers.epoch_iterator import EpochIterator
+
+        if epochs := find_in_callers(EpochIterator, _UNMEASURED):
+            self._watch(epochs)
+
+    def _watch(self, epochs: Any) -> None:
+        """Whatever `fit` was given, Keras reads it through a loader, often one of its own."""
+        get_loader = epochs._get_iterator
+
+        def watched() -> Any:
+            loader = get_loader()
+            if (probe := self._driver.probe(loader)) is None:
+                return loader
+            return counting_rows(iter(stand_in(loader, probe)))
+
+        epochs._get_iterator = watched
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._driver.begin_epoch(epoch)
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._driver.begin_step()
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._driver.end_step(logs)
+        self._heed()
+
+    def on_test_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        self._driver.begin_step("eval")
+
+    def on_test_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._driver.end_step(logs)
+        self._heed()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        values = (logs or {}).items()
+        self._driver.log_epoch("eval", {k: v for k, v in values if k.startswith("val_")})
+        self._driver.log_epoch("train", {k: v for k, v in values if not k.startswith("val_")})
+        self._driver.end_epoch()
+        self._heed()
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._driver.end()
+
+    def _heed(self) -> None:
+        if self._driver.stopped:
+            self.model.stop_training = True
