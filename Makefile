@@ -32,6 +32,8 @@ test-python:
 
 bench: .venv/bench.stamp
 	$(BIN)/python benchmarks/cost.py
+	$(BIN)/python benchmarks/measuring.py
+	$(BIN)/python benchmarks/scrape.py
 	$(BIN)/python benchmarks/diagnosis.py
 
 soak: .venv/bench.stamp

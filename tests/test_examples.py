@@ -19,11 +19,11 @@ def blocks():
                 yield pytest.param(block, id=f"{page.name} {number}")
 
 
-@pytest.mark.parametrize("block", blocks())
+@pytest.mark.parametrize("block", list(blocks()))
 def test_a_block_in_the_docs_runs(script, block):
     if "torch" in block:
         pytest.importorskip("torch")
-    assert "Traceback" not in script(block).stderr
+    assert "Traceback" not in script(block.replace("port=9464", "port=0")).stderr
 
 
 def test_the_docs_links_lead_somewhere():

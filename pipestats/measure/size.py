@@ -110,7 +110,7 @@ def _uniform_size(values: Collection[Any]) -> int | None:
 # and the cost of a walk wherever nothing is nested.
 
 
-def _array_size(x: ndarray[Any, Any]) -> int:
+def array_size(x: ndarray[Any, Any]) -> int:
     return x.nbytes if x.dtype in PLAIN_DTYPES else _payload(x)
 
 
@@ -149,7 +149,7 @@ def _sequence_size(x: list[Any] | tuple[Any, ...]) -> int:
 
 
 _SHORTCUTS: dict[type, Callable[[Any], int]] = {
-    ndarray: _array_size,
+    ndarray: array_size,
     dict: _dict_size,
     list: _sequence_size,
     tuple: _sequence_size,

@@ -8,6 +8,8 @@ from typing import Any
 from pipestats.aggregators.seats import Site, current_seat, local
 from pipestats.aggregators.store import LaneWriter
 from pipestats.aggregators.store.layout import MEASURING, now
+from pipestats.measure.libraries.numpy import PLAIN_DTYPES
+from pipestats.measure.size import array_size
 from pipestats.stats.histogram import NANO
 from pipestats.wrap.call import Call
 from pipestats.wrap.probe import Probe
@@ -136,10 +138,14 @@ def measured(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     lane = cursor.quick.get(outer)
     if lane is None:
         return cursor.call(cursor.function, args, kwargs)
-    counter = cursor if cursor.ends else seat.item if cursor.keyed else lane.site
-    index = counter.index
-    if not cursor.keyed:
-        counter.index = index + 1
+    if cursor.ends:
+        index = cursor.index
+        cursor.index = index + 1
+    elif cursor.keyed:
+        index = args[0]
+    else:
+        index = lane.site.index
+        lane.site.index = index + 1
     billed = seat.billed
     function = cursor.function
     start = end = 0.0
@@ -147,9 +153,19 @@ def measured(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         seat.site = lane.site
         lane.index[0] = index
         lane.began[0] = start = now()
-        element = function(*args, **kwargs) if kwargs else function(*args) if args else function()
+        if kwargs:
+            element = function(*args, **kwargs)
+        else:
+            element = (
+                function() if not args else function(args[0]) if len(args) == 1 else function(*args)
+            )
         end = now()
-        size = cursor.sizes[type(element)](element)
+        rule = cursor.sizes[type(element)]
+        size = (
+            element.nbytes
+            if rule is array_size and element.dtype in PLAIN_DTYPES
+            else rule(element)
+        )
         if lane.used >= lane.limit:
             lane.pause()
         i = lane.used
