@@ -26,7 +26,7 @@ class Buffer:
         self.items = collections.deque()
         self.changed = threading.Condition()  # reentrant, since a finalizer may stop the queue
         self.stopped = self.finished = self.closes_source = False
-        self.lanes: Sequence[LaneWriter] = ()  # where the buffer's size is shown
+        self.cells: Sequence[memoryview] = ()  # the lanes' words, where the size is shown
         self.thread: threading.Thread | None = None
         self.pid = 0
 
@@ -97,18 +97,21 @@ class Buffer:
         return len(self.items) - bool(self.items and isinstance(self.items[-1][2], StopIteration))
 
     def _announce(self) -> None:
-        for lane in self.lanes:
-            lane.words[layout.BUFFER_SIZE] = self.size()
+        for words in self.cells:
+            words[layout.BUFFER_SIZE] = self.size()
         self.changed.notify_all()
 
     def show_in(self, lanes: Sequence[LaneWriter]) -> None:
         """A snapshot adds up the lanes, so only the latest consumer's may show the buffer."""
+        cells = [lane.words for lane in lanes]  # they move when a lane grows
+        if list(map(id, cells)) == list(map(id, self.cells)):
+            return
         with self.changed:
-            for lane in self.lanes:
-                lane.words[layout.BUFFER_SIZE] = lane.words[layout.BUFFER_CAPACITY] = 0
-            self.lanes = lanes
-            for lane in lanes:
-                lane.words[layout.BUFFER_CAPACITY] = self.depth
+            for words in self.cells:
+                words[layout.BUFFER_SIZE] = words[layout.BUFFER_CAPACITY] = 0
+            self.cells = cells
+            for words in cells:
+                words[layout.BUFFER_CAPACITY] = self.depth
             self._announce()
 
     def take(self) -> tuple[Any, int | None, int]:
@@ -141,7 +144,7 @@ class Buffer:
                 self.stopped = True
                 self.items.clear()
                 self._announce()
-                self.lanes = ()
+                self.cells = ()
 
     def join(self, seconds: float | None) -> None:
         if self.thread and self.thread is not threading.current_thread() and not self.forked:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
-from pipestats.aggregators.store import LaneWriter, layout
+from pipestats.aggregators.store import layout
 from pipestats.notices import check_integer, disabled
 from pipestats.wrap.buffer import PATIENCE_SECONDS, Buffer, close_source
 from pipestats.wrap.cursor import Cursor
@@ -112,24 +112,19 @@ class _Consumer(_Passes[T]):
 
 class _Cursor(Cursor):
     def take(self) -> Any:
-        call = self._call()
+        buffer, call = self.target, self._call()
         try:
             call.begin(self.first)
-            element, rows, found = self.target.take()
+            element, rows, found = buffer.take()
             call.stop()
-            self._note_buffer(call.lanes, found)
+            for lane in call.lanes:
+                lane.words[layout.BUFFER_FOUND] += found
+                lane.words[layout.BUFFER_ROOM] += buffer.depth
             self.first = False
             call.produce(element, rows)
+            buffer.show_in(call.lanes)
             call.close()
         except BaseException as error:
             self._abort(call, error)
             raise
         return element
-
-    def _note_buffer(self, lanes: Sequence[LaneWriter], found: int) -> None:
-        buffer = self.target
-        if list(lanes) != list(buffer.lanes):
-            buffer.show_in(lanes)
-        for lane in lanes:
-            lane.words[layout.BUFFER_FOUND] += found
-            lane.words[layout.BUFFER_ROOM] += buffer.depth

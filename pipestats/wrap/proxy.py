@@ -111,7 +111,7 @@ def _kept(proxy: Any, result: Any) -> Any:
 
 def _follow(proxy: Any) -> None:
     """An object may change its class, as webdataset's `with_length` does to add a `__len__`."""
-    cls = type(proxy._pipestats.target)
+    cls: type = type(proxy._pipestats.target)
     if cls is not proxy._pipestats_type:
         vars(object)["__class__"].__set__(proxy, _class_for(cls, proxy._pipestats_style))
 

@@ -95,9 +95,9 @@ class _Function:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """Libraries such as pydantic tell a method from a field by `isinstance`."""
-        plain = inspect.isfunction(self._pipestats.target)
-        return types.FunctionType if plain else type(self)
+        """pydantic refuses a method that is no function. Picklers must not be told the same."""
+        asker = str(sys._getframe(1).f_globals.get("__name__"))
+        return type(proxy.innermost(self)) if asker.startswith("pydantic.") else type(self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         cursor = self._pipestats

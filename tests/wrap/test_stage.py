@@ -33,7 +33,7 @@ def test_a_function_looks_the_same(stage):
     staged = stage(scale)
     for name in ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__"):
         assert getattr(staged, name) == getattr(scale, name)
-    for look in (inspect.signature, inspect.getfullargspec, inspect.getsource, inspect.isfunction):
+    for look in (inspect.signature, inspect.getfullargspec, inspect.getsource, inspect.isroutine):
         assert look(staged) == look(scale)
     assert typing.get_type_hints(staged) == {"x": Path | float, "by": int, "return": float}
     assert ps.unwrap(staged) is inspect.unwrap(staged) is scale
@@ -113,7 +113,9 @@ def test_methods_of_every_kind(agg, stats):
 
 def test_an_abstract_method_stays_abstract(stage):
     class Base(abc.ABC):
-        read = stage(abc.abstractmethod(lambda self: 1))
+        @stage
+        @abc.abstractmethod
+        def read(self): ...
 
     assert Base.__abstractmethods__ == {"read"}
 

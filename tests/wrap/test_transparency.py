@@ -1,25 +1,18 @@
 """With and without `watch`, a program sees the same thing; and the counts are right."""
 
-import asyncio
 import collections.abc
-import copy
 import enum
 import inspect
 import io
 import itertools
-import math
 import operator
-import pickle
-import sys
-import threading
 import typing
-import weakref
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
 import pipestats as ps
+from tests.wrap.sources import Bulk, Chained, Rewinding, Squares
 
 
 @pytest.fixture
@@ -39,52 +32,6 @@ def report_text(agg):
 class Color(enum.Enum):
     RED = 1
     BLUE = 2
-
-
-class Squares:
-    """Map-style: Python iterates it by index, until an IndexError."""
-
-    def __init__(self, length=4):
-        self.length = length
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        if index >= self.length:
-            raise IndexError(index)
-        return index * index
-
-
-class Rewinding:
-    def __init__(self, values):
-        self.values, self.at = values, 0
-
-    def __iter__(self):
-        self.at = 0
-        return self
-
-    def __next__(self):
-        self.at += 1
-        if self.at > len(self.values):
-            raise StopIteration
-        return self.values[self.at - 1]
-
-
-class Flaky:
-    """Every third of its nine reads fails, and it goes on."""
-
-    def __init__(self):
-        self.numbers = iter(range(9))
-
-    def __iter__(self):
-        return self
-
-    def __next__(self):
-        number = next(self.numbers)
-        if number % 3 == 2:
-            raise OSError(number)
-        return number
 
 
 SOURCES = {
@@ -228,20 +175,6 @@ def test_protocols_see_only_the_methods_that_the_source_has(watch):
     assert iterator.state_dict() == {"at": 1}
 
 
-class Chained(Squares):
-    def with_length(self, length: int):
-        """Sets it."""
-        self.length = length
-        return self
-
-    def reversible(self):
-        self.__class__ = type("Both", (Chained,), {"__reversed__": lambda _: iter("ba")})
-        return self
-
-    def doubled(self):
-        return [2 * self[n] for n in range(self.length)]
-
-
 def test_a_method_that_returns_its_object_keeps_the_wrapper_on(watch, stats):
     watched = watch(Chained())
     assert watched.with_length(3) is watched
@@ -285,154 +218,6 @@ def test_a_context_manager_gives_the_wrapper(watch, stats):
         iter(lines)
 
 
-def echo(log):
-    try:
-        while (sent := (yield len(log))) != "stop":
-            log.append(sent)
-    except KeyError:
-        yield "caught"
-    finally:
-        log.append("finally")
-    return "result"
-
-
-def test_a_generator_gets_send_and_gives_its_return_value(watch, stats):
-    def outer(inner):
-        yield (yield from inner)
-
-    log = []
-    watched = watch(echo(log))
-    assert inspect.isgenerator(watched)
-    assert (watched.__name__, inspect.getgeneratorstate(watched)) == ("echo", "GEN_CREATED")
-    driver = outer(watched)
-    assert [next(driver), driver.send("a"), driver.send("stop")] == [0, 1, "result"]
-    assert log == ["a", "finally"]
-    assert (stats().elements, stats().errors) == (2, 0)
-
-
-def test_a_generator_gets_throw_and_close(watch, stats):
-    log = []
-    watched = watch(echo(log))
-    next(watched)
-    assert watched.throw(KeyError()) == "caught"
-    watched.close()
-    assert (log, list(watched)) == (["finally"], [])
-    assert (stats().elements, stats().errors) == (2, 0)
-
-
-def test_another_types_send_is_no_element(watch, stats):
-    class Channel(Rewinding):
-        def send(self, message):
-            return len(message)
-
-    assert watch(Channel([])).send(message="abc") == 3
-    assert stats().elements == 0
-
-
-def test_break_leaves_the_rest_in_place(watch, stats):
-    source = (value for value in [0.0, 1.0, 2.0, math.nan, 4.0])
-    watched = watch(source, on_nonfinite="count")
-    for _ in watched:
-        break
-    assert len(list(itertools.islice(watched, 3))) == 3
-    del watched
-    assert list(source) == [4.0]
-    assert stats().first_nonfinite.index == 3
-
-
-def test_a_dropped_pass_is_finalized_at_once(watch):
-    log = []
-
-    class Source:
-        def __iter__(self):
-            return echo(log)
-
-    watched = watch(Source())
-    for _ in watched:
-        break
-    assert log == ["finally"]
-
-
-def test_no_element_is_kept(watch):
-    watched = watch((np.zeros(2) for _ in range(9)), on_nonfinite="count")
-    element = weakref.ref(next(watched))
-    assert element() is None
-
-
-def test_an_iterator_goes_on_after_an_error(watch, stats):
-    def drain(iterator):
-        seen = []
-        for _ in range(9):
-            try:
-                seen.append(next(iterator))
-            except OSError as error:
-                seen.append(repr(error))
-        return seen
-
-    assert drain(watch(Flaky())) == drain(Flaky())
-    assert (stats().elements, stats().errors) == (6, 3)
-
-
-def test_an_error_in_iter_passes_and_counts(watch, stats):
-    error = OSError("no such shard")
-
-    class Broken:
-        def __iter__(self):
-            raise error
-
-    with pytest.raises(OSError) as caught:
-        list(watch(Broken()))
-    assert caught.value is error
-    assert (stats().elements, stats().errors) == (0, 1)
-
-
-@pytest.mark.parametrize("taken", [1, 2, 9])
-def test_an_index_starts_again_when_the_iterator_rewinds(taken, watch, stats):
-    watched = watch(Rewinding([0.0, 1.0, math.inf]), on_nonfinite="count")
-    list(itertools.islice(watched, taken))
-    list(watched)
-    assert {finding.index for finding in stats().findings} == {2}
-
-
-def test_an_index_goes_on_when_iter_does_not_rewind(watch, stats):
-    class Checked(Rewinding):
-        def __iter__(self):
-            assert self.values
-            return self
-
-    watched = watch(Checked([0.0, 1.0, math.inf]), on_nonfinite="count")
-    next(watched)
-    list(watched)
-    assert stats().first_nonfinite.index == 2
-
-
-def test_two_passes_at_once_have_their_own_positions(watch, stats):
-    watched = watch([0.0, math.nan], on_nonfinite="count")
-    assert len([(a, b) for a in watched for b in watched]) == 4
-    assert [finding.index for finding in stats().findings] == [1, 1, 1]
-
-
-def test_threads_share_an_iterator(watch, stats):
-    watched, parts = watch(iter(range(20_000))), [[] for _ in range(4)]
-    threads = [threading.Thread(target=part.extend, args=(watched,)) for part in parts]
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    finally:
-        sys.setswitchinterval(interval)
-    assert sorted(itertools.chain(*parts)) == list(range(20_000))
-    assert (stats().elements, stats().size_bytes.sum) == (20_000, 160_000)
-
-
-class Bulk(Squares):
-    def __getitems__(self, indices):
-        return [math.nan if index == 7 else 1.0 for index in indices]
-
-
 class Delegating(Squares):
     def __getattr__(self, name):
         return getattr(Bulk(), name)
@@ -463,149 +248,6 @@ def test_a_bulk_read_that_is_not_one_sample_per_index(batch, counts, watch, stat
     source.__getitems__ = lambda indices: batch
     assert watch(source).__getitems__([0, 1, 2]) is batch
     assert (stats().elements, stats().rows) == counts
-
-
-@pytest.mark.parametrize(
-    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
-)
-def test_a_copy_of_an_iterator_resumes_and_is_measured(clone, watch, stats):
-    watched = watch(iter([0.0, 1.0, math.inf]), on_nonfinite="count")
-    next(watched)
-    assert list(clone(watched)) == list(watched) == [1.0, math.inf]
-    assert stats().elements == 5
-    assert [finding.index for finding in stats().findings] == [2, 2]
-
-
-async def aecho(log):
-    try:
-        while True:
-            log.append((yield len(log)))
-    except KeyError:
-        yield "caught"
-    finally:
-        log.append("finally")
-
-
-def test_an_async_generator_gets_asend_athrow_and_aclose(watch, stats):
-    async def drive(generator):
-        assert inspect.isasyncgen(generator)
-        seen = [await anext(generator), await generator.asend("a")]
-        seen.append(await generator.athrow(KeyError()))
-        await generator.aclose()
-        return [*seen, await anext(generator, "end")]
-
-    log = []
-    assert asyncio.run(drive(watch(aecho(log)))) == [0, 1, "caught", "end"]
-    assert log == ["a", "finally"]
-    assert (stats().elements, stats().errors) == (3, 0)
-
-
-class Feed:
-    async def __aenter__(self):
-        return self
-
-    async def __aexit__(self, *error):
-        pass
-
-    async def __aiter__(self):
-        for value in (0.0, 1.0, math.inf):
-            await asyncio.sleep(0)
-            yield value
-
-
-class TwoFaced(Rewinding):
-    def __aiter__(self):
-        return iter(self)
-
-    async def __anext__(self):
-        if (value := next(self, None)) is None:
-            raise StopAsyncIteration
-        return value
-
-
-@pytest.mark.parametrize("make", [Feed, lambda: TwoFaced([0.0, 1.0, math.inf])])
-def test_an_async_iterable_gives_every_pass(make, watch, stats):
-    async def twice(source):
-        return [value for _ in range(2) async for value in source]
-
-    assert asyncio.run(twice(watch(make(), on_nonfinite="count"))) == [0.0, 1.0, math.inf] * 2
-    assert (stats().elements, stats().errors) == (6, 0)
-    assert [finding.index for finding in stats().findings] == [2, 2]
-
-
-def test_an_async_context_manager_gives_the_wrapper(watch, stats):
-    async def read():
-        async with watch(Feed()) as feed:
-            assert not hasattr(feed, "__iter__")
-            return [value async for value in feed]
-
-    assert len(asyncio.run(read())) == stats().elements == 3
-
-
-def test_cancelling_reaches_the_source_and_is_no_error(watch, stats):
-    log = []
-
-    async def stuck():
-        try:
-            yield await asyncio.Event().wait()
-        except asyncio.CancelledError:
-            log.append("cancelled")
-            raise
-
-    async def give_up():
-        task = asyncio.ensure_future(anext(watch(stuck())))
-        await asyncio.sleep(0)
-        task.cancel()
-        await asyncio.wait([task])
-        return task.cancelled()
-
-    assert asyncio.run(give_up())
-    assert (log, stats().elements, stats().errors) == (["cancelled"], 0, 0)
-
-
-TABLE = pa.table({"a": range(10)})
-READS = {
-    "loop": lambda reader: pa.Table.from_batches(list(reader)),
-    "read_all": lambda reader: reader.read_all(),
-    "C stream": lambda reader: pa.RecordBatchReader.from_stream(reader).read_all(),
-    "table": pa.table,
-}
-
-
-@pytest.mark.parametrize("read", READS.values(), ids=READS)
-def test_an_arrow_reader_is_measured_however_it_is_read(read, watch, stats):
-    source = TABLE.to_reader(max_chunksize=4)
-    reader = watch(source)
-    assert ps.unwrap(reader) is source
-    assert read(reader) == TABLE
-    assert (stats().elements, stats().rows, stats().errors) == (3, 10, 0)
-
-
-def test_an_arrow_readers_error_keeps_its_type(watch, stats):
-    def batches():
-        yield from TABLE.to_batches()
-        raise KeyError("shard")
-
-    with pytest.raises(KeyError, match="shard"):
-        watch(pa.RecordBatchReader.from_batches(TABLE.schema, batches())).read_all()
-    assert (stats().elements, stats().errors) == (1, 1)
-
-
-def test_pandas_chunked_reader(watch, stats):
-    pd = pytest.importorskip("pandas")
-    text = io.StringIO("a\n" + "1\n" * 10)
-    with watch(pd.read_csv(text, chunksize=4)) as reader:
-        assert len(reader.get_chunk(size=3)) == 3
-        assert list(pd.concat(reader).index) == list(range(3, 10))
-    assert (stats().elements, stats().rows) == (3, 10)
-
-
-def test_pandas_finds_the_callers_variables(watch, stats):
-    pd = pytest.importorskip("pandas")
-    frame, limit = watch(pd.DataFrame({"a": [1, 2, 3]})), 1
-    assert len(frame.query("a > @limit")) == len(frame[frame["a"] > limit]) == 2
-    assert frame[["a"]].shape == (3, 1)
-    assert stats().elements == 0
 
 
 def test_the_tf_data_transformations(agg):
