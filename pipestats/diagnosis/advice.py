@@ -182,8 +182,7 @@ def buffers(snapshot: Snapshot) -> Iterator[str]:
 def cost(graph: Graph, loop: Loop) -> str:
     spent = sum(lane.measuring_ns for lane in graph.lanes)
     sentence = f"Measuring cost about {text.duration(spent / NANO)}"
-    seats = {lane.seat for lane in graph.roots}
     if not loop.total:
         return sentence + "."
-    own = sum(lane.measuring_ns for lane in graph.lanes if lane.seat in seats)
+    own = sum(lane.measuring_ns for lane in graph.chain(graph.inputs + graph.siblings))
     return f"{sentence}, and {own / (loop.total + own):.1%} of the loop's time."

@@ -106,7 +106,16 @@ class Snapshot(Mapping[str, StageStats]):
     @classmethod
     def from_json(cls, text: str | bytes) -> Snapshot:
         """Read what `to_json` wrote. Anything else is a ValueError that names the cause."""
-        return codec.loads(text, cls)
+        snapshot = codec.loads(text, cls)
+        for tag, stage in snapshot.items():
+            if {part.tag for part in stage.lanes} | {f.tag for f in stage.findings} not in (
+                set(),
+                {tag},
+            ):
+                raise ValueError(
+                    f"the snapshot is damaged: {quoted(tag)} holds another tag's figures"
+                )
+        return snapshot
 
     def __str__(self) -> str:
         return table(self)

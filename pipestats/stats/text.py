@@ -55,7 +55,7 @@ def wrap(text: str, indent: str = "", room: int = COLUMNS) -> list[str]:
 def columns(rows: Sequence[Sequence[str]], left: int = 1, room: int = COLUMNS) -> list[str]:
     """Align rows. The first `left` columns are text, and give way where the rows don't fit."""
     widths = [max(width(cell) for cell in column) for column in zip(*rows, strict=True)]
-    gap = 2 if sum(widths[left:]) + min(sum(widths[:left]), 22) + 2 * len(widths) - 2 <= room else 1
+    gap = 2 if sum(widths[left:]) + sum(widths[:left]) + 2 * len(widths) - 2 <= room else 1
     for _ in range(sum(widths) + gap * (len(widths) - 1) - room):
         widest = max(range(left), key=widths.__getitem__)
         widths[widest] = max(widths[widest] - 1, 1)

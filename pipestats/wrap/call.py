@@ -19,8 +19,7 @@ from pipestats.aggregators.store.lane import Slot
 from pipestats.aggregators.store.layout import FIRST, STARTUP, now
 from pipestats.stats.histogram import NANO
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.record import BULK as BULK
-from pipestats.wrap.record import Item, add, record, record_last_gap, record_nothing
+from pipestats.wrap.record import add, record, record_last_gap, record_nothing
 
 cpu_now = time.thread_time
 
@@ -99,7 +98,7 @@ class Call:
             samples = False  # it may be the only one, around the whole job
         self.site = site.sampled() if samples else site
         self.billed, self.idle = seat.billed, seat.idle
-        self.was_starting, self.item, self.suspends = seat.starting, seat.item, suspends
+        self.was_starting, self.suspends = seat.starting, suspends
         self.slots = [(lane, lane.free_slot()) for lane in lanes]
         self.is_open = True
         if suspends:
@@ -107,8 +106,6 @@ class Call:
         else:
             self.site.in_loop = self.task is not None
             seat.site, seat.starting = self.site, self.flags >= STARTUP and probe.kind != "span"
-            if probe.kind == "item":
-                seat.item = Item(probe, self.index)
             if samples:
                 self.cpu = cpu_now()
         position = self.index if type(self.index) is int and 0 <= self.index < 2**63 else -1
@@ -197,15 +194,14 @@ class Call:
                 lane.seen, lane.spent = lane.seen + 1, lane.spent + end - start
         record(probe, self.lanes, self.seat, m, element, index, start, end, inner, self.flags)
 
-    def abort(self, error: BaseException | None, ends: type[BaseException] | None = None) -> None:
-        """The call gave no element. An `error` of the type `ends` is the stream's end."""
+    def abort(self, error: BaseException | None, ended: bool = False) -> None:
+        """The call gave no element: it failed, or its stream `ended`."""
         if not self.is_open or self.end or not self.start:
             return  # it is our own code that raised or was interrupted
         self.stop()
-        ended = ends is not None and isinstance(error, ends)
         start, inner = self.start - self.carried, self.inner + self.carried_inner
         record_nothing(self.probe, self.lanes, error, ended, start, self.end, inner)
-        if ended and not self.flags and self.probe.kind != "item":
+        if ended and not self.flags:
             record_last_gap(self.lanes, self.start)
 
     def close(self) -> None:
@@ -221,7 +217,7 @@ class Call:
         if self.suspends:
             self._close_among_tasks()
         elif self.probe.kind != "span" or seat.site is self.site:
-            seat.site, seat.starting, seat.item = self.outer, self.was_starting, self.item
+            seat.site, seat.starting = self.outer, self.was_starting
             seat.billed = self.billed if self.above else self.billed + total
         self.is_open, seat.finished = False, self.probe.tag
         if self.above:

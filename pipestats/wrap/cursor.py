@@ -24,7 +24,7 @@ class Cursor:
     # fmt: off
     __slots__ = (
         "__weakref__", "carried", "carried_inner", "count_rows", "ended", "ends", "first",
-        "function", "index", "keyed", "probe", "quick", "sizes", "target",
+        "function", "index", "keyed", "probe", "quick", "reader", "sizes", "target",
     )
     # fmt: on
 
@@ -39,6 +39,7 @@ class Cursor:
         self.probe, self.target, self.function, self.ends = probe, target, function, ends
         self.sizes, self.keyed = probe.sizes, probe.kind == "item"
         self.count_rows: Callable[[Any, int], int | None] | None = None
+        self.reader: Any = None  # its twin for reads by index
         self.restart()
 
     def restart(self) -> None:
@@ -78,7 +79,7 @@ class Cursor:
 
     def _abort(self, call: Call, error: BaseException) -> None:
         try:
-            call.abort(error, self.ends if self._has_ended(error) else None)
+            call.abort(error, self._has_ended(error))
         finally:
             call.close()
 

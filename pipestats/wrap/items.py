@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import functools
 import numbers
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pipestats.wrap.call import BULK, Call
+from pipestats.aggregators.seats import current_seat
+from pipestats.wrap.call import Call
+from pipestats.wrap.cursor import Cursor, measured
 from pipestats.wrap.probe import Probe
+from pipestats.wrap.record import BULK, Item
 
 
 def _item_probe(probe: Probe) -> Probe:
@@ -17,30 +21,61 @@ def _item_probe(probe: Probe) -> Probe:
     return probe.items
 
 
+class _Reader(Cursor):
+    """A dataset's cursor for reads by index. The seat's open `Item` tells which."""
+
+    __slots__ = ()
+
+    @property
+    def _pipestats(self) -> _Reader:
+        return self
+
+    def _call(self) -> Call:
+        return Call(self.probe, current_seat().item.index)
+
+    def _has_ended(self, error: BaseException) -> bool:
+        # Without `__iter__`, Python iterates by reading until an IndexError.
+        return isinstance(error, IndexError) and _is_past_end(
+            self.target, current_seat().item.index
+        )
+
+
 def getitem(self: Any, index: Any) -> Any:
     cursor = self._pipestats
-    target, rows = cursor.target, None
-    if type(index) is not int:
-        if _is_selection(target, index):
-            if not cursor.probe.used:
-                cursor.probe.touch("__getitem__")
-            return target[index]
-        rows = len(index) if _is_many(index) else None
-    call = Call(_item_probe(cursor.probe), BULK if index is None or rows is not None else index)
+    target = cursor.target
+    if type(index) is not int and _is_selection(target, index):
+        if not cursor.probe.used:
+            cursor.probe.touch("__getitem__")
+        return target[index]
+    if (reader := cursor.reader) is None:
+        read = functools.partial(operator.getitem, target)
+        reader = cursor.reader = _Reader(_item_probe(cursor.probe), target, read)
+    seat = current_seat()
+    outer = seat.item
     try:
-        call.begin()
-        element = target[index]
-        call.stop()
-        call.produce(element, rows)
-        call.close()
-    except BaseException as error:
-        # Without `__iter__`, Python iterates by reading until an IndexError.
-        past_end = isinstance(error, IndexError) and _is_past_end(target, index)
-        call.abort(error, IndexError if past_end else None)
-        call.close()
+        if type(index) is int and 0 <= index < 2**63:
+            seat.item = Item(reader.probe, index)
+            element = measured(reader, index)
+        elif index is None or _is_many(index):
+            seat.item = Item(reader.probe, BULK)
+            element = _read_many(reader, index)
+        else:
+            seat.item = Item(reader.probe, index)
+            element = reader.call(reader.function, (index,))
+        seat.item, cursor.probe.used = outer, True
+        return element
+    except BaseException:
+        seat.item = outer
         raise
-    cursor.probe.used = True
-    return element
+
+
+def _read_many(reader: _Reader, indices: Any) -> Any:
+    """The result is one element, with a row for each index."""
+    batch = _Reader(reader.probe, reader.target, reader.function)
+    if indices is not None:
+        rows = len(indices)
+        batch.count_rows = lambda *_: rows
+    return batch.call(batch.function, (indices,))
 
 
 getitem.__name__ = "__getitem__"  # a bound method is pickled by this name
@@ -79,8 +114,10 @@ def bulk(wrapper: Any, method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _getitems(probe: Probe, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     indices = args[0] if args else next(iter(kwargs.values()), None)
-    call = Call(_item_probe(probe), BULK)
+    call, seat = Call(_item_probe(probe), BULK), current_seat()
+    outer = seat.item
     try:
+        seat.item = Item(call.probe, BULK)
         # Copied first, since a dataset may sort or use up its argument.
         asked = list(indices) if type(indices) is tuple or _is_many(indices) else None  # type: ignore[arg-type]
         call.begin()
@@ -96,6 +133,8 @@ def _getitems(probe: Probe, method: Callable[..., Any], /, *args: Any, **kwargs:
         call.abort(error)
         call.close()
         raise
+    finally:
+        seat.item = outer
     probe.used = True
     return batch
 

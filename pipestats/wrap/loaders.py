@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pipestats.wrap.proxy import innermost
+
 Counter = Callable[[Any, int], int | None]  # from a batch and its position to its samples
 
 
@@ -37,7 +39,7 @@ def _counter(loader: Any, iterator: Any) -> Counter | None:
     if not (loader._auto_collation or isinstance(sampler, data.BatchSampler)):
         return None
     collate = loader._collate_fn if loader is iterator else loader.collate_fn
-    if collate is data.default_collate:
+    if innermost(collate) is data.default_collate:
         return lambda batch, _: _lengths(batch, columns=True)[0]
     # A user's collate may put any dimension first, so the sampler is the better witness.
     size = getattr(sampler, "batch_size", None)

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_WANT_FUNCTIONS = ("pydantic.", "ray._private.worker", "ray._private.inspect_util")
+
 _ABSENT: Any = object()
 
 
@@ -95,9 +97,12 @@ class _Function:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """pydantic refuses a method that is no function. Picklers must not be told the same."""
-        asker = str(sys._getframe(1).f_globals.get("__name__"))
-        return type(proxy.innermost(self)) if asker.startswith("pydantic.") else type(self)
+        """pydantic and Ray refuse a method that is no function. Picklers must not be told so."""
+        frame = sys._getframe(1)
+        if frame.f_code is inspect.isfunction.__code__ and frame.f_back:
+            frame = frame.f_back
+        asker = str(frame.f_globals.get("__name__"))
+        return type(proxy.innermost(self)) if asker.startswith(_WANT_FUNCTIONS) else type(self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         cursor = self._pipestats
