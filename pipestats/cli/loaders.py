@@ -34,6 +34,7 @@ class Known:
 
     tag: str
     description: str
+    settings: tuple[object, ...]
     holder: Callable[[], Any]
 
 
@@ -82,13 +83,14 @@ class Loaders:
             if known.holder() is loader:
                 return known.tag
         description = _describe(loader)
+        settings = tuple(getattr(loader, name, None) for name in ("batch_size", "num_workers"))
         for known in self.known:
             # A loader that is made anew for each epoch carries on under its predecessor's tag.
-            if known.description == description and known.holder() is None:
+            if (known.description, known.settings, known.holder()) == (description, settings, None):
                 known.holder = weakref.ref(loader)
                 return known.tag
         tag = f"loader{len(self.known) + 1 if self.known else ''}"
-        self.known.append(Known(tag, description, weakref.ref(loader)))
+        self.known.append(Known(tag, description, settings, weakref.ref(loader)))
         return tag
 
 
@@ -113,7 +115,7 @@ def _describe(loader: Any) -> str:
     """Such as "Photos of 50,000, first read at train.py:88"."""
     what: str = loader.dataset.__class__.__name__
     data = sys.modules["torch.utils.data"]
-    if type(loader.sampler) in (data.RandomSampler, data.SequentialSampler):
+    if type(getattr(loader, "sampler", None)) in (data.RandomSampler, data.SequentialSampler):
         try:  # noqa: SIM105 (these samplers ask for the length anyway, and will raise themselves)
             what += f" of {len(loader.dataset):,}"
         except Exception:

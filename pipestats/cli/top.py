@@ -76,7 +76,7 @@ def main(arguments: Namespace) -> int:
         else:
             console.print(watched.draw(console.width))
         return 0
-    live = Live(console=console, screen=True, auto_refresh=False)
+    live = Live(console=console, screen=True, auto_refresh=False, redirect_stdout=False)
     with contextlib.suppress(KeyboardInterrupt), _keyboard() as quits_within, live:
         while True:
             # rich would trust a COLUMNS from before the window was resized.

@@ -106,11 +106,11 @@ def test_in_a_real_terminal(home, start):
     # A socket's path must be short.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         try:
-            top = shlex.join([*PIPESTATS, "top", "--interval", "0.2"])
+            top = shlex.join(["env", "PYTHONUTF8=1", *PIPESTATS, "top", "--interval", "0.2"])
             tmux("new-session", "-d", "-x", "80", "-y", "24", f'{top}; echo "exit $?"; sleep 600')
             shows("Waiting for a program")
             job = start(RUNNING)
-            shows("INPUT-BOUND", "  [red]decode", "trend")
+            shows("INPUT-BOUND", "  [red]decode", "█")
             tmux("resize-window", "-x", "160")
             shows("p99")
             (home / "hang").touch()

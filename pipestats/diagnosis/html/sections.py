@@ -116,7 +116,7 @@ def _findings(report: Report, rows: list[StageRow]) -> list[Markup]:
     if origin := report.nonfinite_origin:
         stage = report.snapshot[origin.tag]
         listed = element("ul", (element("li", f"{f.label}: {f.place}") for f in stage.findings))
-        intro = f"The first and the latest in {text.quoted(origin.tag)}, where they first appear:"
+        intro = f"{text.quoted(origin.tag)} is the origin. Its first finding, and its latest:"
         parts.append(element("div", intro, listed, cls="ps-alarm"))
     for one in rows:
         s = report.snapshot[one.tag]
