@@ -10,20 +10,7 @@ from pipestats.aggregators import (
     default_aggregator,
     snapshot,
 )
-from pipestats.diagnosis import Report, Stall
 from pipestats.measure import count_nonfinite, register_type, sizeof
-from pipestats.monitors import (
-    BaseMonitor,
-    EveryN,
-    LogMonitor,
-    NaNMonitor,
-    Run,
-    TerminateOnNaN,
-    ThroughputError,
-    ThroughputMonitor,
-    Watchdog,
-    report,
-)
 from pipestats.notices import PipestatsWarning
 from pipestats.stats import Finding, Histogram, Measurement, NonFiniteError, Snapshot, StageStats
 from pipestats.wrap import (
@@ -38,17 +25,32 @@ from pipestats.wrap import (
 
 __version__ = "0.1.0"
 
-# Loaded on first use, so that importing pipestats doesn't import what they need.
-_LAZY = dict.fromkeys(("PrometheusAggregator", "push", "serve", "write_textfile"), "prometheus")
+# These load on first use: a worker process needs none of them.
+_LATER = ("diagnosis", "monitors", "prometheus")
 
 if _TYPE_CHECKING:
+    from pipestats.diagnosis import Report, Stall
+    from pipestats.monitors import (
+        BaseMonitor,
+        EveryN,
+        LogMonitor,
+        NaNMonitor,
+        Run,
+        TerminateOnNaN,
+        ThroughputError,
+        ThroughputMonitor,
+        Watchdog,
+        report,
+    )
     from pipestats.prometheus import PrometheusAggregator, push, serve, write_textfile
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _LAZY:
-            raise AttributeError(f"module 'pipestats' has no attribute {name!r}")
-        return getattr(_import_module(f"pipestats.{_LAZY[name]}"), name)
+        for package in _LATER if name in __all__ else ():
+            module = _import_module(f"pipestats.{package}")
+            if name in module.__all__:
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'pipestats' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return __all__

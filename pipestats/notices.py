@@ -1,8 +1,8 @@
-"""How pipestats tells the user about a problem: argument errors, warnings and its logger."""
+"""How pipestats tells the user about a problem: argument errors and warnings."""
 
 from __future__ import annotations
 
-import logging
+import contextlib
 import math
 import numbers
 import os
@@ -10,8 +10,6 @@ import sys
 import warnings
 from collections.abc import Collection
 from typing import Any
-
-logger = logging.getLogger("pipestats")
 
 MAX_NAME_LENGTH = 1000
 
@@ -36,7 +34,10 @@ def warn(message: str) -> None:
             message, PipestatsWarning, frame.f_code.co_filename, frame.f_lineno or 0
         )
     except Exception:
-        logger.warning("%s", message)
+        with contextlib.suppress(OSError):
+            import logging
+
+            logging.getLogger("pipestats").warning("%s", message)
 
 
 def check_name(argument: str, value: object) -> str:

@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 import subprocess
@@ -47,8 +48,8 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     fake = Clock()
-    for module in CLOCK_USERS:
-        monkeypatch.setattr(sys.modules[module], "now", fake)
+    for module in list(map(importlib.import_module, CLOCK_USERS)):
+        monkeypatch.setattr(module, "now", fake)
     monkeypatch.setattr(sys.modules["pipestats.wrap.call"], "cpu_now", lambda: fake.cpu)
     return fake
 

@@ -72,7 +72,10 @@ def _cpu(graph: Graph, lanes: list[Lane]) -> Iterator[str]:
         yield f"It is CPU-bound in {place} ({percent(cpu)} CPU): {more}, or make it cheaper."
     elif cpu <= 0.3:
         more = "overlap it with prefetch() or workers" if in_loop else "add workers"
-        yield f"It mostly waits ({percent(cpu)} CPU), as for I/O or a lock: {more}, or cache."
+        yield (
+            f"It mostly waits ({percent(cpu)} CPU), as for I/O, a lock or a free core. Unless "
+            f"cores are short, {more}."
+        )
     else:
         yield (
             f"It is on the CPU {percent(cpu)} of its time. Either it also waits for I/O, or it "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph
@@ -54,7 +54,7 @@ def stuck(
     snapshot: Snapshot, limit: Callable[[InFlight], float]
 ) -> tuple[list[InFlight], list[InFlight]]:
     """The overdue calls that are causes, deaths first, and those that only wait for another."""
-    calls = snapshot.in_flight
+    calls = _with_dataset_indices(snapshot)
     dead = [call for call in calls if call.dead]
     causes = [call for call in dead if not any(_inside(other, call) for other in dead)]
     overdue = [call for call in calls if not call.dead and call.seconds >= limit(call)]
@@ -74,6 +74,23 @@ def stuck(
         elif not _is_idle(snapshot, call, limit(call)):
             causes.append(call)
     return causes, waiting
+
+
+def _with_dataset_indices(snapshot: Snapshot) -> list[InFlight]:
+    """A function inside a dataset's `__getitem__` takes the dataset's index, as in a finding."""
+    kinds = {(lane.seat, lane.tag, lane.kind) for lane in snapshot.lanes}
+    items: dict[tuple[str, bool], InFlight] = {}
+    calls = []
+    for call in sorted(
+        snapshot.in_flight, key=lambda call: (call.started, call.caller is not None)
+    ):
+        item = items.get((call.seat, call.dead))
+        if (call.seat, call.tag, "item") in kinds:
+            items[call.seat, call.dead] = call
+        elif item and item.index is not None and (call.seat, call.tag, "call") in kinds:
+            call = replace(call, index=item.index)
+        calls.append(call)
+    return calls
 
 
 def _inside(inner: InFlight, outer: InFlight) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from typing import Any
 
 from pipestats.monitors.board import number
 from pipestats.monitors.rates import RateMonitor
-from pipestats.notices import logger
 from pipestats.stats import text
+
+logger = logging.getLogger("pipestats")
 
 
 class LogMonitor(RateMonitor):

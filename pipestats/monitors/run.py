@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -13,10 +14,12 @@ from pipestats.aggregators.store.layout import now
 from pipestats.monitors import ranks
 from pipestats.monitors.base import BaseMonitor
 from pipestats.monitors.board import Board
-from pipestats.notices import check_choice, check_integer, check_name, logger
+from pipestats.notices import check_choice, check_integer, check_name
 from pipestats.stats import Snapshot
 from pipestats.wrap.proxy import is_wrapper
 from pipestats.wrap.watch import check_iterable
+
+logger = logging.getLogger("pipestats")
 
 T = TypeVar("T")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections.abc import Callable
@@ -13,12 +14,14 @@ from pipestats.diagnosis import Stall
 from pipestats.diagnosis.stalls import stuck
 from pipestats.monitors.base import BaseMonitor
 from pipestats.monitors.live import with_stacks
-from pipestats.notices import check_callable, check_number, logger
-from pipestats.stats import InFlight, text
+from pipestats.notices import check_callable, check_number
+from pipestats.stats import InFlight, StageStats, text
 from pipestats.wrap.stacks import stack_of
 
 if TYPE_CHECKING:
     from pipestats.monitors.run import Run
+
+logger = logging.getLogger("pipestats")
 
 _LONGEST_PAUSE = 0.4
 
@@ -128,11 +131,20 @@ class _Watch:
         flying = set(map(_key, snapshot.in_flight))
         for key in self._reported.keys() - flying:
             if not (call := self._reported.pop(key)).dead:
-                name, worker = text.quoted(call.tag), text.printable(call.worker)
-                age = text.duration(snapshot.end - call.started)
-                logger.warning("pipestats: %s (%s) recovered after about %s", name, worker, age)
+                self._log_end(call, snapshot.end - call.started)
         self._excused = {key: when for key, when in self._excused.items() if key in flying}
         self._stacks = {key: entry for key, entry in self._stacks.items() if key in flying}
+
+    def _log_end(self, call: InFlight, seconds: float) -> None:
+        lanes = poll(self._source, [call.tag]).get(call.tag, StageStats()).lanes
+        moved = any(a.seat == call.seat and (a.last > call.started or a.closing_ns) for a in lanes)
+        logger.warning(
+            "pipestats: %s (%s) %s after about %s",
+            text.quoted(call.tag),
+            text.printable(call.worker),
+            "recovered" if moved else "gave up",
+            text.duration(seconds),
+        )
 
     def _limit(self, call: InFlight) -> float:
         return self._after

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import logging
 import os
 import socket
 import threading
@@ -14,10 +15,12 @@ from urllib.parse import urlsplit
 from prometheus_client.exposition import default_handler
 
 from pipestats.aggregators import Aggregators, seats
-from pipestats.notices import check_callable, check_name, check_number, disabled, logger, warn
+from pipestats.notices import check_callable, check_name, check_number, disabled, warn
 from pipestats.prometheus.aggregator import exporter_of
 from pipestats.prometheus.exporter import CONTENT_TYPE, Exporter, Labels
 from pipestats.stats.text import printable
+
+logger = logging.getLogger("pipestats")
 
 _TEXTFILE_TIMEOUT_SECONDS = 10.0
 

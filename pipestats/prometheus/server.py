@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import gzip
+import logging
 import os
 import socket
 import socketserver
@@ -13,9 +14,11 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from pipestats.aggregators import Aggregators, seats
-from pipestats.notices import check_integer, check_name, logger, warn
+from pipestats.notices import check_integer, check_name, warn
 from pipestats.prometheus.aggregator import exporter_of
 from pipestats.prometheus.exporter import CONTENT_TYPE, Exporter, Labels
+
+logger = logging.getLogger("pipestats")
 
 _LAST_PORT = 65535
 

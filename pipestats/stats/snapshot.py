@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from pipestats.stats import codec
 from pipestats.stats.stage import Lane, StageStats
 from pipestats.stats.table import table
 from pipestats.stats.text import quoted
@@ -101,11 +100,15 @@ class Snapshot(Mapping[str, StageStats]):
         return Snapshot(stages, start, self.end, calls, self.live_workers, run)
 
     def to_json(self) -> str:
+        from pipestats.stats import codec
+
         return codec.dumps(self)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Snapshot:
         """Read what `to_json` wrote. Anything else is a ValueError that names the cause."""
+        from pipestats.stats import codec
+
         snapshot = codec.loads(text, cls)
         for tag, stage in snapshot.items():
             if {part.tag for part in stage.lanes} | {f.tag for f in stage.findings} not in (

@@ -23,14 +23,14 @@ FINDINGS = 16  # the latest findings that a stage keeps, beside its first
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class GroupStats:
     elements: int = 0
     rows: int = 0
     size_bytes: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Buffer:
     """A prefetch queue."""
 
@@ -100,7 +100,7 @@ class Lane:
         return _less(self, earlier, _LANE_COUNTERS, first=first, recent=new.tobytes())
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class StageStats:
     """Everything recorded under one tag."""
 

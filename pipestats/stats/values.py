@@ -11,7 +11,7 @@ from pipestats.stats.text import printable, quoted
 K = TypeVar("K")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Finding:
     """Where a NaN or Inf was seen. It never holds the element's contents."""
 
@@ -69,7 +69,7 @@ class Measurement:
     finding: Finding | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class InFlight:
     """A call into a stage that has not returned."""
 
@@ -91,7 +91,7 @@ def added(a: Mapping[K, int], b: Mapping[K, int], sign: int = 1) -> dict[K, int]
     return {key: a.get(key, 0) + sign * b.get(key, 0) for key in {**a, **b}}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class RunStats:
     """What a `Run` left in the aggregator."""
 

@@ -42,7 +42,7 @@ _SETTINGS = (type(None), bool, int, float, str)
 originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Style:
     """How a stand-in differs from what it wraps."""
 

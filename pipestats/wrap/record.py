@@ -127,6 +127,8 @@ def record_nothing(
     inner: float,
 ) -> None:
     """A call gave no element: the stream `ended`, it failed, or it was interrupted."""
+    if isinstance(error, KeyboardInterrupt):
+        return  # how long someone waited before giving up says nothing of the stage's pace
     add(lanes, layout.BUSY, int((end - start) * NANO))
     add(lanes, layout.SELF, int(max(end - start - inner, 0.0) * NANO))
     if ended:

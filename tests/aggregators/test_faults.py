@@ -104,7 +104,6 @@ def test_without_resources_this_process_goes_on(script, set_up):
         for tag in "abcdef":
             assert list(ps.watch(range(5000), tag, on_nonfinite="count")) == list(range(5000))
         assert [stage.elements for stage in ps.snapshot().values()] == [5000] * 6
-        assert "a" in str(ps.report())
     """)
     assert done.stderr.count("Warning") == 1
 

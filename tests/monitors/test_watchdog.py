@@ -61,6 +61,27 @@ def test_the_innermost_stage_is_reported_once_and_then_its_recovery(
     assert not ps.report(agg).stalls
 
 
+def test_an_interrupted_stall_in_a_dataset_has_its_index_and_is_no_recovery(
+    agg, clock, watch, caplog
+):
+    @ps.stage("decode", aggregator=agg)
+    def decode(index):
+        if index == 52:
+            wait_and_look(clock, watch, 11)
+            raise KeyboardInterrupt
+
+    class Images:
+        __getitem__ = staticmethod(decode)
+
+    dataset = ps.watch(Images(), "read", aggregator=agg)
+    with pytest.raises(KeyboardInterrupt):
+        dataset[9], dataset[52]
+    watch.look()
+    assert [(stall.tag, stall.index) for stall in watch.stalls] == [("decode", 52)]
+    assert "gave up" in caplog.text
+    assert agg.snapshot()["decode"].self_seconds == 0
+
+
 def test_what_is_no_stall(agg, clock, watch):
     abandoned = iter(ps.watch(range(5), "abandoned", aggregator=agg))
     next(abandoned)

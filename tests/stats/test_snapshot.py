@@ -117,6 +117,11 @@ def test_bad_json_names_its_cause(text, cause):
         ps.Snapshot.from_json(text)
 
 
+def test_json_whose_tag_was_edited_in_one_place_is_refused(rich_snapshot):
+    with pytest.raises(ValueError, match="another tag"):
+        ps.Snapshot.from_json(rich_snapshot.to_json().replace('"read":{', '"reed":{'))
+
+
 def test_the_table_is_in_human_units(agg, clock):
     list(ps.watch(clock.paced(0.0103, [bytes(2**20)] * 3), "read", aggregator=agg))
     assert str(agg.snapshot()).splitlines() == [

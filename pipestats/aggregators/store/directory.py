@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import hmac
-import multiprocessing
 import os
-import tempfile
 import time
 
 from pipestats.aggregators.store import layout, system
@@ -17,6 +14,8 @@ KEEP_SECONDS = 7 * 24 * 3600  # how long what a killed program left stays readab
 
 
 def _base() -> str:
+    import tempfile  # these imports would add a sixth to that of pipestats
+
     # Not gettempdir() first: it passes over a full directory, and workers would then disagree.
     chosen = tempfile.tempdir or os.environ.get("TMPDIR")
     if isinstance(chosen, str) and os.path.isdir(chosen):
@@ -33,6 +32,9 @@ def new_path() -> str:
 
 def family_path() -> str:
     """The same for a program and all its workers, under any start method, and for no other."""
+    import hmac
+    import multiprocessing
+
     key = bytes(multiprocessing.current_process().authkey)
     # A key that the user chose, unlike the 32 random bytes, may be another program's too.
     salt = b"" if len(key) == 32 or os.name != "posix" else b"%d" % os.getpgrp()

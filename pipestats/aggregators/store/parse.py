@@ -21,7 +21,7 @@ _CELL = struct.Struct("4q")
 _NO_NOTE = (0, b"")
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class Contents:
     """What one file held when it was read."""
 

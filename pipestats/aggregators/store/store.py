@@ -6,14 +6,12 @@ import atexit
 import collections
 import contextlib
 import importlib
-import multiprocessing
 import os
 import sys
 import threading
 import weakref
 import zlib
 from collections.abc import Callable
-from multiprocessing.util import Finalize
 from typing import Any
 
 from pipestats.aggregators import seats
@@ -87,7 +85,7 @@ class Store:
         self.path = path
         self.sources: list[Callable[[], Snapshot]] = []  # what other hosts recorded
         self.relay: Any = None  # pickled with the store, and called to get one on another host
-        self._owner, self._creates = owner, creates or owner
+        self._owner, self._creates = owner, creates
         self._start = layout.now() + layout.EPOCH
         self._handles: dict[tuple[str, str, str], Handle] = {}
         self._tags: set[str] = set()
@@ -100,8 +98,15 @@ class Store:
             _remove_at_end(self)
 
     @classmethod
-    def shared(cls) -> Store:
-        return cls(directory.new_path(), owner=True)
+    def shared(cls, default: bool = False) -> Store:
+        """A store that worker processes can reach."""
+        try:
+            path = directory.family_path() if default else directory.new_path()
+            return cls(path, owner=not default or seats.is_main_process(), creates=True)
+        except OSError as error:  # with no descriptor left, not even a module can be imported
+            store = cls(None)
+            store._unwritable(error)
+            return store
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
@@ -145,7 +150,12 @@ class Store:
         file = File(weakly(self._unwritable))
         number, worker = seats.loader_worker(), not self._owner
         role = seats.role_of(seats.process_name()) if number is None else f"worker {number}"
-        if self is _default.get(None) and worker and os.path.isdir(directory.family_path()):
+        if (
+            self.path
+            and self is _default.get(None)
+            and worker
+            and os.path.isdir(directory.family_path())
+        ):
             self.path = directory.family_path()  # a fork server made it under a key of its own
         if self.path:
             try:
@@ -181,9 +191,9 @@ class Store:
     def _unwritable(self, error: OSError) -> None:
         self.warn_once(
             "store",
-            f"pipestats can't write to {printable(str(self.path))}: {error.strerror}. Statistics "
-            "go on within each process, but the main one won't see all of its workers'. Set "
-            "TMPDIR to a directory that has room.",
+            f"pipestats can't write to {printable(self.path or 'a file')}: {error.strerror}. "
+            "Statistics go on within each process, but the main one won't see all of its "
+            "workers'. TMPDIR chooses the directory.",
         )
 
     def _unreadable(self, token: str, problem: str) -> None:
@@ -245,7 +255,7 @@ def weakly(method: Callable[..., None]) -> Callable[..., None]:
 def default_store() -> Store:
     with _default_lock:
         if not _default:
-            _default[None] = Store(directory.family_path(), seats.is_main_process(), creates=True)
+            _default[None] = Store.shared(default=True)
             _join_ray()
     return _default[None]
 
@@ -301,6 +311,8 @@ def _bury(file: File) -> None:
 
 
 def _remove_at_end(store: Store) -> None:
+    from multiprocessing.util import Finalize
+
     global _swept
     if not _swept:
         _swept = True
@@ -319,11 +331,17 @@ def _remove(reference: Callable[[], Store | None], path: str) -> None:
 
 def _at_exit() -> None:
     """Workers may have made the default store though the main process never used it."""
-    if not _default and seats.is_main_process():
-        if multiprocessing.active_children():
+    if not _default and "multiprocessing.util" in sys.modules and seats.is_main_process():
+        if sys.modules["multiprocessing"].active_children():
             default_store()
         elif os.path.isdir(path := directory.family_path()):
             _remove(default_store, path)
+
+
+def _before_fork() -> None:
+    """Parent and child must share the key that names the default store."""
+    with contextlib.suppress(OSError):
+        importlib.import_module("multiprocessing.util")
 
 
 def _after_fork() -> None:
@@ -337,4 +355,4 @@ def _after_fork() -> None:
 
 atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
