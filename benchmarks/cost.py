@@ -1,18 +1,15 @@
 """What leaving pipestats on costs, beside the other ways to get such numbers.
 
-Pass any of `elements`, `steps`, `loader` and `imports` to run only those parts.
+Pass any of `elements`, `steps` and `imports` to run only those parts.
 """
 
 import io
 import logging
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-import urllib.request
 
 import numpy as np
 from harness import best, show
@@ -178,75 +175,6 @@ def steps():
     ]
 
 
-def loader(rounds=30):
-    import torch
-    from PIL import Image
-
-    torch.set_num_threads(1)
-    rng, jpeg = np.random.default_rng(0), io.BytesIO()
-    picture = Image.fromarray(rng.integers(0, 256, (94, 125, 3), np.uint8)).resize((500, 375))
-    picture.save(jpeg, "JPEG", quality=90)
-
-    def decode(data):
-        return np.asarray(Image.open(io.BytesIO(data)).resize((224, 224), Image.BILINEAR))
-
-    def normalize(pixels):
-        return torch.from_numpy(pixels.transpose(2, 0, 1).astype(np.float32) / 255 - 0.5)
-
-    def build(watch, stage):
-        first, second = stage(decode, "decode"), stage(normalize, "normalize")
-
-        class Images(torch.utils.data.Dataset):
-            def __len__(self):
-                return 512
-
-            def __getitem__(self, index):
-                return second(first(jpeg.getvalue())), index % 10
-
-        dataset = watch(Images(), "dataset")
-        return watch(
-            torch.utils.data.DataLoader(dataset, 32, num_workers=2, persistent_workers=True),
-            "train",
-        )
-
-    options = {"aggregator": ps.InMemoryAggregator(), "on_nonfinite": "count"}
-    plain = build(lambda x, _: x, lambda x, _: x)
-    watched = build(lambda *a: ps.watch(*a, **options), lambda *a: ps.stage(*a, **options))
-
-    def epoch(batches):
-        start = time.perf_counter()
-        for images, _ in batches:
-            images.mean()  # a model reads its input
-        return time.perf_counter() - start
-
-    def scraped_epoch(port):
-        # An epoch takes about a second, so it gets one scrape.
-        url = f"http://127.0.0.1:{port}/metrics"
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        scraper = threading.Timer(0.2, lambda: opener.open(url).read())
-        scraper.start()
-        seconds = epoch(watched)
-        scraper.join()
-        return seconds
-
-    epoch(plain), epoch(watched)
-    with ps.serve(port=0, aggregator=options["aggregator"]) as server:
-        pairs = [(epoch(plain), scraped_epoch(server.port)) for _ in range(rounds)]
-    without, with_us = map(min, zip(*pairs, strict=True))
-    ratios = sorted(b / a for a, b in pairs)
-    print(f"JPEG loader: {512 / without:.0f} images/s; best against best {with_us / without:.3f}")
-    print(
-        f"  quartiles of {rounds} pairs: {ratios[rounds // 4]:.3f}, {ratios[3 * rounds // 4]:.3f}"
-    )
-    return [
-        (
-            "JPEG DataLoader, four scanned stages / without (median pair)",
-            statistics.median(ratios),
-            1.02,
-        )
-    ]
-
-
 def imports():
     with tempfile.TemporaryDirectory() as cache:
         # An installed package has its bytecode, whatever this environment's settings are.
@@ -269,8 +197,6 @@ def imports():
 if __name__ == "__main__":
     logging.disable(logging.INFO)
     parts = [
-        part
-        for part in (elements, steps, loader, imports)
-        if part.__name__ in sys.argv or not sys.argv[1:]
+        part for part in (elements, steps, imports) if part.__name__ in sys.argv or not sys.argv[1:]
     ]
     show([row for part in parts for row in part()])

@@ -138,7 +138,10 @@ def startup(graph: Graph, loop: Loop) -> Iterator[str]:
     if loop.passes > loop.seats and loop.startup > 0.1 * loop.total:
         cure = "do that work once, outside __iter__"
         if graph.roots[0].kind == "loader" and graph.feeders(graph.roots[0].tag):
-            cure = "try persistent_workers=True"
+            workers = [lane for crew in graph.feeders(graph.roots[0].tag) for lane in crew.tops]
+            # A worker's first read by index counts as a pass, so few passes mean that it stayed.
+            stay = all(a.kind not in figures.STREAMS and a.passes < loop.passes for a in workers)
+            cure = "make epochs longer" if stay else "try persistent_workers=True"
         share = percent(loop.startup / loop.total)
         yield f"Start-up is paid each epoch, and takes {share} of the time: {cure}."
 

@@ -16,6 +16,7 @@ from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import add, record, record_last_gap, record_nothing
 
 _NO_LANES: dict[Site, LaneWriter] = {}
+_NO: Any = object()  # no argument; taking the first apart spares the usual call a tuple
 
 
 class Cursor:
@@ -23,7 +24,7 @@ class Cursor:
 
     # fmt: off
     __slots__ = (
-        "__weakref__", "carried", "carried_inner", "count_rows", "ended", "ends", "first",
+        "__weakref__", "carried", "carried_inner", "count_rows", "dtype", "ended", "ends", "first",
         "function", "index", "keyed", "probe", "quick", "reader", "sizes", "target",
     )
     # fmt: on
@@ -39,6 +40,7 @@ class Cursor:
         self.probe, self.target, self.function, self.ends = probe, target, function, ends
         self.sizes, self.keyed = probe.sizes, probe.kind == "item"
         self.count_rows: Callable[[Any, int], int | None] | None = None
+        self.dtype: Any = None  # of the latest array, if its payload was its `nbytes`
         self.reader: Any = None  # its twin for reads by index
         self.restart()
 
@@ -123,7 +125,11 @@ class Cursor:
             record_last_gap((lane,), start)
 
 
-def measured(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _all(first: Any, rest: tuple[Any, ...]) -> tuple[Any, ...]:
+    return rest if first is _NO else (first, *rest)
+
+
+def measured(wrapper: Any, first: Any = _NO, /, *args: Any, **kwargs: Any) -> Any:
     """The hot path: an iterator's `__next__`, and a function stage's `__call__`.
 
     It does what `Call` does in a tenth of the time: with default options no object is made, no
@@ -138,12 +144,12 @@ def measured(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     outer = seat.site
     lane = cursor.quick.get(outer)
     if lane is None:
-        return cursor.call(cursor.function, args, kwargs)
+        return cursor.call(cursor.function, _all(first, args), kwargs)
     if cursor.ends:
         index = cursor.index
         cursor.index = index + 1
     elif cursor.keyed:
-        index = args[0]
+        index = first
     else:
         index = lane.site.index
         lane.site.index = index + 1
@@ -154,19 +160,19 @@ def measured(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         seat.site = lane.site
         lane.index[0] = index
         lane.began[0] = start = now()
-        if kwargs:
-            element = function(*args, **kwargs)
+        if kwargs or args:
+            element = function(*_all(first, args), **kwargs)
         else:
-            element = (
-                function() if not args else function(args[0]) if len(args) == 1 else function(*args)
-            )
+            element = function() if first is _NO else function(first)
         end = now()
         rule = cursor.sizes[type(element)]
-        size = (
-            element.nbytes
-            if rule is array_size and element.dtype in PLAIN_DTYPES
-            else rule(element)
-        )
+        if rule is not array_size:
+            size = rule(element)
+        elif element.dtype is cursor.dtype:
+            size = element.nbytes
+        else:
+            size = rule(element)
+            cursor.dtype = element.dtype if element.dtype in PLAIN_DTYPES else None
         if lane.used >= lane.limit:
             lane.pause()
         i = lane.used

@@ -55,7 +55,11 @@ def test_the_program_sees_what_it_would_under_python(home, program):
     [
         ("{}['missing']", 1),
         ("raise SystemExit('bye')", 1),
-        ("import signal; signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+        # A shell's background job starts with SIGINT ignored, so the handler is set first.
+        (
+            "import signal as s; s.signal(2, s.default_int_handler); s.raise_signal(2)",
+            -signal.SIGINT,
+        ),
         ("raise BrokenPipeError", 1),
     ],
 )
@@ -156,6 +160,8 @@ def test_version_and_help(cli):
 
 
 def test_importing_pipestats_loads_neither_rich_nor_the_html():
-    modules = execute(sys.executable, "-c", "import sys, pipestats; print(*sys.modules)").stdout
+    modules = execute(
+        sys.executable, "-c", "import sys, pipestats; pipestats.report; print(*sys.modules)"
+    ).stdout
     assert "pipestats.diagnosis" in modules.split()
     assert not {"rich", "pipestats.diagnosis.html", "pipestats.cli"} & set(modules.split())

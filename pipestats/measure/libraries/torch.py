@@ -17,6 +17,7 @@ from pipestats.measure.blocks import (
     classify_bfloat16,
     scan_blocks,
     scan_numbers,
+    surely_finite,
     unravel,
 )
 from pipestats.measure.libraries.python import scan_float
@@ -71,6 +72,8 @@ def _sparse_parts(x: Any) -> tuple[Any, ...] | None:
 
 def _scan(x: Any) -> Found | Parts:
     dtype = x.dtype
+    if dtype is torch.float32 and _on_host(x) and x.ndim and _is_plainly_finite(x):
+        return CLEAN
     if not (dtype.is_floating_point or dtype.is_complex) or x.is_meta:
         return CLEAN
     if x.is_nested:
@@ -86,6 +89,13 @@ def _scan(x: Any) -> Found | Parts:
         return _scan_dense(parts[-1], lambda at: position_step(_coordinates(x, parts, at)))
     # Coordinates would need the indices, which may have changed by the time we know which.
     return combine([(".values()", _scan_dense(parts[-1]))])
+
+
+def _is_plainly_finite(x: Any) -> bool:
+    """A shortcut for the usual tensor: between images, each call into torch finds cold caches."""
+    if x.requires_grad or x.is_nested or x.layout is not _STRIDED or x.is_neg():
+        return False
+    return surely_finite(np.from_dlpack(x))
 
 
 def _coordinates(x: Any, parts: tuple[Any, ...], at: tuple[int, ...]) -> tuple[int, ...]:
