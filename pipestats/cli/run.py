@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib
 import os
 import sys
 from argparse import Namespace
@@ -38,6 +39,9 @@ def main(arguments: Namespace) -> int:
 def _measure(arguments: Namespace, save: str | None, html: str | None) -> None:
     # Exit hooks run last to first: the script's, then the report, then the store's removal.
     pipestats.default_aggregator()
+    # Imported now: a class made in an exit hook makes Python forget that Ctrl-C ended the script.
+    importlib.import_module("pipestats.monitors")
+    importlib.import_module("pipestats.diagnosis.html")
     if arguments.port is not None:
         try:
             server = pipestats.serve(port=arguments.port)

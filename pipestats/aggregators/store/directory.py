@@ -14,16 +14,11 @@ KEEP_SECONDS = 7 * 24 * 3600  # how long what a killed program left stays readab
 
 
 def _base() -> str:
-    import tempfile  # these imports would add a sixth to that of pipestats
-
-    # Not gettempdir() first: it passes over a full directory, and workers would then disagree.
-    chosen = tempfile.tempdir or os.environ.get("TMPDIR")
-    if isinstance(chosen, str) and os.path.isdir(chosen):
-        return os.path.abspath(chosen)
-    try:
-        return tempfile.gettempdir()
-    except OSError:
-        return os.path.abspath(os.sep + "tmp")
+    """Unlike tempfile, it keeps to a directory that is full, so that all workers agree."""
+    for chosen in map(os.environ.get, ("TMPDIR", "TEMP", "TMP")):
+        if chosen and os.path.isdir(chosen):
+            return os.path.abspath(chosen)
+    return os.path.abspath(os.sep + "tmp")
 
 
 def new_path() -> str:
@@ -32,7 +27,7 @@ def new_path() -> str:
 
 def family_path() -> str:
     """The same for a program and all its workers, under any start method, and for no other."""
-    import hmac
+    import hmac  # these two would add a tenth to the time that importing pipestats takes
     import multiprocessing
 
     key = bytes(multiprocessing.current_process().authkey)
