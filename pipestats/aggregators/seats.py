@@ -11,12 +11,23 @@ import weakref
 from typing import Any
 
 _SPARE_SEATS = 32  # kept for threads of their own role before any thread may take them
+_MOST_SITES = 10_000
 
 
 class Site:
     """A stage as called from one place on one thread. It holds nothing of any store."""
 
-    __slots__ = ("callees", "in_loop", "index", "kind", "lasting", "sampling", "tag", "twin")
+    __slots__ = (
+        "__weakref__",
+        "callees",
+        "in_loop",
+        "index",
+        "kind",
+        "lasting",
+        "sampling",
+        "tag",
+        "twin",
+    )
 
     def __init__(self, tag: str | None, kind: str = "", lasting: bool = True) -> None:
         self.tag = tag
@@ -24,9 +35,16 @@ class Site:
         self.lasting = lasting  # whether later calls will come with this same object
         self.in_loop = False  # whether its latest call was made under a running event loop
         self.index = 0  # a function stage's next position
-        self.callees: set[Site] = set()
+        self.callees: weakref.WeakSet[Site] = weakref.WeakSet()
         self.sampling = False
         self.twin: Site | None = None
+
+    def restart_callees(self) -> None:
+        """A new pass begins, also for the functions that it calls, and those that they call."""
+        found = list(self.callees)
+        for site in found:
+            site.index = 0
+            found += [callee for callee in site.callees if callee not in found]
 
     def sampled(self) -> Site:
         """What stands for the site while a call samples CPU time, so that nested ones do too."""
@@ -56,7 +74,8 @@ class Seat:
         self.starting = False  # inside the outermost stage's first element
         self.item: Any = None  # the open call into a map-style dataset
         self.spans: list[Any] = []
-        self.finished: Any = None  # the probe of the latest call to finish on the general path
+        self.finished: list[Any] | None = None  # outermost calls' probes, while a Run asks
+        self._sites: dict[tuple[str, str, str | None], Site] = {}
         self.generation += 1
         thread = threading.current_thread()
         main = thread is threading.main_thread()
@@ -66,6 +85,13 @@ class Seat:
         self.thread = threading.get_native_id()
         for handle in list(self.handles):
             handle.quick.clear()
+
+    def site_without_lane(self, tag: str, kind: str, caller: str | None) -> Site:
+        """For a stage that records only into a user's own aggregator."""
+        if len(self._sites) > _MOST_SITES:
+            self._sites.clear()
+        key = tag, kind, caller
+        return self._sites.get(key) or self._sites.setdefault(key, Site(tag, kind, lasting=False))
 
 
 class _Lease:

@@ -85,7 +85,7 @@ def _stages(report: Report) -> dict[str, Figures]:
             "self_seconds_per_element": row.self_seconds_per_element,
             "mean_size_bytes": stage.size_bytes.mean if stage.size_bytes.count else None,
             "errors": stage.errors,
-            "nonfinite": stage.nan + stage.inf,
+            "nonfinite": stage.nan + stage.inf if stage.scans else None,
         }
     return found
 
@@ -116,9 +116,10 @@ def _text(result: Figures) -> str:
         change = change if all(sides) else "removed" if sides[0] else "added"
         table.append((tag, *_cells(times, text.duration), change, *_cells(sizes, text.size)))
         for key, noun in (("errors", "errors"), ("nonfinite", "NaN or Inf")):
-            counts = [side.get(key, 0) for side in sides]
+            counts = [side.get(key) for side in sides]
             if any(counts):
-                notes.append(f'"{tag}": {counts[0]:,} -> {counts[1]:,} {noun}.')
+                before, after = ("uncounted" if n is None else f"{n:,}" for n in counts)
+                notes.append(f'"{tag}": {before} -> {after} {noun}.')
     lines = [line for sentence in sentences for line in text.wrap(sentence, "  ")]
     return "\n".join([*lines, *text.columns(table), *notes])
 

@@ -58,6 +58,9 @@ def _program(pid: int, number: int | None) -> tuple[str, Snapshot]:
     if source.alive:
         return f"{source} is running.", snapshot
     calls = [call for one in found for call in one.snapshot.in_flight if call.pid == source.pid]
+    # A loop that only waited for another of its threads isn't the place.
+    waiting = {tag for one in found for _, tag in one.snapshot.feeds}
+    calls = [call for call in calls if call.tag not in waiting] or calls
     place = "outside any stage"
     if calls:
         place = f"in {text.quoted(max(calls, key=lambda call: call.started).tag)}"

@@ -40,6 +40,8 @@ def remedy(graph: Graph, blame: Blame, tag: str) -> Iterator[str]:
         )
         return
     yield from _cpu(graph, lanes)
+    if lanes[0].kind == "call" and any(lane.tag == tag for lane in graph.inputs[1:]):
+        yield "It counts as input. If it is the loop's own work, time it with span() instead."
     if lanes[0].kind == "loader":
         inside = (
             "collate_fn" if graph.upstream(lanes) else "the dataset with watch(), and collate_fn"
@@ -174,6 +176,19 @@ def unseen(snapshot: Snapshot) -> Iterator[str]:
                     "that call returns instead."
                 )
             yield f"{quoted(tag)} saw nothing. {cause}"
+
+
+def other_loops(graph: Graph) -> Iterator[str]:
+    seats, known = {lane.seat for lane in graph.roots}, by_tag(graph.inputs)
+    others = by_tag(
+        lane
+        for lane in graph.lanes
+        if lane.seat in seats and lane.kind in figures.STREAMS and lane.tag not in known
+        if graph.is_outermost(lane) and not lane.task and lane.elements > 2
+    )
+    if others:
+        names = ", ".join(map(quoted, list(others)[:3]))
+        yield f"For a verdict on another loop ({names}), name it as the root."
 
 
 def buffers(snapshot: Snapshot) -> Iterator[str]:

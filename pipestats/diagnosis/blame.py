@@ -34,7 +34,7 @@ class Loop:
     @classmethod
     def of(cls, graph: Graph) -> Loop:
         roots, others = graph.roots, graph.inputs[len(graph.roots) :]
-        work = sum(lane.gap_ns for lane in roots) - sum(map(steady_busy, others))
+        work = sum(lane.gap_ns for lane in roots) - sum(lane.covered_ns for lane in others)
         work -= sum(lane.measuring_ns for lane in graph.inputs)
         passes = sum(lane.passes for lane in roots)
         return cls(
@@ -68,6 +68,7 @@ class Blame:
         self.shares: Any = Counter()  # of the wait, by tag
         self.unwrapped: Any = Counter()  # the part of a tag's share that no feeder explains
         self.saturated: dict[str, Crew] = {}  # by consumer
+        self._pauses = _pauses(graph, loop)
         chain = graph.chain(graph.inputs)
         total = sum(map(steady_self, chain))
         if total:
@@ -107,7 +108,8 @@ class Blame:
         return max(min(active, loop.total / loop.seats), sum(map(steady_busy, seat)), 1)
 
     def utilization(self, seat: list[Lane]) -> float:
-        return sum(map(steady_busy, seat)) / self._span(seat)
+        busy = sum(map(steady_busy, seat))
+        return busy / max(self._span(seat) - self._pauses, busy, 1)
 
     def _explained(self, crew: Crew, consumers: list[Lane]) -> float:
         """The part of the consumer's wait that the crew's stages account for."""
@@ -149,10 +151,11 @@ class Blame:
             if tag != self._fixed:
                 cpu = own * (cpu_share(lanes) or 0)
                 times[tag] += self._relieved(lanes[0], own - waiting, cpu, elements(lanes)) / span
-            together = []
+            # A crew downstream of the saturated one only seems to be in step with the consumer.
+            together, cause = [], self.saturated.get(tag)
             for crew in crews:
                 period, limit = self._crew_after(crew, tag, (*path, crew))
-                if _lockstep(crew, lanes):
+                if cause and _lockstep(cause, lanes) and _lockstep(crew, lanes):
                     together.append((period, limit))
                 else:
                     self._limits.append((period, limit))
@@ -164,11 +167,8 @@ class Blame:
     def _crew_after(self, crew: Crew, tag: str, path: tuple[Crew, ...]) -> tuple[float, str | None]:
         """The crew's period after the fix. Work is taken to spread evenly over its workers."""
         loop = self._loop
-        span = sum(map(self._span, crew.seats))
-        if crew.tops[0].task or len(crew.seats) > 1:  # some may have had little to do
-            span = max(span, len(crew.seats) * min(max(map(self._span, crew.seats)), loop.steady))
-        if crew is not self.saturated.get(tag) or max(map(self.utilization, crew.seats)) < 0.5:
-            span = max(span, len(crew.seats) * loop.steady / loop.seats)  # it may have run ahead
+        # Not just the time in which they worked: they may have run ahead, and finished early.
+        span = max(sum(map(self._span, crew.seats)), len(crew.seats) * loop.steady / loop.seats)
         times = self._after(self._graph.chain(crew.tops), span, path)
         if tag != self._fixed:
             times[tag] += (
@@ -194,6 +194,18 @@ class Blame:
             return wall
         cpu = min(cpu, wall)
         return cpu + max(wall - 2 * cpu - _SWITCH_NS * calls, 0)
+
+
+def _pauses(graph: Graph, loop: Loop) -> float:
+    """The loop's time in rare long steps, such as an eval, during which any worker runs dry."""
+    times = graph.roots[0].timeline
+    gaps = times[1:, 0] - times[:-1, 1]
+    usual = (
+        float(np.sort(gaps)[len(gaps) // 2]) * 1e9 * (loop.steps + loop.passes)
+        if len(gaps)
+        else loop.work
+    )
+    return (loop.work - usual) / loop.seats if loop.work > 1.5 * usual else 0.0
 
 
 def _total(times: dict[Any, float]) -> tuple[float, str | None]:

@@ -44,7 +44,8 @@ def diagnose(
     if root is None and (consumed := snapshot.get(snapshot.run.root or "")) and consumed.elements:
         root = snapshot.run.root
     hosts = figures.grouped(snapshot.lanes, lambda lane: lane.host) or {"": []}
-    graphs = {host: Graph(lanes, root) for host, lanes in hosts.items()}
+    sinks = {tag for tag, s in snapshot.items() if s.size_bytes.count and not s.size_bytes.sum}
+    graphs = {host: Graph(lanes, root, sinks) for host, lanes in hosts.items()}
     loops = {host: Loop.of(graph) for host, graph in graphs.items()}
     # Hosts that wait for each other run at the pace of the one that waits most for its data.
     host = max(loops, key=lambda host: loops[host].wait_fraction)
@@ -74,7 +75,7 @@ def diagnose(
     sentences += pace.advice
     if finding := origin.nonfinite_origin(snapshot):
         sentences += advice.nonfinite(snapshot, finding)
-    sentences += [*advice.buffers(snapshot), *advice.unseen(snapshot)]
+    sentences += [*advice.other_loops(graph), *advice.buffers(snapshot), *advice.unseen(snapshot)]
     if graph.lanes:
         sentences.append(advice.cost(graph, loop))
     return Report(
@@ -99,16 +100,20 @@ def _holds_up(call: InFlight, snapshot: Snapshot, graph: Graph) -> bool:
     """A worker's death is history once the loop has gone on and is waiting for nothing."""
     if not call.dead:
         return True
-    loops = {lane.seat for lane in graph.roots}
+    in_loop = call.worker == "main" or any(lane.seat == call.seat for lane in graph.roots)
+    failed = any(snapshot[lane.tag].errors for lane in graph.roots)
     waits = any(c.tag == graph.root and (c.dead or c.seconds > 1) for c in snapshot.in_flight)
-    return waits or call.seat in loops or not graph.roots
+    return waits or failed or in_loop
 
 
 def _pace(graph: Graph, loop: Loop) -> Pace:
     if graph.root is None or not graph.roots:
         if not graph.lanes:
             return Pace("unknown", "no stage has produced an element")
-        wrap = "Wrap the loader or iterable that the loop consumes with watch()."
+        wrap = (
+            "Wrap the loader, queue or iterable that the loop consumes with watch(). If the loop "
+            "isn't on the main thread, name its stage with root=."
+        )
         return Pace("unknown", "no stage is known to feed the loop", [wrap])
     root = quoted(graph.root)
     if pace := _start_up_bound(graph, loop):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,8 +30,11 @@ class Crew:
 class Graph:
     """The lanes of one host, arranged around one root."""
 
-    def __init__(self, lanes: Sequence[Lane], root: str | None = None) -> None:
-        self.lanes = [lane for lane in lanes if lane.elements or lane.busy_ns]
+    def __init__(
+        self, lanes: Sequence[Lane], root: str | None = None, sinks: Collection[str] = ()
+    ) -> None:
+        """`sinks` are the functions that return no data, and so feed nothing."""
+        self.lanes = _with_inner_loops_steady([a for a in lanes if a.elements or a.busy_ns])
         self._stages = {lane.tag for lane in self.lanes if lane.kind != "span"}
         self._callees = grouped(self.lanes, lambda lane: (lane.seat, lane.caller))
         self.root = root or self._likeliest_root()
@@ -39,13 +42,20 @@ class Graph:
         outermost = [lane for lane in named if self.is_outermost(lane)] or named
         self.roots = [a for a in outermost if figures.own_name(a) == "main"] or outermost
         self.siblings = self._siblings()
-        # What else the loop draws on, as in a zip that isn't wrapped itself.
-        streams_only = any(lane.kind in STREAMS for lane in self.roots)
+        # What else the loop draws on, as in a zip or a map that isn't wrapped itself. A root that
+        # was named is the last of it; otherwise any function may be.
+        last = max(lane.first for lane in self.roots) if root and self.roots else math.inf
         self.inputs = self.roots + [
             lane
             for lane in self.siblings
-            if lane.kind in STREAMS or not (streams_only or lane.kind == "span")
+            if lane.kind in STREAMS
+            or (lane.kind != "span" and lane.first <= last and lane.tag not in sinks)
         ]
+        # Only a stream knows where its passes begin, so it keeps the loop's time if there is one.
+        streams = by_tag(lane for lane in self.inputs if lane.kind in STREAMS)
+        if streams and self.roots[0].kind not in STREAMS:
+            self.roots = next(iter(streams.values()))
+            self.inputs.sort(key=lambda lane: lane.tag != self.roots[0].tag)
         self.crews = self._crews()
         for crew in self.crews:
             crew.consumer = crew.consumer or self._infer_consumer(crew)
@@ -80,20 +90,19 @@ class Graph:
     def _likeliest_root(self) -> str | None:
         free = [a for a in self.lanes if self.is_outermost(a) and a.consumer not in self._stages]
         main = [a for a in free if figures.own_name(a) == "main" and a.kind != "span"]
-        streams = [a for a in free if a.kind in STREAMS and not figures.in_loader_worker(a)]
-        stages = by_tag([lane for lane in main if lane.kind in STREAMS] or main or streams)
+        stages = by_tag([lane for lane in main if lane.kind in STREAMS] or main)
         if not stages:
             return None
         active = {tag: sum(a.covered_ns + a.gap_ns for a in lanes) for tag, lanes in stages.items()}
         best = max(active, key=active.__getitem__)
-        # Tasks and threads that are joined by a queue are active alike: the last in line consumes.
+        # Tasks that are joined by a queue are active alike: the last in line consumes.
         rivals = [
             tag
             for tag, lanes in stages.items()
             if tag == best
             or (
                 active[tag] > active[best] / 2
-                and (lanes[0].task or lanes[0].seat != stages[best][0].seat)
+                and lanes[0].task
                 and figures.overlap(lanes, stages[best]) > 0
             )
         ]
@@ -167,16 +176,36 @@ class Graph:
         return own >= 0.1 * busy and (lanes[0].kind != "span" or lanes[0].tag == self.root)
 
 
+def _with_inner_loops_steady(lanes: list[Lane]) -> list[Lane]:
+    """A stream that is opened anew for each of another's elements has no start-up of its own."""
+    streams = [lane for lane in lanes if lane.kind in STREAMS and lane.caller is None]
+    inner = {
+        id(lane)
+        for seat in grouped(streams, lambda lane: lane.seat).values()
+        for lane in seat
+        if lane.passes > 2
+        and any(
+            2 * outer.passes < lane.passes <= outer.elements + 1 <= 2 * lane.passes
+            and figures.overlap([lane], [outer]) > 0
+            for outer in seat
+        )
+    }
+    steady = dict.fromkeys(("startup_ns", "startup_self_ns", "startup_elements", "closing_ns"), 0)
+    return [replace(lane, **steady) if id(lane) in inner else lane for lane in lanes]  # type: ignore[arg-type]
+
+
 def _mismatch(producers: list[Lane], consumers: list[Lane]) -> float:
     """Low where the consumer's waits end just after the producer's elements; infinite if not."""
     taken, stages = elements(consumers), by_tag(producers).values()
     slack = len(producers) + 2 + taken // 50
     counts_agree = any(0 <= elements(lanes) - taken <= slack for lanes in stages)
-    fallback = 1.0 if counts_agree else math.inf
+    # A function seldom waits on a queue itself, so only the times can show that it does.
+    is_stream = consumers[0].kind in STREAMS
+    fallback = 1.0 if counts_agree and is_stream else math.inf
     waited = sum(map(figures.steady_self, consumers)) * (1 - (figures.cpu_share(consumers) or 0))
     active = sum(lane.covered_ns - lane.startup_ns + lane.gap_ns for lane in consumers)
     if waited < 0.05 * active:  # it hardly waits, so the times say nothing
-        return fallback + (0 if consumers[0].kind in STREAMS else 1)
+        return fallback
     ready, waits = figures.timeline(producers)[:, 1], figures.timeline(consumers)
     if not len(ready) or not len(waits):
         return fallback
@@ -195,6 +224,8 @@ def _mismatch(producers: list[Lane], consumers: list[Lane]) -> float:
 
     seen, by_chance = lag(ends), lag(np.linspace(ends[0], ends[-1], 199))
     if seen < by_chance / 2:
-        return seen / by_chance
+        return seen / by_chance + (0 if is_stream else 1)
     # Elements that come this thick leave no room for a lag to show.
-    return 0.9 if by_chance < 2 * _RESOLUTION and seen < 2 * _RESOLUTION else fallback
+    same_process = figures.process(producers[0]) == figures.process(consumers[0])
+    handover = _RESOLUTION / 4 if same_process else 2 * _RESOLUTION
+    return 0.9 if is_stream and max(by_chance, seen) < handover else fallback

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph
-from pipestats.stats import InFlight, Snapshot, text
+from pipestats.stats import InFlight, Snapshot, StageStats, text
 
 LEAST_SECONDS, MOST_SECONDS = 1.0, 60.0
 
@@ -60,7 +60,12 @@ def stuck(
     overdue = [call for call in calls if not call.dead and call.seconds >= limit(call)]
     if not overdue:
         return causes, []
-    feeds = _feeds(snapshot)
+    hosts = figures.grouped(snapshot.lanes, lambda lane: lane.host).values()
+    graphs = [Graph(lanes, snapshot.run.root) for lanes in hosts]
+    crews = [crew for graph in graphs for crew in graph.crews if crew.consumer]
+    feeds = {(lane.tag, crew.consumer) for crew in crews for lane in crew.tops}
+    loops = {lane.seat for graph in graphs for lane in graph.roots if lane.elements}
+    loop_is_fine = bool(loops) and not any(call.seat in loops for call in overdue)
     # A call that began a little later is waited for until it passes its own limit.
     oldest = {
         (c.tag, c.seat, c.caller, c.consumer): c for c in sorted(calls, key=lambda c: c.seconds)
@@ -69,9 +74,9 @@ def stuck(
     waiting = []
     for call in sorted(overdue, key=lambda call: -call.seconds):
         others = [other for other in suspects if other.seconds >= limit(call) / 2]
-        if any(_inside(other, call) or _behind(other, call, feeds) for other in others):
+        if any(_inside(other, call) or _behind(snapshot, other, call, feeds) for other in others):
             waiting.append(call)
-        elif not _is_idle(snapshot, call, limit(call)):
+        elif not _is_idle(snapshot, call, limit(call), loop_is_fine):
             causes.append(call)
     return causes, waiting
 
@@ -101,28 +106,29 @@ def _inside(inner: InFlight, outer: InFlight) -> bool:
     return nested and later
 
 
-def _behind(producer: InFlight, consumer: InFlight, feeds: set[tuple[str, str]]) -> bool:
+def _behind(
+    snapshot: Snapshot, producer: InFlight, consumer: InFlight, feeds: set[tuple[str, str | None]]
+) -> bool:
     if producer.tag == consumer.tag:
         return False
     if producer.consumer == consumer.tag or (producer.tag, consumer.tag) in feeds:
         return True
-    # Before any element has passed, only the stacks tell which of two waits for the other.
+    # Until a few elements have passed, only the stacks tell which of two waits for the other.
+    young = snapshot.get(consumer.tag, StageStats()).elements < 3
     receives = _RECEIVES.search(consumer.stack or "") and not _RECEIVES.search(producer.stack or "")
-    return bool(receives) and producer.caller is None and producer.consumer is None
+    return young and bool(receives) and producer.caller is None and producer.consumer is None
 
 
-def _feeds(snapshot: Snapshot) -> set[tuple[str, str]]:
-    hosts = figures.grouped(snapshot.lanes, lambda lane: lane.host).values()
-    crews = [crew for lanes in hosts for crew in Graph(lanes, snapshot.run.root).crews]
-    return {(lane.tag, crew.consumer) for crew in crews if crew.consumer for lane in crew.tops}
-
-
-def _is_idle(snapshot: Snapshot, call: InFlight, limit: float) -> bool:
-    """Held back by a full queue, or a span around a loop, whose own stages tell."""
-    if _PUTS.search(call.stack or ""):
+def _is_idle(snapshot: Snapshot, call: InFlight, limit: float, loop_is_fine: bool) -> bool:
+    """Held back by a queue, or a block around a loop, whose own stages tell."""
+    if _PUTS.search(call.stack or "") or (loop_is_fine and _RECEIVES.search(call.stack or "")):
         return True
     lanes = [lane for lane in snapshot.lanes if lane.seat == call.seat]
-    if not any(lane.tag == call.tag and lane.kind == "span" for lane in lanes):
-        return False
+    kinds = {lane.kind for lane in lanes if lane.tag == call.tag}
     inside = [lane for lane in lanes if lane.tag != call.tag and lane.last >= call.started]
-    return any(lane.kind in figures.STREAMS or snapshot.end - lane.last < limit for lane in inside)
+    moving = any(snapshot.end - lane.last < limit for lane in inside)
+    if "span" not in kinds:
+        return "call" in kinds and moving
+    # Without its stack, another process's span may as well be waiting on a queue.
+    unknown = call.stack is None and call.worker != "main" and loop_is_fine
+    return moving or unknown or any(lane.kind in figures.STREAMS for lane in inside)

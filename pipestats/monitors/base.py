@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from pipestats.aggregators import StatsAggregator, readable
 from pipestats.notices import check_choice, check_integer, disabled, warn
 
@@ -84,6 +86,9 @@ class BaseMonitor:
         modes[self._mode], self._mode = self._forget(), mode
         vars(self).update(modes.pop(mode, {}))
 
+    def _between_steps(self, mode: str) -> None:
+        """A step of this mode comes next, and values were logged in no step and no epoch."""
+
     def _source(self) -> StatsAggregator:
         return readable(self.run.aggregator if self.run else None)
 
@@ -105,7 +110,8 @@ class BaseMonitor:
             raise error
         if action == "warn":
             warn(f"pipestats: {error}")
-        stop = bool(action(argument) is True if callable(action) else action == "stop")
+        answer = action(argument) if callable(action) else action == "stop"
+        stop = isinstance(answer, bool | np.bool_) and bool(answer)  # not what `write` returns
         self._reason = str(error) if stop else None
         return stop
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+import numpy as np
+
 from pipestats.aggregators import Aggregators, InMemoryAggregator, resolve
 from pipestats.aggregators.store.layout import EPOCH, now
 from pipestats.notices import check_name, disabled, warn
@@ -63,7 +65,8 @@ class Board:
             words[1] += 1
 
     def _may_read(self, mode: str, name: str, value: Any) -> bool:
-        if getattr(value, "is_cpu", True) is not False:
+        on_host = isinstance(value, numbers.Number | np.ndarray | np.generic)
+        if on_host or getattr(value, "is_cpu", False) is True:
             return True
         if now() < self._device_reads.get((mode, name), 0.0):
             return False

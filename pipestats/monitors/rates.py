@@ -50,6 +50,7 @@ class _Totals(NamedTuple):
 class _Reading(NamedTuple):
     tag: str | None
     step: int
+    untimed: int
     seconds: float
     totals: _Totals
 
@@ -65,23 +66,29 @@ class RateMonitor(EveryN):
     def _rates(self, step: int) -> Rates | None:
         run: Run | None = self.run
         tag = self._stage()
-        reading = _Reading(tag, step, run._seconds[self._mode] if run else now(), self._totals(tag))
+        totals = self._totals(tag)
+        if tag != self._tag and not totals.elements:  # it records into another aggregator
+            tag = None
+        seconds, untimed = (
+            (run._seconds[self._mode], run._untimed[self._mode]) if run else (now(), 0)
+        )
+        reading = _Reading(tag, step, untimed, seconds, totals)
         before, self._reading = self._reading, reading
-        if (
-            before is None
-            or before.tag != tag
-            or (seconds := reading.seconds - before.seconds) <= 0
-        ):
+        if before is None or before.tag != tag:
             return None
-        new = reading.totals.less(before.totals)
-        steps = (step - before.step) / seconds
+        steps, seconds = step - before.step, seconds - before.seconds
+        timed = steps - (untimed - before.untimed)
+        if timed <= 0 or seconds <= 0:
+            return None
+        new = totals.less(before.totals)
+        whole = seconds * steps / timed  # had the untimed steps kept the others' pace
         return Rates(
             tag,
             seconds,
-            steps,
-            new.elements / seconds if tag else steps,
-            new.rows / seconds,
-            new.size_bytes / seconds if new.sized or (tag and not new.elements) else None,
+            steps / whole,
+            (new.elements if tag else steps) / whole,
+            new.rows / whole,
+            new.size_bytes / whole if new.sized or (tag and not new.elements) else None,
             min(max(new.wait / seconds, 0.0), 1.0),
         )
 

@@ -27,12 +27,13 @@ MODES = ("train", "eval", "test", "infer")
 
 
 class _Step:
-    __slots__ = ("ds_id", "left", "mode", "number", "outputs")
+    __slots__ = ("ds_id", "left", "mode", "number", "outputs", "uncharged")
 
     def __init__(self, mode: str, ds_id: str | None, number: int) -> None:
         self.mode, self.ds_id, self.number = mode, ds_id, number
         self.outputs: dict[str, Any] = {}
         self.left = False  # its loop was left by `break`, and it waits to be closed
+        self.uncharged: float | None = None  # the mode's seconds, if it is to be left out of rates
 
 
 class Run:
@@ -71,6 +72,8 @@ class Run:
         self._epoch_outputs: dict[tuple[str, str | None], dict[str, Any]] = {}
         self._roots: dict[str, str] = {}  # the stage that each mode's loop consumes
         self._seconds = dict.fromkeys(MODES, 0.0)  # in each mode's steps and their fetches
+        self._untimed = dict.fromkeys(MODES, 0)  # steps whose fetch wasn't timed: each loop's first
+        self._streams: dict[str, str] = {}
         self._timed: str | None = None  # whose time is running, and since when
         self._mark = 0.0
         self._wish: str | None = None  # a stop, and an error, that have yet to take effect
@@ -167,18 +170,21 @@ class Run:
 
     def _loop(self, iterable: Iterable[T], mode: str, ds_id: str | None) -> Iterator[T]:
         self._make_way(mode)
+        self._check_loose_values(mode)
         if self.stop_reason is not None or (mode == "train" and self.should_stop):
             return
         self._pause_clock()
         self._switch(mode)
-        seat, step, root = current_seat(), None, None
+        seat, step = current_seat(), None
         if is_wrapper(iterable) and (probe := iterable._pipestats.probe):  # type: ignore[attr-defined]
-            root = self._consumes(mode, probe.tag)
+            self._consumes(mode, probe.tag)
+        else:  # through `enumerate` or a progress bar, the first fetch shows what it draws on
+            seat.finished = []
         try:
-            seat.finished = None
             for element in iterable:
-                # Through `enumerate` or a progress bar, the fetch itself shows what it drew on.
-                root = root or (seat.finished and self._consumes(mode, seat.finished))
+                if seat.finished is not None:
+                    self._drew_on(mode, seat.finished)
+                    seat.finished = None
                 step = self._open(mode, ds_id)
                 yield element
                 del element  # or it would stay in memory while the next is fetched
@@ -187,21 +193,35 @@ class Run:
                     return
                 if not self._entered:
                     return
-                seat.finished = None
             if mode == "train" and self._ranks:
                 self._ranks.loop_ended()
         finally:
             # This may be a finalizer, where a monitor's exception would be lost.
-            if step:
+            seat.finished = None
+            if step in self._steps:
+                self._pause_clock()
                 step.left = True
-            if step not in self._steps:
+            else:
                 self._resume_clock()
 
-    def _consumes(self, mode: str, tag: str) -> str:
+    def _drew_on(self, mode: str, probes: list[Any]) -> None:
+        # Calls on the hot path don't show, so a stream that was seen before keeps its root.
+        stream = next((probe.tag for probe in probes[::-1] if probe.kind != "call"), None)
+        if probes and (mode not in self._roots or stream not in (None, self._streams.get(mode))):
+            self._streams[mode] = stream or ""
+            self._consumes(mode, probes[-1].tag)
+
+    def _check_loose_values(self, mode: str) -> None:
+        """Without epochs, what is logged between steps would be overwritten unseen."""
+        if self._epoch is None and self._epoch_outputs:
+            self._tell("_between_steps", mode)
+            self._epoch_outputs = {}
+            self._settle(None)
+
+    def _consumes(self, mode: str, tag: str) -> None:
         if self._roots.get(mode) != tag and (mode == "train" or "train" not in self._roots):
             self._board.root(tag)
         self._roots[mode] = tag
-        return tag
 
     @contextlib.contextmanager
     def step(self, mode: str = "train", ds_id: str | None = None) -> Iterator[int]:
@@ -209,6 +229,7 @@ class Run:
         self._check_step(mode, ds_id)
         if mode == "train" and self._counts[mode] == self.max_steps:
             raise ValueError(f"a step would pass max_steps={self.max_steps}: check run.should_stop")
+        self._check_loose_values(mode)
         step = self._open(mode, ds_id)
         try:
             yield step.number
@@ -255,7 +276,8 @@ class Run:
     def _open(self, mode: str, ds_id: str | None) -> _Step:
         if self._steps:
             self._make_way(mode)
-        if self._timed != mode:
+        timed = self._timed == mode
+        if not timed:
             self._pause_clock()
             self._timed = mode
         if self.mode != mode:
@@ -263,6 +285,8 @@ class Run:
         self.ds_id = ds_id
         number = self._counts[mode] = self._counts[mode] + 1
         step = _Step(mode, ds_id, number)
+        if not timed:
+            step.uncharged = self._seconds[mode]
         self._steps.append(step)
         for monitor in self._active:
             try:
@@ -282,7 +306,11 @@ class Run:
         while steps[-1] is not step:
             self._close(steps[-1])
         mode, number, moment = step.mode, step.number, now()
-        self._seconds[mode] += moment - self._mark
+        if step.uncharged is not None:
+            self._seconds[mode] = step.uncharged
+            self._untimed[mode] += 1
+        elif not step.left:
+            self._seconds[mode] += moment - self._mark
         self._timed, self._mark = mode, moment
         if self.mode != mode:
             self._switch(mode)
@@ -325,7 +353,8 @@ class Run:
         """Call every monitor, whatever another raises."""
         for monitor in self._active:
             try:
-                if getattr(monitor, hook)(argument) is True or monitor._reason:
+                answer = getattr(monitor, hook)(argument)
+                if (hook == "epoch_end" and answer) or monitor._reason:
                     self._stop_for(monitor)
             except Exception as error:
                 self._error = self._error or error

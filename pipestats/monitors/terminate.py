@@ -75,6 +75,9 @@ class TerminateOnNaN(BaseMonitor):
                 "its modes and datasets. Log values with run.log(loss=...)."
             )
 
+    def _between_steps(self, mode: str) -> None:
+        self._check_epoch("a moment between steps")
+
     def _check_epoch(self, when: str) -> bool:
         logged = self.run._epoch_outputs.items() if self.run else ()
         bad = [entry for context, outputs in logged for entry in self._check(outputs, *context)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipestats.monitors.base import Action, check_action
 from pipestats.monitors.rates import RateMonitor, Rates
-from pipestats.notices import check_name, check_number
+from pipestats.notices import check_name, check_number, warn
 from pipestats.stats import text
 
 _HISTORY = 50  # polls whose median is the usual rate
@@ -30,6 +30,7 @@ class ThroughputMonitor(RateMonitor):
     """
 
     run_on_all_workers = True
+    _warned = False
     _history: tuple[float, ...] = ()
     _PER_MODE = (*RateMonitor._PER_MODE, "_history")
 
@@ -77,8 +78,8 @@ class ThroughputMonitor(RateMonitor):
             and (self.run.global_step or not rates.elements_per_second)
         ):
             return False
-        self.rates = rates
         problems = self._below_floors(rates) + self._below_usual(rates)
+        self.rates = rates
         if not problems:
             return False
         name = text.quoted(rates.tag) if rates.tag else "the loop"
@@ -96,13 +97,22 @@ class ThroughputMonitor(RateMonitor):
         for unit, floor in self._floors.items():
             rate = getattr(rates, f"{unit}_per_second")
             if rate is None or (unit == "rows" and rates.tag is None):
-                raise ValueError(
-                    f"ThroughputMonitor can't check min_{unit}_per_second: wrap the loop's "
-                    "iterable with watch(), with sizes on and the Run's aggregator"
-                )
-            if rate < floor:
+                self._cannot_check(unit)
+            elif rate < floor:
                 problems.append(f"{text.amount(rate)} {unit}/s, below {text.amount(floor)}")
         return problems
+
+    def _cannot_check(self, unit: str) -> None:
+        """A mistake in the set-up shows at the first check. Later, the job is worth more."""
+        message = (
+            f"ThroughputMonitor can't check min_{unit}_per_second. It needs the loop's iterable "
+            "wrapped with watch(), with the Run's aggregator, and elements that have a size."
+        )
+        if self.rates is None:
+            raise ValueError(message)
+        if not self._warned:
+            self._warned = True
+            warn(f"pipestats: {message}")
 
     def _below_usual(self, rates: Rates) -> list[str]:
         rate, unit = (

@@ -49,8 +49,9 @@ class Snapshot(Mapping[str, StageStats]):
     def merged(cls, parts: Sequence[Snapshot]) -> Snapshot:
         stages: dict[str, list[StageStats]] = {}
         run = RunStats()
-        for part in parts:
+        for part in sorted(parts, key=lambda part: -part.start):  # the latest values win
             run = run.combined(part.run)
+        for part in parts:
             for tag, stage in part._stages.items():
                 stages.setdefault(tag, []).append(stage)
         return cls(

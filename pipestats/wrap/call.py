@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 import time
+import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -39,9 +40,11 @@ class _Tasks(Site):
 
 
 def running_task() -> Any:
+    """A weak reference, the same for all who ask: an abandoned task must still be collected."""
     asyncio = sys.modules.get("asyncio.tasks")
     loop = asyncio and sys.modules["asyncio.events"]._get_running_loop()
-    return asyncio.current_task(loop) if asyncio and loop else None
+    task = asyncio.current_task(loop) if asyncio and loop else None
+    return task and weakref.ref(task)
 
 
 class Call:
@@ -80,18 +83,18 @@ class Call:
         self.nested = caller is not None
         self.where = caller, (None if self.nested else consumer), suspends
         lanes = self.lanes = self._find_lanes(seat)
-        site = lanes[0].site if lanes else Site(probe.tag, probe.kind, lasting=False)
+        site = lanes[0].site if lanes else seat.site_without_lane(probe.tag, probe.kind, caller)
         if self.index is None:
             self.index, site.index = site.index, site.index + 1
-            if site.lasting:
-                outer.callees.add(site)
+            outer.callees.add(site)
         if first:
-            for callee in site.callees:
-                callee.index = 0
+            site.restart_callees()
         if first or (lanes and lanes[0].fresh and probe.kind != "span"):
             self.flags = FIRST
         # Only the outermost stage's first element is start-up: an inner one may restart often.
-        if seat.starting or (self.flags and (not self.nested or outer.kind == "span")):
+        # Nor is a call on a new thread, once the function has run on an earlier one.
+        self.outermost = not self.nested or outer.kind == "span"
+        if seat.starting or (self.flags and self.outermost and (first or not lanes[0].used)):
             self.flags |= STARTUP
         samples = bool(lanes) and not suspends and (lanes[0].due or outer.sampling)
         if probe.kind == "span" and samples and lanes[0].fresh:
@@ -125,8 +128,8 @@ class Call:
         if above and above.is_open and above.seat is self.seat:
             if above.task is self.task is not None:
                 self.above = above
-                return above.probe.tag, None
-            return None, above.probe.tag  # time is never subtracted across tasks
+                return above.site.tag, None
+            return None, above.site.tag  # time is never subtracted across tasks
         if suspends:
             return None, (outer.kind != "span" and outer.tag) or self.seat.consumer
         return outer.tag, self.seat.consumer
@@ -162,7 +165,7 @@ class Call:
             add(lanes, layout.SAMPLES, 1)
             add(lanes, layout.SAMPLED, int(own * NANO))
             add(lanes, layout.CPU, int((own - own_idle) * NANO))
-        if not self.nested or self.outer.kind == "span":
+        if self.outermost:
             (wall_before, cpu_before), seat.mark = seat.mark, (self.end, cpu)
             if wall_before and not self.flags:
                 add(lanes, layout.THREAD, int((self.end - wall_before) * NANO))
@@ -219,7 +222,9 @@ class Call:
         elif self.probe.kind != "span" or seat.site is self.site:
             seat.site, seat.starting = self.outer, self.was_starting
             seat.billed = self.billed if self.above else self.billed + total
-        self.is_open, seat.finished = False, self.probe.tag
+        self.is_open = False
+        if self.outermost and self.probe.kind != "span" and seat.finished is not None:
+            seat.finished.append(self.probe)
         if self.above:
             self.above.inner += total
         for lane, slot in self.slots:

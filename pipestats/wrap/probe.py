@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ from pipestats.wrap.options import Lost, checked, portable
 
 # The hot path's table for stages with size=None. Like QUICK_SIZES, it holds no table types.
 _SIZES_OFF: dict[type, Callable[[Any], int]] = {}
+_said_for: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
 
 
 class _UnusableError(Exception):
@@ -75,8 +77,13 @@ class Probe:
     def warn_once(self, key: object, message: str) -> None:
         if self.handles:
             self.handles[0].store.warn_once(key, message)
-        elif key not in self._said:
-            self._said.add(key)
+            return
+        try:  # by aggregator, since each `with span()` makes a probe
+            said = _said_for.setdefault(self.others[0], set())
+        except TypeError:
+            said = self._said
+        if key not in said:
+            said.add(key)
             warn(message)
 
     def guarded(self, what: str, function: Callable[..., object], *arguments: Any) -> bool:
@@ -97,8 +104,8 @@ class Probe:
             problem = "could not be pickled for this worker process"
         self.warn_once(
             (self.handles[0].tag if self.handles else self.tag, what),
-            f"pipestats: in stage {quoted(self.tag)}, {what} {problem}. Elements still pass; "
-            "this and later cases count in the stage's `failures`.",
+            f"pipestats: in stage {quoted(self.tag)}, {what} {problem}. Elements still pass"
+            + ("; each case counts in the stage's `failures`." if self.handles else "."),
         )
 
     def touch(self, attribute: str) -> None:
@@ -116,7 +123,7 @@ class Probe:
             if size is None:
                 pass
             elif type(size) is str or not callable(size):
-                m.size_bytes = measure.sizeof(element, size)
+                m.size_bytes = _count(measure.sizeof(element, size))
             else:
                 m.size_bytes = _count(size(element))
         except measure.UnmeasurableError as error:
@@ -139,7 +146,7 @@ class Probe:
             m.rows = found
         elif rows is not None:
             m.rows = rows
-        elif size is None and type(element) not in _SIZES_OFF and len(_SIZES_OFF) < 256:
+        elif size is None and type(type(element)) is type and len(_SIZES_OFF) < 256:
             _SIZES_OFF[type(element)] = _size_off
         if self.by:
             try:

@@ -23,9 +23,10 @@ def span(tag: str, aggregator: Aggregators = None) -> AbstractContextManager[Non
 class _Span:
     """It may be entered again, and from several threads or tasks at once."""
 
+    _open: list[Call] = []  # noqa: RUF012 (for `__del__`, should `__init__` be interrupted)
+
     def __init__(self, probe: Probe) -> None:
-        self._probe = probe
-        self._open: list[Call] = []
+        self._probe, self._open = probe, []
 
     def __enter__(self) -> None:
         call, seat = Call(self._probe), current_seat()
@@ -36,23 +37,34 @@ class _Span:
             if not call.suspends:
                 seat.spans.append(call)
         except BaseException:
-            call.close()
+            self._close(call)
             raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         here = current_seat(), running_task()
-        mine = [call for call in self._open if (call.seat, call.task) == here]
-        call = (mine or self._open)[-1]
+        call = ([c for c in self._open if (c.seat, c.task) == here] or self._open)[-1]
         try:
-            self._open.remove(call)
-            _unlink(call)
             if error is None:
                 call.stop()
                 call.produce(None)
             else:
                 call.abort(error)
-        finally:
+            self._close(call)
+        except BaseException:
+            self._close(call)
+            raise
+
+    def _close(self, call: Call) -> None:
+        if call.is_open:
+            _unlink(call)
             call.close()
+        if call in self._open:
+            self._open.remove(call)
+
+    def __del__(self) -> None:
+        """An interrupt can keep `__exit__` from being called at all."""
+        for call in self._open[::-1]:
+            self._close(call)
 
 
 def _unlink(call: Call) -> None:

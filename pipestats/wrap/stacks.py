@@ -38,8 +38,9 @@ def _local(call: InFlight) -> list[Place]:
     frame = sys._current_frames().get(threads.get(call.thread) or 0)
     running = [f for f, _ in traceback.walk_stack(frame)][::-1] if frame else []
     for candidate in list(awaiting):
-        if candidate.start + EPOCH == call.started and candidate.task is not None:
-            chain = _await_chain(candidate.task.get_coro())
+        task = candidate.task and candidate.task()
+        if candidate.start + EPOCH == call.started and task is not None:
+            chain = _await_chain(task.get_coro())
             if chain and chain[0] not in running:  # else the task is blocking its event loop
                 return _places(chain)
     return _places(running)

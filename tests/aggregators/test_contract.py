@@ -136,3 +136,26 @@ def test_importing_loads_only_numpy_and_starts_nothing(script, tmp_path):
         assert not heavy & set(sys.modules)
         assert threading.active_count() == 1 and not os.listdir(os.environ["TMPDIR"])
     """)
+
+
+def test_an_own_aggregator_alone_gets_the_right_index_and_warns_once():
+    own = Collecting()
+    parse = ps.stage(float, "parse", aggregator=own, on_nonfinite="count")
+    list(map(parse, ["1", "2", "nan"]))
+    assert own.seen[-1].finding.index == 2
+    own.seen = None
+    with pytest.warns(ps.PipestatsWarning) as caught:
+        for _ in range(3):
+            with ps.span("block", own):
+                pass
+    assert len(caught) == 1
+
+
+def test_the_later_windows_logged_value_wins(agg):
+    snapshots = [agg.snapshot()]
+    with ps.Run([], agg) as run:
+        for loss in run.steps([9.0, 1.0]):
+            run.log(loss=loss)
+            snapshots.append(agg.snapshot())
+    a, b, c = snapshots
+    assert ((b - a) + (c - b)).run.values == {"train": {"loss": 1.0}}

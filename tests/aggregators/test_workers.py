@@ -91,7 +91,7 @@ def test_an_unrelated_program_and_a_late_exit_hook_see_the_right_counts(script):
 
 
 def test_a_killed_workers_counts_stay_and_its_death_is_kept(agg):
-    child = fork.Process(target=hang_after, args=(700, agg))
+    child = fork.Process(target=hang_after, args=(700, agg), daemon=True)
     child.start()
     eventually(lambda: any(call.index == 700 for call in agg.snapshot().in_flight))
     os.kill(child.pid, signal.SIGKILL)
@@ -145,3 +145,13 @@ def test_a_dropped_aggregator_takes_its_files_along():
     assert os.stat(path).st_mode & 0o777 == 0o700
     del agg
     assert not os.path.exists(path)
+
+
+def test_workers_agree_on_which_groups_to_keep(agg):
+    for numbers in (range(150), range(149, -1, -1), range(150)):
+        in_child(drain, ps.watch(numbers, "x", aggregator=agg, by=str))
+    groups = agg.snapshot()["x"].groups
+    assert groups.pop("other").elements == 150
+    assert {name: group.elements for name, group in groups.items()} == {
+        str(n): 3 for n in range(100)
+    }

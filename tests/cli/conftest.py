@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 import textwrap
 from types import SimpleNamespace
 
@@ -19,7 +18,6 @@ def home(tmp_path, monkeypatch):
     (tmp_path / "tmp").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "LINES"):
         monkeypatch.delenv(name, raising=False)
     return tmp_path

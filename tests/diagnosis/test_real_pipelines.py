@@ -96,3 +96,31 @@ def test_a_dataloaders_workers_give_the_bottleneck_and_the_origin(agg):
         "w[1]",
         "worker 1",
     )
+
+
+def test_an_unrelated_busy_thread_is_not_blamed(agg):
+    done, poll = threading.Event(), ps.stage(time.sleep, "poll", aggregator=agg)
+
+    def keep_polling():
+        while not done.is_set():
+            poll(0.003)
+
+    thread = threading.Thread(target=keep_polling)
+    thread.start()
+    delays = [0.01 + 0.00037 * (n * 7 % 40) for n in range(40)]  # never in step with the poller
+    list(ps.watch(map(time.sleep, delays), "read", aggregator=agg))
+    done.set(), thread.join()
+    assert ps.report(agg).bottleneck == "read"
+
+
+def test_a_new_pool_for_each_batch(agg):
+    work = stages(agg)
+
+    def batches():
+        for _ in range(12):
+            with ThreadPoolExecutor(2) as pool:
+                batch = list(pool.map(work, range(2)))
+            yield batch
+
+    list(ps.watch(batches(), "train", aggregator=agg))
+    assert ps.report(agg).bottleneck == "slow"

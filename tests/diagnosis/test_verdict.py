@@ -258,3 +258,39 @@ def test_the_trace_has_a_track_for_each_worker_with_nested_slices(agg, clock):
         assert (outer["dur"], inner["dur"], inner["ts"] - outer["ts"]) == pytest.approx(
             (3000, 2000, 1000), abs=1
         )
+
+
+@pytest.mark.parametrize("with_run", [False, True])
+def test_a_bare_map_is_input_but_a_step_function_is_not(agg, clock, with_run):
+    decode = ps.stage(lambda x: clock.sleep(0.007) or x, "decode", aggregator=agg)
+    # A Run sees that it comes after the fetch; otherwise only returning no data tells.
+    step = ps.stage(
+        lambda _: clock.sleep(0.002) or (0.5 if with_run else None), "step", aggregator=agg
+    )
+    batches = map(decode, ps.watch(clock.paced(0.001, range(100)), "read", aggregator=agg))
+    with ps.Run([], agg) as run:
+        for batch in run.steps(batches) if with_run else batches:
+            step(batch)
+    report = ps.report(agg)
+    assert report.bottleneck == "decode"
+    assert (report.wait_fraction, report.max_speedup) == pytest.approx((0.8, 10 / 3), rel=0.03)
+
+
+def test_opening_an_inner_stream_is_steady_work(agg, clock):
+    def rows():
+        clock.sleep(0.08)
+        yield from range(2)
+
+    for _ in ps.watch(range(40), "files", aggregator=agg):
+        for _ in ps.watch(rows(), "rows", aggregator=agg):
+            clock.sleep(0.005)
+    report = ps.report(agg)
+    assert (report.bottleneck, report.max_speedup) == ("rows", pytest.approx(9, rel=0.03))
+
+
+def test_a_producer_thread_is_not_taken_for_the_loop(agg, clock):
+    source = ps.watch(clock.paced(0.01, range(20)), "read", aggregator=agg)
+    thread = threading.Thread(target=list, args=(source,))
+    thread.start(), thread.join()
+    assert ps.report(agg).verdict == "unknown"
+    assert ps.report(agg, root="read").verdict == "input-bound"

@@ -136,3 +136,11 @@ def test_terminate_checks_an_epochs_values(agg):
 def test_terminate_warns_if_nothing_ever_matched(agg):
     with pytest.warns(ps.PipestatsWarning, match="checked nothing"):
         stops(agg, ps.TerminateOnNaN(), error=math.nan)
+
+
+def test_terminate_checks_values_between_loops_where_there_are_no_epochs(agg):
+    with ps.Run([ps.TerminateOnNaN()], agg) as run:
+        for loss in (1.0, math.nan, 1.0):
+            list(run.steps([0]))
+            run.log(val_loss=loss)
+    assert (run.global_step, "val_loss" in run.stop_reason) == (2, True)

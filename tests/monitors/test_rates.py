@@ -102,3 +102,30 @@ def test_monitors_say_once_that_they_are_off(agg, monkeypatch):
             run.log(loss=x)
     assert ["is off" in str(warning.message) for warning in caught] == [True] * 3
     assert run.global_step == 3
+
+
+@pytest.mark.parametrize("length", [2, 3, 8])
+def test_short_epochs_and_the_time_after_break_bend_no_rate(agg, clock, length):
+    monitor, seen = observing()
+    with ps.Run([monitor], agg) as run:
+        for _ in run.epochs(12):
+            for number, _ in enumerate(run.steps(batches(agg, clock, 100, 0.02)), 1):
+                if number == length:
+                    break
+            clock.sleep(60)  # a checkpoint
+    assert [rates.elements_per_second for rates in seen] == pytest.approx([50] * len(seen))
+    assert len(seen) > 3
+
+
+def test_a_stage_in_another_aggregator_is_no_rate_of_zero(agg, clock):
+    monitor = ps.ThroughputMonitor(every_n_steps=5, min_rows_per_second=1, action="stop")
+    with pytest.raises(ValueError, match="the Run's aggregator"), ps.Run([monitor], agg) as run:
+        list(run.steps(batches(ps.InMemoryAggregator(), clock, 20)))
+
+
+@pytest.mark.filterwarnings("ignore:.*unsized")
+def test_unsized_elements_later_in_a_job_only_warn(agg, clock):
+    data = ps.watch(clock.paced(0.01, [b"a"] * 10 + [object()] * 20), "x", aggregator=agg)
+    monitor = ps.ThroughputMonitor(every_n_steps=5, min_bytes_per_second=1)
+    with pytest.warns(ps.PipestatsWarning, match="can't check"), ps.Run([monitor], agg) as run:
+        assert len(list(run.steps(data))) == 30

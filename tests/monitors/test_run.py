@@ -1,3 +1,6 @@
+import itertools
+
+import numpy as np
 import pytest
 
 import pipestats as ps
@@ -138,3 +141,22 @@ def test_misuse_is_named(agg):
         run.steps([])
     with run, pytest.raises(ValueError, match="mode must be one of"):
         run.steps([], mode="val")
+
+
+def test_the_root_stays_when_later_loops_take_the_hot_path(agg):
+    read = ps.watch(itertools.count(), "read", aggregator=agg)
+    batches = ps.watch(zip(read, read, read, strict=True), "train", aggregator=agg)
+    with ps.Run([], agg) as run:
+        for _ in run.epochs(300):
+            list(run.steps(itertools.islice(batches, 7)))
+            assert run._roots == {"train": "train"}
+
+
+def test_a_numpy_true_from_epoch_end_stops(agg):
+    class Plateau(ps.BaseMonitor):
+        def epoch_end(self, epoch):
+            super().epoch_end(epoch)
+            return np.float32(epoch) > 0
+
+    with ps.Run([Plateau()], agg) as run:
+        assert list(run.epochs(5)) == [0, 1]

@@ -189,3 +189,23 @@ def test_as_a_monitor_it_survives_its_callback_and_ends_with_the_run(agg, caplog
     assert threading.active_count() <= before
     assert '"x" has been blocked' in caplog.text
     assert run.snapshot().run.events["Watchdog"] == {"stall": 1}
+
+
+def test_an_idle_worker_and_a_function_around_a_moving_loop_are_no_stalls(agg, clock, watch):
+    jobs = queue.Queue()
+    idle = threading.Thread(
+        target=list, args=(ps.watch(iter(jobs.get, None), "jobs", aggregator=agg),)
+    )
+    idle.start()
+    eventually(lambda: jobs.not_empty._waiters)
+    for _ in ps.watch(range(15), "train", aggregator=agg):
+        wait_and_look(clock, watch, 1)
+    jobs.put(None), idle.join()
+
+    @ps.stage("one epoch", aggregator=agg)
+    def train():
+        for _ in ps.watch(range(15), "train", aggregator=agg):
+            wait_and_look(clock, watch, 1)
+
+    train()
+    assert not watch.stalls

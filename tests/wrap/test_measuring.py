@@ -170,3 +170,30 @@ def test_a_scan_on_a_device_is_read_later_and_names_its_own_element(agg, monkeyp
     assert not waits
     finding = agg.snapshot()["x"].first_nonfinite
     assert (finding.index, finding.key, finding.path, len(waits)) == (1, 2, "[1]", 3)
+
+
+def test_a_nested_functions_position_restarts_too(agg):
+    parse = ps.stage(float, "parse", aggregator=agg, on_nonfinite="count")
+    load = ps.stage(lambda text: parse(text), "load", aggregator=agg)
+    for _ in range(3):
+        list(ps.watch(map(load, ["1"] * 40 + ["nan"]), "out", aggregator=agg))
+    assert [finding.index for finding in agg.snapshot()["parse"].findings] == [40] * 3
+
+
+def test_a_bulk_read_keeps_each_finding(agg, clock):
+    class Bulk(list):
+        def __getitems__(self, indices):
+            return [math.nan for _ in indices]
+
+    ps.watch(Bulk(), "x", aggregator=agg, on_nonfinite="count").__getitems__([10, 11, 12])
+    assert [finding.index for finding in agg.snapshot()["x"].findings] == [10, 11, 12]
+
+
+def test_an_element_whose_type_cannot_be_hashed_still_arrives(agg):
+    class Comparing(type):
+        def __eq__(cls, other):
+            return cls is other
+
+    elements = [Comparing("Odd", (), {})()] * 50
+    assert list(ps.watch(elements, "x", aggregator=agg, size=None)) == elements
+    assert agg.snapshot()["x"].elements == 50

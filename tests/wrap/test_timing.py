@@ -1,6 +1,7 @@
 """Latency and self time, on a clock that only the stages move."""
 
 import asyncio
+import gc
 import threading
 
 import pytest
@@ -199,3 +200,29 @@ def test_many_overlapping_calls_are_all_in_flight_until_cancelled(agg):
 
     asyncio.run(main())
     assert (agg.snapshot().in_flight, agg.snapshot()["wait"].errors) == ((), 0)
+
+
+def test_an_abandoned_task_is_collected_and_leaves_nothing_in_flight(agg):
+    cleaned = []
+
+    @ps.stage("wait", aggregator=agg)
+    async def wait():
+        try:
+            await asyncio.get_running_loop().create_future()
+        finally:
+            cleaned.append(True)
+
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)
+    task = loop.create_task(wait())
+    loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+    del task
+    gc.collect()
+    assert (cleaned, agg.snapshot().in_flight) == ([True], ())
+
+
+def test_a_span_that_is_never_exited_ends_when_it_is_dropped(agg):
+    ps.span("interrupted", agg).__enter__()
+    list(ps.watch([1], "after", aggregator=agg))
+    assert (agg.snapshot().in_flight, agg.snapshot().feeds) == ((), set())

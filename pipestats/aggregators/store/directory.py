@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import time
+import zlib
 
 from pipestats.aggregators.store import layout, system
 
@@ -70,6 +71,29 @@ def stores() -> list[str]:
 
 def files(path: str) -> list[str]:
     return [os.path.join(path, name) for name in os.listdir(path) if name.endswith(layout.SUFFIX)]
+
+
+def digest(value: object) -> str:
+    text = ascii(value).encode()
+    return f"{zlib.crc32(text):08x}{zlib.crc32(text[::-1]):08x}"
+
+
+def mark(path: str | None, name: str) -> bool:
+    """Leave an empty file for the other processes to see. False if one of them already has."""
+    try:
+        if path and system.is_private_directory(path):
+            os.close(system.open_path(os.path.join(path, name), os.O_CREAT | os.O_EXCL))
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def marks(path: str | None, prefix: str) -> set[str]:
+    try:
+        names = os.listdir(path) if path and system.is_private_directory(path) else []
+    except OSError:
+        return set()
+    return {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
 
 
 def sweep() -> None:

@@ -15,7 +15,7 @@ from pipestats.stats.histogram import NANO
 from pipestats.stats.stage import FINDINGS
 
 if TYPE_CHECKING:
-    from pipestats.aggregators.store.store import Handle
+    from pipestats.aggregators.store.handle import Handle
 
 QUICK_SECONDS = 100e-6  # a stage below this samples CPU time once a lap, not once a stride
 _STRIDE = 17  # a prime, so that it doesn't keep step with batches or workers
@@ -217,11 +217,11 @@ class LaneWriter:
         self.words[layout.UNSCANNED] += m.unscanned
 
     def found(self, f: Finding) -> None:
-        """Keep a finding, in place of any that was made at the same moment."""
+        """Keep a finding, in place of an earlier form of it."""
         f = f if f.time else replace(f, time=layout.now() + layout.EPOCH)
         with self._file.lock:
-            known = {entry[-1]: entry for entry in self._findings}
-            known[f.time] = [f.index, f.key, f.path, f.kind, f.worker, f.time]
+            known = {(entry[-1], entry[0]): entry for entry in self._findings}
+            known[f.time, f.index] = [f.index, f.key, f.path, f.kind, f.worker, f.time]
             first, *rest = known.values()
             self._findings = [first, *rest[-FINDINGS:]]
             self._file.write_json(("findings", *self._identity), self._findings)

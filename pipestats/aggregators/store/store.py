@@ -1,30 +1,23 @@
-"""One aggregator's store, as this process sees it: its life, its forks and its copies."""
+"""One aggregator's store, as this process sees it: from its first write to its removal."""
 
 from __future__ import annotations
 
-import atexit
-import collections
 import contextlib
-import importlib
 import os
 import sys
 import threading
 import weakref
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 from pipestats.aggregators import seats
-from pipestats.aggregators.seats import Seat, Site
 from pipestats.aggregators.store import directory, layout, system
 from pipestats.aggregators.store.file import File
-from pipestats.aggregators.store.lane import LaneWriter
+from pipestats.aggregators.store.handle import Handle
 from pipestats.aggregators.store.parse import Contents, open_slots
 from pipestats.aggregators.store.reader import Reader, Tags, assemble
 from pipestats.notices import warn
 from pipestats.stats import Snapshot
-from pipestats.stats.histogram import NANO
-from pipestats.stats.stage import MAX_GROUPS, OTHER_GROUP
 from pipestats.stats.text import printable, quoted
 
 MAX_TAGS = 1000
@@ -32,50 +25,6 @@ OVERFLOW_TAG = "(too many tags)"
 _KEPT_DEATHS = 32
 
 before_snapshot: list[Callable[[], None]] = []
-
-
-class Handle:
-    """One stage's way into a store, shared by all the wrappers with its tag."""
-
-    def __init__(self, store: Store, prefix: str, tag: str, kind: str) -> None:
-        self._store = weakref.ref(store)
-        self.prefix, self.tag, self.kind = prefix, tag, kind
-        self.scans = False
-        self.quick: dict[Site, LaneWriter] = {}  # by the caller's site: lanes for the hot path
-        self.lanes: dict[tuple[Seat, str | None, str | None, bool], LaneWriter] = {}
-
-    @property
-    def store(self) -> Store:
-        return self._store()  # type: ignore[return-value]
-
-    def declare(self, scans: bool) -> None:
-        """List the tag, so that a stage that sees nothing still shows."""
-        self.scans |= scans
-        cell = self.store.file().cell("tag", self.prefix + self.tag)
-        cell[0], cell[1] = cell[0] | self.scans, cell[1] or int(layout.now() * NANO)
-
-    def lane(self, seat: Seat, caller: str | None, consumer: str | None, task: bool) -> LaneWriter:
-        lane = self.lanes.get((seat, caller, consumer, task))
-        if lane is None:
-            self.declare(False)
-            others = (name and self.prefix + name for name in (caller, consumer))
-            identity = (self.prefix + self.tag, seat.id, self.kind, *others, task)
-            lane = LaneWriter(self, self.store.file(), identity, Site(self.tag, self.kind))
-            self.lanes[seat, caller, consumer, task] = lane
-            seat.handles.add(self)
-        if lane.generation != seat.generation:
-            lane.seat(seat)
-        return lane
-
-    def group(self, name: str) -> str:
-        known = self.store.groups.setdefault(self.prefix + self.tag, set())
-        if len(known) < MAX_GROUPS and name != OTHER_GROUP:
-            known.add(name)
-        return name if name in known else OTHER_GROUP
-
-    def touch(self, attribute: str) -> None:
-        file, name = self.store.file(), ("touched", self.prefix + self.tag)
-        file.write_json(name, [*file.read_json(name, []), attribute][-4:])
 
 
 class Store:
@@ -86,6 +35,7 @@ class Store:
         self.sources: list[Callable[[], Snapshot]] = []  # what other hosts recorded
         self.relay: Any = None  # pickled with the store, and called to get one on another host
         self._owner, self._creates = owner, creates
+        self._default = False
         self._start = layout.now() + layout.EPOCH
         self._handles: dict[tuple[str, str, str], Handle] = {}
         self._tags: set[str] = set()
@@ -93,7 +43,7 @@ class Store:
         self._file: File | None = None
         self._directory = -1
         self._reset()
-        _stores.add(self)
+        stores.add(self)
         if owner:
             _remove_at_end(self)
 
@@ -102,15 +52,16 @@ class Store:
         """A store that worker processes can reach."""
         try:
             path = directory.family_path() if default else directory.new_path()
-            return cls(path, owner=not default or seats.is_main_process(), creates=True)
+            store = cls(path, owner=not default or seats.is_main_process(), creates=True)
         except OSError as error:  # with no descriptor left, not even a module can be imported
             store = cls(None)
             store._unwritable(error)
-            return store
+        store._default = default
+        return store
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
-        self._reader = Reader(weakly(self._unreadable))
+        self._reader = Reader(_weakly(self._unreadable))
         self.groups: dict[str, set[str]] = {}
         self._abandon_file()
 
@@ -147,15 +98,10 @@ class Store:
         return self._file
 
     def _claim(self) -> File:
-        file = File(weakly(self._unwritable))
+        file = File(_weakly(self._unwritable))
         number, worker = seats.loader_worker(), not self._owner
         role = seats.role_of(seats.process_name()) if number is None else f"worker {number}"
-        if (
-            self.path
-            and self is _default.get(None)
-            and worker
-            and os.path.isdir(directory.family_path())
-        ):
+        if self.path and self._default and worker and os.path.isdir(directory.family_path()):
             self.path = directory.family_path()  # a fork server made it under a key of its own
         if self.path:
             try:
@@ -210,15 +156,8 @@ class Store:
         if key in self._said:
             return
         self._said.add(key)
-        try:
-            if self.path and system.is_private_directory(self.path):
-                marker = os.path.join(self.path, f"{zlib.crc32(ascii(key).encode()):08x}.said")
-                os.close(system.open_path(marker, os.O_CREAT | os.O_EXCL))
-        except FileExistsError:
-            return
-        except OSError:
-            pass
-        warn(message)
+        if directory.mark(self.path, f"warned-{directory.digest(key)}"):
+            warn(message)
 
     def read(self, tags: Tags = None) -> list[Contents]:
         for settle in before_snapshot:
@@ -239,58 +178,14 @@ class Store:
         return self.path, seats.open_stage(), self.relay
 
 
-_stores: weakref.WeakSet[Store] = weakref.WeakSet()
-_attached: collections.deque[Store] = collections.deque(maxlen=16)  # outlive a pool's tasks
-_default: dict[None, Store] = {}
-_default_lock = threading.RLock()
+stores: weakref.WeakSet[Store] = weakref.WeakSet()
 _swept = False
 
 
-def weakly(method: Callable[..., None]) -> Callable[..., None]:
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
     """Spares a store the cycle that would keep its files until the next garbage collection."""
     reference = weakref.WeakMethod(method)
     return lambda *arguments: (reference() or (lambda *_: None))(*arguments)
-
-
-def default_store() -> Store:
-    with _default_lock:
-        if not _default:
-            _default[None] = Store.shared(default=True)
-            _join_ray()
-    return _default[None]
-
-
-def _join_ray() -> None:
-    """A Ray worker makes some stages itself, so no pickle tells them that the driver collects."""
-    worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
-    if getattr(worker, "mode", None) == 1 and seats.is_main_process():  # ray.WORKER_MODE
-        importlib.import_module("pipestats.integrations.ray.worker").join()
-
-
-def attach(path: str | None, consumer: str | None, relay: Any) -> Store:
-    """The store that a pickled aggregator stands for."""
-    if path is None:
-        return Store(None)
-    if seats.is_bootstrapping():
-        seats.work_for(consumer)
-    if path == directory.family_path():
-        return default_store()
-    for store in list(_stores):
-        if store.path == path:
-            return store
-    if relay is not None and (relayed := relay()):
-        return relayed  # type: ignore[no-any-return]
-    if os.path.isdir(path):
-        _attached.append(Store(path))
-        return _attached[-1]
-    default_store().warn_once(
-        "elsewhere",
-        f"pipestats: a wrapper was unpickled where its store ({printable(path)}) doesn't exist: "
-        "on another host, or after its program ended. It records into this process's default "
-        "aggregator instead. To collect from here, call pipestats.serve() or pipestats.push() in "
-        "this process; under Ray, call pipestats.integrations.ray.collect() on the driver.",
-    )
-    return default_store()
 
 
 def _program() -> str:
@@ -318,10 +213,10 @@ def _remove_at_end(store: Store) -> None:
         _swept = True
         directory.sweep()
     # Unlike atexit, this runs after the children have been joined, and never in one of them.
-    Finalize(store, _remove, (weakref.ref(store), store.path), exitpriority=-100)
+    Finalize(store, remove, (weakref.ref(store), store.path), exitpriority=-100)
 
 
-def _remove(reference: Callable[[], Store | None], path: str) -> None:
+def remove(reference: Callable[[], Store | None], path: str) -> None:
     if store := reference():  # a later exit hook may still ask for a snapshot
         store._said.add("store")
         store._creates = False
@@ -329,30 +224,12 @@ def _remove(reference: Callable[[], Store | None], path: str) -> None:
     directory.remove(path)
 
 
-def _at_exit() -> None:
-    """Workers may have made the default store though the main process never used it."""
-    if not _default and "multiprocessing.util" in sys.modules and seats.is_main_process():
-        if sys.modules["multiprocessing"].active_children():
-            default_store()
-        elif os.path.isdir(path := directory.family_path()):
-            _remove(default_store, path)
-
-
-def _before_fork() -> None:
-    """Parent and child must share the key that names the default store."""
-    with contextlib.suppress(OSError):
-        importlib.import_module("multiprocessing.util")
-
-
 def _after_fork() -> None:
-    global _default_lock
-    _default_lock = threading.RLock()
-    for store in list(_stores):
+    for store in list(stores):
         store._owner, store.sources = False, []
         store._close_directory()
         store._reset()
 
 
-atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_after_fork)

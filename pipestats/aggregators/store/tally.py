@@ -62,7 +62,8 @@ class Tally(NamedTuple):
         if np.count_nonzero(flags := whole[layout.FLAGS]):
             first = (flags & layout.FIRST).astype(bool)
             gap[first] = 0
-            passes, startup = int(np.count_nonzero(first)), int(_sum(latency[first]))
+            passes = int(np.count_nonzero(first))
+            startup = int(_sum(latency[flags == layout.FIRST | layout.STARTUP]))
             early = (latency - nested)[flags >= layout.STARTUP]
             startup_self, startup_elements = int(_sum(early)), len(early)
         size, unsized = whole[layout.SIZE], 0
