@@ -127,6 +127,14 @@ def straggling_host(loops: Mapping[str, Loop]) -> tuple[str, str] | None:
 
 def consumer(graph: Graph, loop: Loop) -> Iterator[str]:
     yield f"A faster input gains at most {times(loop.steady / loop.work)}."
+    here = figures.process(graph.roots[0]), graph.roots[0].seat
+    beside = [a for a in graph.lanes if figures.process(a) == here[0] and a.seat != here[1]]
+    for tag, lanes in by_tag(beside).items():
+        if sum(map(figures.steady_self, lanes)) * (figures.cpu_share(lanes) or 0) > loop.steady / 2:
+            yield (
+                f"But {quoted(tag)} computes on another thread most of the time. If it holds the "
+                "GIL, it slows the loop's own work too, and a process would serve it better."
+            )
     inside = by_tag(lane for lane in graph.siblings if not any(lane is a for a in graph.inputs))
     busy = {tag: sum(lane.covered_ns for lane in lanes) for tag, lanes in inside.items()}
     if busy and (most := max(busy.values())) > 0.3 * loop.work:

@@ -14,6 +14,7 @@ from pipestats.diagnosis.lanes import by_tag, cpu_share, elements, steady_busy, 
 from pipestats.stats import Lane
 
 _SWITCH_NS = 5e6  # how long a waking thread waits for the GIL behind a busy one
+_NO_GAIN = 1.15
 _DEEPEST = 20  # queues behind queues
 
 LOOP = None  # as a limit: the loop's own work, not a stage
@@ -120,6 +121,19 @@ class Blame:
         enough = sum(lane.covered_ns for lane in crew.tops) / waited if waited else 1.0
         return min(max(self.utilization(busiest), _lockstep(crew, consumers)), enough, 1.0)
 
+    def bottleneck(self) -> str:
+        """The largest share, unless fixing it gains nothing while another's would.
+
+        That happens beside a saturated thread, above all one that holds the GIL.
+        """
+        tags = [tag for tag, share in self.shares.most_common(3) if share >= 0.1]
+        largest: str = self.shares.most_common(1)[0][0]
+        if self.gain(largest)[0] > _NO_GAIN:
+            return largest
+        gains = {tag: self.gain(tag)[0] for tag in tags}
+        best = max(gains, key=gains.__getitem__, default=largest)
+        return best if gains.get(best, 0) > _NO_GAIN**2 else largest
+
     def gain(self, fixed: str) -> tuple[float, str | None]:
         """The speed-up if `fixed` took no time, and the stage (or LOOP) that is then the limit."""
         graph, loop = self._graph, self._loop
@@ -132,7 +146,10 @@ class Blame:
         self._fixed = fixed
         self._limits: list[tuple[float, str | None]] = []
         cpu = min(self._outside_cpu(graph.inputs, loop.steady), loop.work)
-        work = self._relieved(graph.roots[0], loop.work, cpu, loop.steps)
+        # Workers that run only while the loop waits take nothing from the loop's own work.
+        stages = by_tag(graph.lanes)
+        in_step = any(_lockstep(crew, stages[tag]) for tag, crew in self.saturated.items())
+        work = loop.work if in_step else self._relieved(graph.roots[0], loop.work, cpu, loop.steps)
         chain = graph.chain(graph.inputs)
         # Measuring goes on after the fix, and is part of the wait.
         overhead = max(loop.wait - sum(map(steady_self, chain)), 0)
@@ -192,8 +209,8 @@ class Blame:
             for rival in self._rivals
         ):
             return wall
-        cpu = min(cpu, wall)
-        return cpu + max(wall - 2 * cpu - _SWITCH_NS * calls, 0)
+        cpu, threads = min(cpu, wall), figures.threads(self._rivals)
+        return cpu + max(wall - (1 + threads) * cpu - threads * _SWITCH_NS * calls, 0)
 
 
 def _pauses(graph: Graph, loop: Loop) -> float:

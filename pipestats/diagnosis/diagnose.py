@@ -134,7 +134,7 @@ def _pace(graph: Graph, loop: Loop) -> Pace:
         "input-bound", headline, wait_fraction=loop.wait_fraction, shares=dict(blame.shares)
     )
     if blame.shares:
-        tag = pace.bottleneck = blame.shares.most_common(1)[0][0]
+        tag = pace.bottleneck = blame.bottleneck()
         pace.max_speedup, limit = blame.gain(tag)
         pace.advice += (
             advice.gain(graph, tag, pace.max_speedup, limit),

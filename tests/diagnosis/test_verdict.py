@@ -294,3 +294,15 @@ def test_a_producer_thread_is_not_taken_for_the_loop(agg, clock):
     thread.start(), thread.join()
     assert ps.report(agg).verdict == "unknown"
     assert ps.report(agg, root="read").verdict == "input-bound"
+
+
+def test_a_saturated_thread_is_blamed_before_a_stage_whose_fix_gains_nothing():
+    report = ps.report(
+        snapshot_of(
+            lane("train", "main", 0.01, busy_ms=12.01, gap_ms=6, kind="iterator"),
+            lane("queue", "main", 5, kind="prefetch", caller="train"),
+            lane("augment", "main", 7, caller="train"),
+            lane("decode", "thread", 18, kind="iterator", consumer="queue", cpu=1),
+        )
+    )
+    assert (report.bottleneck, report.max_speedup) == ("decode", pytest.approx(18 / 13, rel=0.01))
