@@ -210,7 +210,7 @@ class Blame:
         ):
             return wall
         cpu, threads = min(cpu, wall), figures.threads(self._rivals)
-        return cpu + max(wall - (1 + threads) * cpu - threads * _SWITCH_NS * calls, 0)
+        return cpu + max(wall - (1 + threads) * cpu - (2 * threads - 1) * _SWITCH_NS * calls, 0)
 
 
 def _pauses(graph: Graph, loop: Loop) -> float:

@@ -145,19 +145,20 @@ def measured(wrapper: Any, first: Any = _NO, /, *args: Any, **kwargs: Any) -> An
     lane = cursor.quick.get(outer)
     if lane is None:
         return cursor.call(cursor.function, _all(first, args), kwargs)
+    site = lane.site
     if cursor.ends:
         index = cursor.index
         cursor.index = index + 1
     elif cursor.keyed:
         index = first
     else:
-        index = lane.site.index
-        lane.site.index = index + 1
+        index = site.index
+        site.index = index + 1
     billed = seat.billed
     function = cursor.function
     start = end = 0.0
     try:
-        seat.site = lane.site
+        seat.site = site
         lane.index[0] = index
         lane.began[0] = start = now()
         if kwargs or args:
