@@ -149,7 +149,9 @@ class Blame:
         # Workers that run only while the loop waits take nothing from the loop's own work.
         stages = by_tag(graph.lanes)
         in_step = any(_lockstep(crew, stages[tag]) for tag, crew in self.saturated.items())
-        work = loop.work if in_step else self._relieved(graph.roots[0], loop.work, cpu, loop.steps)
+        work = (
+            loop.work if in_step else self._relieved(graph.roots[0], loop.work, cpu, _gaps(graph))
+        )
         chain = graph.chain(graph.inputs)
         # Measuring goes on after the fix, and is part of the wait.
         overhead = max(loop.wait - sum(map(steady_self, chain)), 0)
@@ -167,7 +169,8 @@ class Blame:
             waiting = own * _waiting_share(lanes) if crews else 0.0
             if tag != self._fixed:
                 cpu = own * (cpu_share(lanes) or 0)
-                times[tag] += self._relieved(lanes[0], own - waiting, cpu, elements(lanes)) / span
+                lengths = np.diff(figures.timeline(lanes)).ravel()
+                times[tag] += self._relieved(lanes[0], own - waiting, cpu, lengths) / span
             # A crew downstream of the saturated one only seems to be in step with the consumer.
             together, cause = [], self.saturated.get(tag)
             for crew in crews:
@@ -202,21 +205,31 @@ class Blame:
             cpu -= sum(map(steady_self, lanes)) * (1 if share is None else min(1.1 * share, 1))
         return min(max(cpu, 0.0), max(span - sum(map(steady_busy, tops)), 0.0))
 
-    def _relieved(self, lane: Lane, wall: float, cpu: float, calls: int) -> float:
-        """The least that this time could shrink to, once the fix frees the GIL."""
-        if not any(
+    def _relieved(self, lane: Lane, wall: float, cpu: float, times: figures.Intervals) -> float:
+        """The least that this time could shrink to, once the fix frees the GIL.
+
+        `times` are recent lengths of its calls, the shortest of which waited for the GIL once at
+        most.
+        """
+        if not len(times) or not any(
             figures.process(rival) == figures.process(lane) and rival.seat != lane.seat
             for rival in self._rivals
         ):
             return wall
-        cpu, threads = min(cpu, wall), figures.threads(self._rivals)
-        return cpu + max(wall - (1 + threads) * cpu - (2 * threads - 1) * _SWITCH_NS * calls, 0)
+        shortest, mean = max(float(times.min()) * 1e9, 0.0), float(times.mean()) * 1e9
+        alone = shortest - _SWITCH_NS if shortest > _SWITCH_NS else shortest
+        return max(min(cpu, wall), wall * alone / mean if mean > 0 else 0.0)
+
+
+def _gaps(graph: Graph) -> figures.Intervals:
+    """The lengths of the loop's latest steps."""
+    times = graph.roots[0].timeline
+    return times[1:, 0] - times[:-1, 1]
 
 
 def _pauses(graph: Graph, loop: Loop) -> float:
     """The loop's time in rare long steps, such as an eval, during which any worker runs dry."""
-    times = graph.roots[0].timeline
-    gaps = times[1:, 0] - times[:-1, 1]
+    gaps = _gaps(graph)
     usual = (
         float(np.sort(gaps)[len(gaps) // 2]) * 1e9 * (loop.steps + loop.passes)
         if len(gaps)
