@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 BIN := .venv/bin
 FRAMEWORKS := .venv-frameworks/bin
 # The lower bounds of pyproject.toml, which `make test-python OLDEST=1` tests.
-OLDEST_PINS := cloudpickle==2.2.0 numpy==1.24.0 prometheus-client==0.20.0 pyarrow==16.0.0 rich==13.0.0
+OLDEST_PINS := cloudpickle==3.0.0 numpy==1.24.0 prometheus-client==0.20.0 pyarrow==16.0.0 rich==13.0.0
 
 .PHONY: demo test lint test-frameworks test-python bench soak
 

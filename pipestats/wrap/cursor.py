@@ -158,45 +158,50 @@ def measured(wrapper: Any, first: Any = _NO, /, *args: Any, **kwargs: Any) -> An
     function = cursor.function
     start = end = 0.0
     try:
-        seat.site = site
-        lane.index[0] = index
-        lane.began[0] = start = now()
-        if kwargs or args:
-            element = function(*_all(first, args), **kwargs)
-        else:
-            element = function() if first is _NO else function(first)
-        end = now()
-        rule = cursor.sizes[type(element)]
-        if rule is not array_size:
-            size = rule(element)
-        elif element.dtype is cursor.dtype:
-            size = element.nbytes
-        else:
-            size = rule(element)
-            cursor.dtype = element.dtype if element.dtype in PLAIN_DTYPES else None
-        if lane.used >= lane.limit:
-            lane.pause()
-        i = lane.used
-        lane.sizes[i] = size
-        lane.starts[i] = start
-        lane.ends[i] = end
-        if seat.billed is not billed:
-            lane.inners[i] = seat.billed - billed
-        lane.words[1] = lane.used = i + 1  # USED: this store publishes the record
-        lane.began[0] = 0.0
-        seat.site = outer
-        if lane.nested:
-            seat.billed = billed + now() - start
-        return element
-    except BaseException as error:
-        lane.began[0] = 0.0
-        seat.site = outer
-        inner = seat.billed - billed
-        if not (end and isinstance(error, Exception)):
-            if start and not end:
-                cursor.fail(lane, error, start, inner)
+        try:
+            seat.site = site
+            lane.index[0] = index
+            lane.began[0] = start = now()
+            if kwargs or args:
+                element = function(*_all(first, args), **kwargs)
+            else:
+                element = function() if first is _NO else function(first)
+            end = now()
+            rule = cursor.sizes[type(element)]
+            if rule is not array_size:
+                size = rule(element)
+            elif element.dtype is cursor.dtype:
+                size = element.nbytes
+            else:
+                size = rule(element)
+                cursor.dtype = element.dtype if element.dtype in PLAIN_DTYPES else None
+            if lane.used >= lane.limit:
+                lane.pause()
+            i = lane.used
+            lane.sizes[i] = size
+            lane.starts[i] = start
+            lane.ends[i] = end
+            if seat.billed is not billed:
+                lane.inners[i] = seat.billed - billed
+            lane.words[1] = lane.used = i + 1  # USED: this store publishes the record
+            lane.began[0] = 0.0
+            seat.site = outer
+            if lane.nested:
                 seat.billed = billed + now() - start
-            raise
+            return element
+        except BaseException as error:
+            lane.began[0] = 0.0
+            seat.site = outer
+            inner = seat.billed - billed
+            if not (end and isinstance(error, Exception)):
+                if start and not end:
+                    cursor.fail(lane, error, start, inner)
+                    seat.billed = billed + now() - start
+                raise
+    except BaseException:  # again, since an interrupt may come just as the handler above begins
+        lane.began[0] = 0.0
+        seat.site = outer
+        raise
     # The element has no quick size, or the stage wants more of it than a size.
     probe = cursor.probe
     m = probe.measure(element, cursor.count_rows and cursor.count_rows(element, index))
