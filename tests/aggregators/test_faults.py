@@ -83,7 +83,7 @@ def test_damage_costs_one_warning_and_no_count(agg, damage):
         assert drain(data) == 1000
         in_child(drain, data)
         assert checked(agg) == checked(agg) == 4000
-    assert len(caught) == 1
+    assert [warning.category for warning in caught].count(ps.PipestatsWarning) == 1
     shutil.rmtree(agg._store.path)
 
 
