@@ -155,3 +155,15 @@ def test_workers_agree_on_which_groups_to_keep(agg):
     assert {name: group.elements for name, group in groups.items()} == {
         str(n): 3 for n in range(100)
     }
+
+
+def test_finding_the_store_needs_no_openssl_whose_locks_a_fork_may_inherit(script):
+    script("""
+        import sys
+        import numpy
+        sys.modules["_hashlib"] = sys.modules["hashlib"] = sys.modules["hmac"] = None
+        import pipestats as ps
+
+        list(ps.watch([1], "x"))
+        assert ps.snapshot()["x"].elements == 1
+    """)

@@ -8,6 +8,9 @@ import os
 import time
 import zlib
 
+# Not hmac or hashlib: they use OpenSSL, whose locks hang a child forked while a thread held one.
+from _blake2 import blake2b
+
 from pipestats.aggregators.store import layout, system
 
 PREFIX = "pipestats-"
@@ -28,15 +31,13 @@ def new_path() -> str:
 
 def family_path() -> str:
     """The same for a program and all its workers, under any start method, and for no other."""
-    import hmac  # these two would add a tenth to the time that importing pipestats takes
-    import multiprocessing
+    import multiprocessing  # here, since it would add a tenth to importing pipestats
 
     key = bytes(multiprocessing.current_process().authkey)
     # A key that the user chose, unlike the 32 random bytes, may be another program's too.
     salt = b"" if len(key) == 32 or os.name != "posix" else b"%d" % os.getpgrp()
-    return os.path.join(
-        _base(), PREFIX + hmac.digest(key, b"pipestats" + salt, "sha256").hex()[:24]
-    )
+    token = blake2b(key + salt, digest_size=12, person=b"pipestats").hexdigest()
+    return os.path.join(_base(), PREFIX + token)
 
 
 def ensure(path: str, create: bool) -> None:
