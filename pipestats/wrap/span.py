@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
 
-from pipestats.aggregators import Aggregators, resolve
+from pipestats.aggregators import Aggregators
 from pipestats.aggregators.seats import current_seat
-from pipestats.notices import check_name, disabled
+from pipestats.notices import disabled
 from pipestats.wrap.call import Call, running_task
+from pipestats.wrap.options import check
 from pipestats.wrap.probe import Probe
 
 
 def span(tag: str, aggregator: Aggregators = None) -> AbstractContextManager[None]:
     """Time a block as one element of the stage `tag`. It has no size."""
+    options = {"aggregator": aggregator, "size": None}
     if disabled():
-        check_name("tag", tag)
-        resolve(aggregator)
+        check(tag, options)
         return nullcontext()
-    return _Span(Probe(tag, "span", {"aggregator": aggregator, "size": None}))
+    return _Span(Probe(tag, "span", options))
 
 
 class _Span:
