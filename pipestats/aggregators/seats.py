@@ -63,6 +63,8 @@ class Seat:
         self.id = f"{role}#{next(_numbers.setdefault(role, itertools.count()))}"
         self.root = Site(None)
         self.handles: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The cells that show `abandoned` to readers, in each store that the thread writes to.
+        self.signs: weakref.WeakValueDictionary[int, memoryview] = weakref.WeakValueDictionary()
         self.generation = 0
         self.occupy()
 
@@ -72,6 +74,7 @@ class Seat:
         self.idle = 0.0
         self.mark = (0.0, 0.0)  # the clock and the CPU clock at the latest sample
         self.starting = False  # inside the outermost stage's first element
+        self.abandoned = False
         self.item: Any = None  # the open call into a map-style dataset
         self.spans: list[Any] = []
         self.finished: list[Any] | None = None  # outermost calls' probes, while a Run asks
@@ -85,6 +88,13 @@ class Seat:
         self.thread = threading.get_native_id()
         for handle in list(self.handles):
             handle.quick.clear()
+
+    def abandon(self, abandoned: bool) -> None:
+        """While nobody waits for the thread, its calls are no stalls. A finalizer may say so."""
+        self.abandoned = abandoned
+        for reference in self.signs.valuerefs():
+            if sign := reference():
+                sign[0] = abandoned
 
     def site_without_lane(self, tag: str, kind: str, caller: str | None) -> Site:
         """For a stage that records only into a user's own aggregator."""

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pipestats.aggregators.seats import current_seat
+from pipestats.aggregators.seats import Seat, current_seat
 from pipestats.aggregators.store import LaneWriter, layout
 from pipestats.wrap import loaders
 
@@ -28,6 +28,7 @@ class Buffer:
         self.stopped = self.finished = self.closes_source = False
         self.cells: Sequence[memoryview] = ()  # the lanes' words, where the size is shown
         self.thread: threading.Thread | None = None
+        self.seat: Seat | None = None  # the thread's, while it runs
         self.pid = 0
 
     @property
@@ -46,10 +47,14 @@ class Buffer:
         try:
             _running.add(self)
             if self.tag:
-                current_seat().consumer = self.tag
+                self.seat = current_seat()
+                self.seat.consumer = self.tag
+                if self.stopped:
+                    self._abandon(True)
             # An abandoned pass may still be inside the source, which is not ours to share.
             for other in _running.copy():
                 if other.stopped and not self.stopped and other.source is self.source:
+                    other._abandon(False)
                     other.join(None)
             iterator = iter(self.source)
             self._read(iterator)
@@ -57,7 +62,7 @@ class Buffer:
             self._put(None, None, error)
         finally:
             with self.changed:
-                self.finished = True
+                self.finished, self.seat = True, None
                 self.changed.notify_all()
             try:
                 if self.closes_source:
@@ -145,6 +150,12 @@ class Buffer:
                 self.items.clear()
                 self._announce()
                 self.cells = ()
+                self._abandon(True)
+
+    def _abandon(self, abandoned: bool) -> None:
+        with self.changed:
+            if self.seat:
+                self.seat.abandon(abandoned)
 
     def join(self, seconds: float | None) -> None:
         if self.thread and self.thread is not threading.current_thread() and not self.forked:

@@ -173,6 +173,40 @@ def test_a_new_pass_waits_until_an_abandoned_one_has_left_the_source(prefetch):
     assert log == ["open", "reading", "read"] * 2
 
 
+def test_a_dropped_pass_is_in_flight_only_while_another_waits_for_it(prefetch, agg):
+    release = threading.Event()
+    read = ps.stage(lambda n: n and release.wait(30), "read", aggregator=agg)
+
+    class Source:
+        def __iter__(self):
+            return map(read, range(2))
+
+    def flying():
+        return {call.tag for call in agg.snapshot().in_flight}
+
+    ahead = prefetch(Source())
+    for _ in ahead:
+        eventually(lambda: flying() == {"read"})
+        break
+    assert not flying()
+    again = threading.Thread(target=list, args=(ahead,))
+    again.start()
+    eventually(lambda: flying() == {"read", "s"})
+    release.set()
+    again.join()
+
+
+def test_the_thread_after_an_abandoned_one_shows_its_calls(prefetch, agg):
+    for _ in range(2):
+        release = threading.Event()
+        ahead = prefetch(ps.watch(map(release.wait, [0, 30]), "read", aggregator=agg))
+        next(ahead)
+        eventually(lambda: [(c.tag, c.index) for c in agg.snapshot().in_flight] == [("read", 1)])
+        del ahead
+        release.set()
+        eventually(lambda: not threads())
+
+
 @pytest.mark.parametrize("started", [False, True])
 def test_close_closes_the_source(started, prefetch):
     source = (n for n in itertools.count())

@@ -48,6 +48,7 @@ class LaneWriter:
         "_lap",
         "_promoted",
         "_ring",
+        "_sign",
         "_sizing",
         "_slots",
         "_tally",
@@ -133,6 +134,8 @@ class LaneWriter:
     def seat(self, seat: Seat) -> None:
         """Begin anew for the thread that now holds the seat."""
         self._file.write_json(("seat", seat.id), [seat.worker, seat.thread])
+        self._sign = seat.signs[id(self)] = self._file.cell("abandoned", seat.id)
+        self._sign[0] = seat.abandoned
         self.generation, self.fresh, self.site.index = seat.generation, True, 0
 
     @property

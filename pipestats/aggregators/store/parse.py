@@ -91,7 +91,8 @@ class Parser:
         for name, body in timed:
             tag = name[2]
             worker, thread = values.get(("seat", name[3]), ("", 0))
-            for _, began, index in open_slots(name, body):
+            abandoned = contents.cells.get(("abandoned", name[3]), (0,))[0]
+            for _, began, index in () if abandoned else open_slots(name, body):
                 pid = contents.process.get("pid", 0)
                 death = (*name[2:], worker, thread, pid, began, index)
                 contents.calls.append(self._call(death, moment, not alive))
