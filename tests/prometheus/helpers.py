@@ -65,7 +65,7 @@ def promtool(*arguments, text=None):
 
 @contextlib.contextmanager
 def daemon(name, port, *arguments):
-    """Runs Prometheus or the Pushgateway on loopback."""
+    """Runs Prometheus, the Pushgateway or node_exporter on loopback."""
     command = [tool(name), f"--web.listen-address=127.0.0.1:{port}", "--log.level=error"]
     process = subprocess.Popen([*command, *arguments])
 

@@ -163,6 +163,25 @@ def test_a_textfile_is_replaced_whole(agg, tmp_path):
     assert promtool("check", "metrics", text=path.read_text()) == ""
 
 
+def test_node_exporter_serves_the_textfiles_of_two_ranks(tmp_path, monkeypatch):
+    for rank in (0, 1):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        agg = ps.InMemoryAggregator()
+        for name in NAMES:
+            produce(agg, 5 + rank, name)
+        ps.write_textfile(tmp_path / "job.prom", aggregator=agg).close()
+    (port,) = free_ports(1)
+    only = "--collector.disable-defaults", "--collector.textfile"
+    with daemon(
+        "prometheus-node-exporter", port, *only, f"--collector.textfile.directory={tmp_path}"
+    ):
+        found = scrape(port)
+    assert found("node_textfile_scrape_error") == 0
+    for name in NAMES:
+        assert [found("elements_total", tag=name, rank=rank) for rank in "01"] == [5, 6]
+        assert found("element_size_bytes_sum", tag=name, rank="1") == 18
+
+
 def test_node_exporter_may_read_a_textfile_as_the_umask_allows(agg, tmp_path):
     (tmp_path / "plain").write_text("")
     ps.write_textfile(tmp_path / "job.prom", aggregator=agg).close()
