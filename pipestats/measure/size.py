@@ -119,7 +119,7 @@ def _dict_size(x: dict[Any, Any]) -> int:
     walk = None
     for value in x.values():
         cls = type(value)
-        if (cls is int and value.bit_length() <= 64) or cls is float:
+        if (cls is int and (0 <= value < 10**9 or value.bit_length() <= 64)) or cls is float:
             total += 8
         elif cls is ndarray and value.dtype in PLAIN_DTYPES:
             total += value.nbytes

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from inspect import CO_VARARGS, CO_VARKEYWORDS
+from types import FunctionType
 from typing import Any
 
 from pipestats.aggregators.seats import Site, current_seat, local
@@ -130,7 +132,7 @@ def _all(first: Any, rest: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def measured(wrapper: Any, first: Any = _NO, /, *args: Any, **kwargs: Any) -> Any:
-    """The hot path: an iterator's `__next__`, and a function stage's `__call__`.
+    """The hot path: a function stage's `__call__` and, as `measured_next`, an iterator's.
 
     It does what `Call` does in a tenth of the time: with default options no object is made, no
     lock taken and no Python function called but the size rule. The general path puts a lane into
@@ -212,3 +214,10 @@ def measured(wrapper: Any, first: Any = _NO, /, *args: Any, **kwargs: Any) -> An
         seat.billed = billed + done - start
         add((lane,), MEASURING, int((done - end) * NANO))
     return element
+
+
+# The same code as `(wrapper, first=_NO, args=(), kwargs=None)`. For `**kwargs`, Python makes a dict
+# on every call, which is a twelfth of an element's cost.
+_flags = measured.__code__.co_flags & ~(CO_VARARGS | CO_VARKEYWORDS)
+_code = measured.__code__.replace(co_argcount=4, co_flags=_flags)
+measured_next = FunctionType(_code, globals(), "__next__", (_NO, (), None))

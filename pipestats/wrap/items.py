@@ -10,7 +10,7 @@ from typing import Any
 
 from pipestats.aggregators.seats import current_seat
 from pipestats.wrap.call import Call
-from pipestats.wrap.cursor import Cursor, measured
+from pipestats.wrap.cursor import Cursor, measured_next
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import BULK, Item
 
@@ -55,7 +55,7 @@ def getitem(self: Any, index: Any) -> Any:
     try:
         if type(index) is int and 0 <= index < 2**63:
             seat.item = Item(reader.probe, index)
-            element = measured(reader, index)
+            element = measured_next(reader, index)
         elif index is None or _is_many(index):
             seat.item = Item(reader.probe, BULK)
             element = _read_many(reader, index)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pipestats.aggregators import Aggregators
 from pipestats.notices import disabled
 from pipestats.wrap import items, loaders, proxy
-from pipestats.wrap.cursor import Cursor, measured
+from pipestats.wrap.cursor import Cursor, measured_next
 from pipestats.wrap.options import Options, check
 from pipestats.wrap.probe import Probe
 
@@ -150,7 +150,7 @@ _STYLE = proxy.Style(
         "__iter__": _passes("__iter__", iter),
         "__aiter__": _passes("__aiter__", aiter),
         "__reversed__": _passes("__reversed__", reversed),
-        "__next__": measured,
+        "__next__": measured_next,
         "__anext__": _anext,
         "__getitem__": items.getitem,
     },
