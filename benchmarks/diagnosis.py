@@ -6,11 +6,13 @@ name holds them all, a number as the seed, and `-v` to print the reports.
 
 import asyncio
 import multiprocessing
+import os
 import queue
 import random
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -54,6 +56,7 @@ class Plan:
     works: dict[str, Work]
     step: float
     agg: object = None
+    burns: bool = False  # whether the loop's step does
 
     def watch(self, iterable, tag="train"):
         return ps.watch(iterable, tag, aggregator=self.agg)
@@ -69,7 +72,7 @@ class Plan:
         times = []
         for _ in batches:
             times.append(time.perf_counter())
-            time.sleep(self.step)
+            Work(self.step, self.burns)(0)
         return (times[-1] - times[0]) / (len(times) - 1)
 
     async def train_async(self, batches):
@@ -162,6 +165,19 @@ def workers(p):
     return p.train(p.watch(loader))
 
 
+def crowded(p):
+    """Four workers to a core, and a loop that needs one too."""
+    dataset, cores = p.watch(Samples(p.function(), 4 * STEPS), "dataset"), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch's, of too many workers
+            loader = DataLoader(dataset, 2, num_workers=8, multiprocessing_context=fork)
+            return replace(p, burns=True).train(p.watch(loader))
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def _awaited(p):
     return [ps.stage(p.works[tag].wait, tag, aggregator=p.agg) for tag in TAGS]
 
@@ -207,7 +223,7 @@ ASYNC = (async_chain, async_gather, async_queue)
 def cases(seed):
     """Each case's name, shape, plan and planted tag (None where it is healthy)."""
     rng = random.Random(seed)
-    for shape in SYNC + ASYNC:
+    for shape in (*SYNC, *ASYNC, crowded):
         for kind in ("sleeping", "burning", "bursty", "healthy"):
             if kind == "burning" and shape in ASYNC:
                 continue

@@ -26,13 +26,17 @@ class Clock:
 
     def __init__(self):
         self.time = 1000.0
-        self.cpu = 1.0
+        self.cpu = self.starved = 1.0
 
     def __call__(self):
         return self.time
 
     def sleep(self, seconds):
         self.time += seconds
+
+    def starve(self, seconds):
+        self.time += seconds
+        self.starved += seconds
 
     def burn(self, seconds):
         self.time += seconds
@@ -50,7 +54,8 @@ def clock(monkeypatch):
     fake = Clock()
     for module in list(map(importlib.import_module, CLOCK_USERS)):
         monkeypatch.setattr(module, "now", fake)
-    monkeypatch.setattr(sys.modules["pipestats.wrap.call"], "cpu_now", lambda: fake.cpu)
+    monkeypatch.setattr("pipestats.wrap.call.cpu_now", lambda: fake.cpu)
+    monkeypatch.setattr("pipestats.wrap.call.starved_seconds", lambda: fake.starved)
     return fake
 
 

@@ -72,7 +72,8 @@ class Seat:
         self.site = self.root  # the innermost open stage
         self.billed = 0.0  # running totals, so that a call can tell what ran inside it
         self.idle = 0.0
-        self.mark = (0.0, 0.0)  # the clock and the CPU clock at the latest sample
+        # At the latest sample: the clock, the CPU clock, and the time waited for a core.
+        self.mark: tuple[float, float, float | None] = (0.0, 0.0, None)
         self.starting = False  # inside the outermost stage's first element
         self.abandoned = False
         self.item: Any = None  # the open call into a map-style dataset

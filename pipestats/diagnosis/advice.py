@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from pipestats.diagnosis import contention, origin
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis import origin
 from pipestats.diagnosis.blame import Blame, Loop
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import by_tag, elements
@@ -69,15 +69,17 @@ def _cpu(graph: Graph, lanes: list[Lane]) -> Iterator[str]:
         return
     elif threads > 1 and 0.75 <= cpu * threads <= 1.15:
         yield f"Its {place} share one core's worth of CPU, as under the GIL: use processes."
+    elif (starved := contention.starved_share(graph, lanes)) >= 0.25 and cpu + starved >= 0.6:
+        yield (
+            f"It is CPU-bound, and waits for a free core {percent(starved)} of its time, so more "
+            "workers won't help. Make it cheaper, or give the job more cores."
+        )
     elif cpu >= 0.7:
         more = "move it to worker processes" if in_loop or threads > 1 else "add workers"
         yield f"It is CPU-bound in {place} ({percent(cpu)} CPU): {more}, or make it cheaper."
     elif cpu <= 0.3:
         more = "overlap it with prefetch() or workers" if in_loop else "add workers"
-        yield (
-            f"It mostly waits ({percent(cpu)} CPU), as for I/O, a lock or a free core. Unless "
-            f"cores are short, {more}."
-        )
+        yield f"It mostly waits ({percent(cpu)} CPU), as for I/O or a lock: {more}."
     else:
         yield (
             f"It is on the CPU {percent(cpu)} of its time. Either it also waits for I/O, or it "
@@ -125,16 +127,20 @@ def straggling_host(loops: Mapping[str, Loop]) -> tuple[str, str] | None:
     return None
 
 
-def consumer(graph: Graph, loop: Loop) -> Iterator[str]:
-    yield f"A faster input gains at most {times(loop.steady / loop.work)}."
-    here = figures.process(graph.roots[0]), graph.roots[0].seat
-    beside = [a for a in graph.lanes if figures.process(a) == here[0] and a.seat != here[1]]
-    for tag, lanes in by_tag(beside).items():
-        if sum(map(figures.steady_self, lanes)) * (figures.cpu_share(lanes) or 0) > loop.steady / 2:
-            yield (
-                f"But {quoted(tag)} computes on another thread most of the time. If it holds the "
-                "GIL, it slows the loop's own work too, and a process would serve it better."
-            )
+def consumer(graph: Graph, loop: Loop, speedup: float, rival: str | None) -> Iterator[str]:
+    yield f"A faster input gains at most {times(speedup)}."
+    if rival and figures.process(graph.roots[0]) in map(
+        figures.process, by_tag(graph.lanes)[rival]
+    ):
+        yield (
+            f"{quoted(rival)} computes on another thread much of the time. If it holds the GIL, "
+            "it slows the loop's own work, and a process would serve it better."
+        )
+    elif rival:
+        yield (
+            f"The loop's own work waits for cores that {quoted(rival)} takes. Try fewer workers, "
+            "make it cheaper, or give the job more cores."
+        )
     inside = by_tag(lane for lane in graph.siblings if not any(lane is a for a in graph.inputs))
     busy = {tag: sum(lane.covered_ns for lane in lanes) for tag, lanes in inside.items()}
     if busy and (most := max(busy.values())) > 0.3 * loop.work:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from pipestats.diagnosis import lanes as figures
+from pipestats.diagnosis.contention import Relief, cpu_time, outside_cpu
 from pipestats.diagnosis.graph import Crew, Graph
 from pipestats.diagnosis.lanes import by_tag, cpu_share, elements, steady_busy, steady_self
 from pipestats.stats import Lane
 
-_SWITCH_NS = 5e6  # how long a waking thread waits for the GIL behind a busy one
 _NO_GAIN = 1.15
 _DEEPEST = 20  # queues behind queues
 
@@ -137,21 +137,12 @@ class Blame:
     def gain(self, fixed: str) -> tuple[float, str | None]:
         """The speed-up if `fixed` took no time, and the stage (or LOOP) that is then the limit."""
         graph, loop = self._graph, self._loop
-        fixed_lanes = [lane for lane in graph.lanes if lane.tag == fixed]
-        self._rivals = (
-            fixed_lanes
-            if (cpu_share(fixed_lanes) or 0) * figures.threads(fixed_lanes) > 0.4
-            else []
-        )
-        self._fixed = fixed
-        self._limits: list[tuple[float, str | None]] = []
-        cpu = min(self._outside_cpu(graph.inputs, loop.steady), loop.work)
-        # Workers that run only while the loop waits take nothing from the loop's own work.
         stages = by_tag(graph.lanes)
+        self._fixed, self._relief = fixed, Relief(graph, stages[fixed], loop.steady / loop.seats)
+        self._limits: list[tuple[float, str | None]] = []
+        # Workers that run only while the loop waits take nothing from the loop's own work.
         in_step = any(_lockstep(crew, stages[tag]) for tag, crew in self.saturated.items())
-        work = (
-            loop.work if in_step else self._relieved(graph.roots[0], loop.work, cpu, _gaps(graph))
-        )
+        work = loop.work if in_step else _least_work(graph, loop, self._relief)
         chain = graph.chain(graph.inputs)
         # Measuring goes on after the fix, and is part of the wait.
         overhead = max(loop.wait - sum(map(steady_self, chain)), 0)
@@ -168,9 +159,8 @@ class Blame:
             own, crews = sum(map(steady_self, lanes)), self._crews(tag, path)
             waiting = own * _waiting_share(lanes) if crews else 0.0
             if tag != self._fixed:
-                cpu = own * (cpu_share(lanes) or 0)
-                lengths = np.diff(figures.timeline(lanes)).ravel()
-                times[tag] += self._relieved(lanes[0], own - waiting, cpu, lengths) / span
+                cpu, lengths = cpu_time(lanes), np.diff(figures.timeline(lanes)).ravel()
+                times[tag] += self._relief.least(lanes, own - waiting, cpu, lengths, span) / span
             # A crew downstream of the saturated one only seems to be in step with the consumer.
             together, cause = [], self.saturated.get(tag)
             for crew in crews:
@@ -191,34 +181,24 @@ class Blame:
         span = max(sum(map(self._span, crew.seats)), len(crew.seats) * loop.steady / loop.seats)
         times = self._after(self._graph.chain(crew.tops), span, path)
         if tag != self._fixed:
-            times[tag] += (
-                sum(self._outside_cpu(seat, self._span(seat)) for seat in crew.seats) / span
-            )
+            for seat in crew.seats:
+                times[tag] += outside_cpu(self._graph, seat, self._span(seat)) / span
         return _total(times)
 
-    def _outside_cpu(self, tops: list[Lane], span: float) -> float:
-        """The CPU time that a thread surely spent in no stage."""
-        sampled = sum(lane.thread_ns for lane in tops)
-        cpu = span * sum(lane.thread_cpu_ns for lane in tops) / sampled if sampled else 0.0
-        for lanes in by_tag(self._graph.chain(tops)).values():
-            share = cpu_share(lanes)
-            cpu -= sum(map(steady_self, lanes)) * (1 if share is None else min(1.1 * share, 1))
-        return min(max(cpu, 0.0), max(span - sum(map(steady_busy, tops)), 0.0))
 
-    def _relieved(self, lane: Lane, wall: float, cpu: float, times: figures.Intervals) -> float:
-        """The least that this time could shrink to, once the fix frees the GIL.
+def gain_without_input(graph: Graph, loop: Loop) -> tuple[float, str | None]:
+    """The speed-up if the input took no time, and the stage that slows the loop's own work."""
+    stages = by_tag(graph.chain(top for crew in graph.crews for top in crew.tops))
+    if rival := max(stages, key=lambda tag: cpu_time(stages[tag]), default=None):
+        relief = Relief(graph, stages[rival], loop.steady / loop.seats)
+        if 0 < (work := _least_work(graph, loop, relief)) * _NO_GAIN < loop.work:
+            return loop.steady / work, rival
+    return loop.steady / loop.work, None
 
-        `times` are recent lengths of its calls, the shortest of which waited for the GIL once at
-        most.
-        """
-        if not len(times) or not any(
-            figures.process(rival) == figures.process(lane) and rival.seat != lane.seat
-            for rival in self._rivals
-        ):
-            return wall
-        shortest, mean = max(float(times.min()) * 1e9, 0.0), float(times.mean()) * 1e9
-        alone = shortest - _SWITCH_NS if shortest > _SWITCH_NS else shortest
-        return max(min(cpu, wall), wall * alone / mean if mean > 0 else 0.0)
+
+def _least_work(graph: Graph, loop: Loop, relief: Relief) -> float:
+    cpu = min(outside_cpu(graph, graph.inputs, loop.steady), loop.work)
+    return relief.least(graph.roots, loop.work, cpu, _gaps(graph), loop.steady)
 
 
 def _gaps(graph: Graph) -> figures.Intervals:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipestats.diagnosis import advice, origin, stalls
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis.blame import Blame, Loop
+from pipestats.diagnosis.blame import Blame, Loop, gain_without_input
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.report import Report, Verdict
 from pipestats.diagnosis.rows import rows
@@ -126,8 +126,8 @@ def _pace(graph: Graph, loop: Loop) -> Pace:
         each = " each epoch" if loop.passes > loop.seats else ""
         headline += f" (start-up {text.duration(loop.startup / loop.passes / NANO)}{each})"
     if loop.wait_fraction < INPUT_BOUND:
-        sentences = [*advice.consumer(graph, loop), *advice.startup(graph, loop)]
-        speedup = loop.steady / loop.work
+        speedup, rival = gain_without_input(graph, loop)
+        sentences = [*advice.consumer(graph, loop, speedup, rival), *advice.startup(graph, loop)]
         return Pace("consumer-bound", headline, sentences, loop.wait_fraction, None, speedup)
     blame = Blame(graph, loop)
     pace = Pace(

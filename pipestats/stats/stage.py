@@ -75,6 +75,7 @@ class Lane:
     cpu_ns: int = 0
     thread_ns: int = 0  # from one sample to the next, in stages or not, and the CPU's part of it
     thread_cpu_ns: int = 0
+    thread_starved_ns: int = 0  # the part in which the thread was ready to run, but had no core
     measuring_ns: int = 0
 
     @property

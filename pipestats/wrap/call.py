@@ -18,6 +18,7 @@ from pipestats.aggregators.seats import Seat, Site, current_seat
 from pipestats.aggregators.store import LaneWriter, layout
 from pipestats.aggregators.store.lane import Slot
 from pipestats.aggregators.store.layout import FIRST, STARTUP, now
+from pipestats.aggregators.store.system import starved_seconds
 from pipestats.stats.histogram import NANO
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import add, record, record_last_gap, record_nothing
@@ -166,10 +167,14 @@ class Call:
             add(lanes, layout.SAMPLED, int(own * NANO))
             add(lanes, layout.CPU, int((own - own_idle) * NANO))
         if self.outermost:
-            (wall_before, cpu_before), seat.mark = seat.mark, (self.end, cpu)
+            starved = starved_seconds()
+            wall_before, cpu_before, starved_before = seat.mark
+            seat.mark = self.end, cpu, starved
             if wall_before and not self.flags:
                 add(lanes, layout.THREAD, int((self.end - wall_before) * NANO))
                 add(lanes, layout.THREAD_CPU, int(max(cpu - cpu_before, 0.0) * NANO))
+                if starved is not None and starved_before is not None:
+                    add(lanes, layout.THREAD_STARVED, int(max(starved - starved_before, 0) * NANO))
 
     def produce(self, element: Any, rows: int | None = None) -> None:
         """Record the element. Raises only the NonFiniteError that the user asked for."""

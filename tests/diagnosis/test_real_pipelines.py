@@ -1,6 +1,7 @@
 """A few real queues, with margins wide enough for a busy machine."""
 
 import asyncio
+import os
 import queue
 import threading
 import time
@@ -46,6 +47,27 @@ def test_the_stage_behind_a_queue_is_found(agg, pipeline):
         "slow": "train",
         "quick": "train",
     }
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="the kernel doesn't tell")
+def test_workers_on_one_core_are_seen_to_wait_for_it(script):
+    done = script("""
+        import multiprocessing, os, time
+        import pipestats as ps
+
+        @ps.stage("burn")
+        def burn(n):
+            until = time.thread_time() + 0.01
+            while time.thread_time() < until:
+                pass
+            return n
+
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        with multiprocessing.get_context("fork").Pool(4) as pool:
+            list(ps.watch(pool.imap(burn, range(48)), "train"))
+        print(*ps.report().advice)
+    """)
+    assert "waits for a free core" in done.stdout
 
 
 def test_the_slowest_of_gathered_calls_is_found(agg):

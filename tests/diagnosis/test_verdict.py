@@ -193,6 +193,47 @@ def test_idle_workers_behind_a_waiting_loop_point_to_unwrapped_code():
     assert "collate_fn" in str(report)
 
 
+def test_a_stage_that_waits_for_a_core_is_not_told_to_add_workers(agg, clock):
+    work = ps.stage(lambda x: clock.burn(0.002) or clock.starve(0.006), "decode", aggregator=agg)
+    for _ in ps.watch(map(work, range(50)), "train", aggregator=agg):
+        clock.sleep(0.001)
+    advice = " ".join(ps.report(agg).advice)
+    assert "waits for a free core 75% of its time" in advice
+    assert "add workers" not in advice
+
+
+def crowd(wait_ms, step_ms, starved):
+    """Eight busy workers. Each thread computes a fifth of the time that it doesn't wait."""
+
+    def thread(whole_ms, ready_ms):
+        times = whole_ms, ready_ms / 5, ready_ms * starved
+        names = "thread_ns", "thread_cpu_ns", "thread_starved_ns"
+        return {name: int(100 * ms * MS) for name, ms in zip(names, times, strict=True)}
+
+    period = wait_ms + step_ms
+    train = lane("train", "main", wait_ms, gap_ms=step_ms, kind="loader", **thread(period, step_ms))
+    workers = (
+        lane("decode", f"worker {n}", period, cpu=0.2, consumer="train", **thread(period, period))
+        for n in range(8)
+    )
+    return ps.report(snapshot_of(train, *workers))
+
+
+@pytest.mark.parametrize(("starved", "speedup"), [(0, 1.5), (0.8, 7.5)])
+def test_the_gain_allows_for_the_cores_that_a_fix_frees(starved, speedup):
+    report = crowd(10, 20, starved)
+    assert report.bottleneck == "decode"
+    assert report.max_speedup == pytest.approx(speedup, rel=0.02)
+
+
+@pytest.mark.parametrize(("starved", "speedup"), [(0, 1.1), (0.8, 5.5)])
+def test_a_loop_that_workers_starve_is_told_so(starved, speedup):
+    report = crowd(2, 20, starved)
+    assert (report.verdict, report.bottleneck) == ("consumer-bound", None)
+    assert report.max_speedup == pytest.approx(speedup, rel=0.02)
+    assert ('cores that "decode" takes' in " ".join(report.advice)) == bool(starved)
+
+
 def test_a_straggling_worker_is_named():
     train = lane("train", "main", 8, gap_ms=2, kind="loader")
     report = ps.report(

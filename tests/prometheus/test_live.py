@@ -162,7 +162,8 @@ def moment(prometheus):
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         for module in CLOCK_USERS:
             patch.setattr(sys.modules[module], "now", clock)
-        patch.setattr(sys.modules["pipestats.wrap.call"], "cpu_now", lambda: clock.cpu)
+        patch.setattr("pipestats.wrap.call.cpu_now", lambda: clock.cpu)
+        patch.setattr("pipestats.wrap.call.starved_seconds", lambda: clock.starved)
         patch.delenv("LOCAL_RANK", raising=False)
         worker = context.Process(target=helpers.stay, args=(aggs["fed"], theirs))
         worker.start()

@@ -50,13 +50,14 @@ Name = tuple[Any, ...]
     CPU,
     THREAD,
     THREAD_CPU,
+    THREAD_STARVED,
     MEASURING,
     BUFFER_SIZE,
     BUFFER_CAPACITY,
     BUFFER_FOUND,
     BUFFER_ROOM,
     WORDS,
-) = range(23)
+) = range(24)
 SLOT_AT = 8 * WORDS
 SLOT = struct.Struct("dq")  # when the call began (0 if there is none), and its index (or -1)
 SLOTS_PER_BLOCK = 64

@@ -170,6 +170,7 @@ class Parser:
             cpu_ns=words[layout.CPU],
             thread_ns=words[layout.THREAD],
             thread_cpu_ns=words[layout.THREAD_CPU],
+            thread_starved_ns=words[layout.THREAD_STARVED],
             measuring_ns=words[layout.MEASURING],
         )
         stage = StageStats(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import faulthandler
 import os
 import signal
@@ -74,6 +75,25 @@ def allocate(descriptor: int, offset: int, size: int) -> None:
     os.lseek(descriptor, offset, os.SEEK_SET)
     while size:
         size -= os.write(descriptor, bytes(size))
+
+
+# Unlike `os`, these calls keep the GIL, which can take 5 ms to get back.
+_libc = ctypes.PyDLL(None) if sys.platform == "linux" else None
+_Line = ctypes.c_char * 96
+
+
+def starved_seconds() -> float | None:
+    """How long this thread has been ready to run without a core, where the kernel tells."""
+    descriptor = _libc.open(b"/proc/thread-self/schedstat", os.O_CLOEXEC) if _libc else -1
+    if _libc is None or descriptor < 0:
+        return None
+    try:
+        _libc.read(descriptor, line := _Line(), 95)
+        return int(line.value.split()[1]) / 1e9
+    except (IndexError, ValueError):
+        return None
+    finally:
+        _libc.close(descriptor)
 
 
 _stack_files: dict[int, int] = {}  # by pid, so that a forked child makes its own

@@ -1,0 +1,76 @@
+"""How far a busy stage inflates other times, by holding the GIL or the cores. In nanoseconds."""
+
+from __future__ import annotations
+
+from pipestats.diagnosis import lanes as figures
+from pipestats.diagnosis.graph import Graph
+from pipestats.diagnosis.lanes import by_tag, cpu_share, steady_busy, steady_self
+from pipestats.stats import Lane
+
+_SWITCH_NS = 5e6  # how long a waking thread waits for the GIL behind a busy one
+
+
+def cpu_time(lanes: list[Lane]) -> float:
+    return sum(map(steady_self, lanes)) * (cpu_share(lanes) or 0)
+
+
+def outside_cpu(graph: Graph, tops: list[Lane], span: float) -> float:
+    """The CPU time that a thread surely spent in no stage."""
+    sampled = sum(lane.thread_ns for lane in tops)
+    cpu = span * sum(lane.thread_cpu_ns for lane in tops) / sampled if sampled else 0.0
+    for lanes in by_tag(graph.chain(tops)).values():
+        share = cpu_share(lanes)
+        cpu -= sum(map(steady_self, lanes)) * (1 if share is None else min(1.1 * share, 1))
+    return min(max(cpu, 0.0), max(span - sum(map(steady_busy, tops)), 0.0))
+
+
+def _starvation(graph: Graph, lanes: list[Lane]) -> tuple[float, float]:
+    """These lanes' threads' wait for a core, against their whole time and their CPU time."""
+    seats = {lane.seat for lane in lanes}
+    threads = [lane for lane in graph.lanes if lane.seat in seats]
+    starved = sum(lane.thread_starved_ns for lane in threads)
+    whole, cpu = sum(a.thread_ns for a in threads), sum(a.thread_cpu_ns for a in threads)
+    return (starved / whole, starved / cpu) if whole and cpu else (0.0, 0.0)
+
+
+def starved_share(graph: Graph, lanes: list[Lane]) -> float:
+    """The part of a stage's self time spent waiting for a core, taken to go with its CPU time."""
+    cpu = cpu_share(lanes) or 0
+    return min(cpu * _starvation(graph, lanes)[1], 1 - cpu)
+
+
+class Relief:
+    """What other times could shrink to once the `rivals`, one stage's lanes, take none."""
+
+    def __init__(self, graph: Graph, rivals: list[Lane], duration: float) -> None:
+        self._graph, self._rivals = graph, rivals
+        # A stage that computes for little of the run's `duration` is in nobody's way.
+        busy = cpu_time(rivals) > 0.2 * duration
+        wanted = (cpu_share(rivals) or 0) + starved_share(graph, rivals)
+        self._holds_gil = busy and wanted * figures.threads(rivals) > 0.4
+        self._takes_cores = busy and wanted > 0.4
+
+    def least(
+        self, lanes: list[Lane], wall: float, cpu: float, times: figures.Intervals, span: float
+    ) -> float:
+        """`wall` is part of the `span` of these lanes' threads, and `cpu` is part of `wall`.
+
+        `times` are recent lengths of its calls, the shortest of which waited for the GIL once at
+        most.
+        """
+        beside = [rival for rival in self._rivals if rival.seat != lanes[0].seat]
+        least, mean = wall, float(times.mean()) * 1e9 if len(times) else 0.0
+        shortest = max(float(times.min()) * 1e9, 0.0) if len(times) else 0.0
+        if beside and self._takes_cores:
+            of_whole, of_cpu = _starvation(self._graph, lanes)
+            # A call that sleeps may wait for a core as it wakes, but the shortest one didn't.
+            likely = min(wall - cpu * of_cpu, wall * shortest / mean if mean > 0 else wall)
+            least = max(likely, wall - span * of_whole)
+        if self._holds_gil and len(times) and figures.process(lanes[0]) in _processes(beside):
+            alone = shortest - _SWITCH_NS if shortest > _SWITCH_NS else shortest
+            least = min(least, wall * alone / mean if mean > 0 else 0.0)
+        return max(min(cpu, wall), least)
+
+
+def _processes(lanes: list[Lane]) -> set[str]:
+    return set(map(figures.process, lanes))
