@@ -227,6 +227,8 @@ def cases(seed):
         for kind in ("sleeping", "burning", "bursty", "healthy"):
             if kind == "burning" and shape in ASYNC:
                 continue
+            if kind in ("sleeping", "bursty") and shape is crowded:
+                continue  # workers that sleep take no core
             works = {tag: Work(rng.uniform(0.0005, 0.002)) for tag in TAGS}
             step, planted = rng.uniform(0.003, 0.008), rng.choice(TAGS)
             if kind == "healthy":

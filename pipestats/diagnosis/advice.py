@@ -39,6 +39,12 @@ def remedy(graph: Graph, blame: Blame, tag: str) -> Iterator[str]:
             f"stages. The rest is unwrapped code or the hand-over: wrap {suspect} with stage()."
         )
         return
+    if lanes[0].kind == "loader" and graph.feeders(tag):
+        yield (
+            "This time goes into taking batches over from the workers. Let each batch hold a few "
+            "large tensors, rather than many small ones or Python objects."
+        )
+        return
     yield from _cpu(graph, lanes)
     if lanes[0].kind == "call" and any(lane.tag == tag for lane in graph.inputs[1:]):
         yield "It counts as input. If it is the loop's own work, time it with span() instead."

@@ -193,6 +193,14 @@ def test_idle_workers_behind_a_waiting_loop_point_to_unwrapped_code():
     assert "collate_fn" in str(report)
 
 
+def test_a_loader_that_computes_beside_its_workers_is_unpacking_their_batches():
+    train = lane("train", "main", 8, gap_ms=2, kind="loader", cpu=0.9)
+    report = ps.report(snapshot_of(train, *worker("worker 0", 0.5, 1.5, 8)))
+    assert report.bottleneck == "train"
+    assert "taking batches over" in report.advice[1]
+    assert "collate_fn" not in str(report)
+
+
 def test_a_stage_that_waits_for_a_core_is_not_told_to_add_workers(agg, clock):
     work = ps.stage(lambda x: clock.burn(0.002) or clock.starve(0.006), "decode", aggregator=agg)
     for _ in ps.watch(map(work, range(50)), "train", aggregator=agg):
