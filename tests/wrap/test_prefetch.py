@@ -20,11 +20,6 @@ def prefetch(agg):
     return lambda source, **options: ps.prefetch(source, "s", aggregator=agg, **options)
 
 
-@pytest.fixture
-def stats(agg):
-    return lambda: agg.snapshot()["s"]
-
-
 def threads():
     return [thread for thread in threading.enumerate() if thread.name == "prefetch s"]
 

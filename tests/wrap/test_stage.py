@@ -19,11 +19,6 @@ def stage(agg):
     return lambda fn, tag="s", **options: ps.stage(fn, tag, aggregator=agg, **options)
 
 
-@pytest.fixture
-def stats(agg):
-    return lambda tag="s": agg.snapshot()[tag]
-
-
 def scale(x: "Path | float", /, by: int = 2, *, self=None, wrapper=None) -> "float":
     """Multiplies."""
     return x * by

@@ -16,16 +16,6 @@ DataLoader = data.DataLoader
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
-@pytest.fixture
-def watch(agg):
-    return lambda source, tag="s", **options: ps.watch(source, tag, aggregator=agg, **options)
-
-
-@pytest.fixture
-def stats(agg):
-    return lambda tag="s": agg.snapshot()[tag]
-
-
 class Numbers(data.Dataset):
     def __init__(self, length=10, bad=None):
         self.length, self.bad = length, bad

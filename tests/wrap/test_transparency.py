@@ -15,16 +15,6 @@ import pipestats as ps
 from tests.wrap.sources import Bulk, Chained, Rewinding, Squares
 
 
-@pytest.fixture
-def watch(agg):
-    return lambda source, **options: ps.watch(source, "s", aggregator=agg, **options)
-
-
-@pytest.fixture
-def stats(agg):
-    return lambda: agg.snapshot()["s"]
-
-
 def report_text(agg):
     return " ".join(str(ps.report(aggregator=agg)).split())
 

@@ -6,18 +6,7 @@ import math
 
 import pytest
 
-import pipestats as ps
 from tests.wrap.sources import Rewinding
-
-
-@pytest.fixture
-def watch(agg):
-    return lambda source, **options: ps.watch(source, "s", aggregator=agg, **options)
-
-
-@pytest.fixture
-def stats(agg):
-    return lambda: agg.snapshot()["s"]
 
 
 async def aecho(log):

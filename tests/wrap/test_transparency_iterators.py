@@ -12,18 +12,7 @@ import weakref
 import numpy as np
 import pytest
 
-import pipestats as ps
 from tests.wrap.sources import Flaky, Rewinding
-
-
-@pytest.fixture
-def watch(agg):
-    return lambda source, **options: ps.watch(source, "s", aggregator=agg, **options)
-
-
-@pytest.fixture
-def stats(agg):
-    return lambda: agg.snapshot()["s"]
 
 
 def echo(log):

@@ -7,17 +7,6 @@ import pytest
 
 import pipestats as ps
 
-
-@pytest.fixture
-def watch(agg):
-    return lambda source, **options: ps.watch(source, "s", aggregator=agg, **options)
-
-
-@pytest.fixture
-def stats(agg):
-    return lambda: agg.snapshot()["s"]
-
-
 TABLE = pa.table({"a": range(10)})
 READS = {
     "loop": lambda reader: pa.Table.from_batches(list(reader)),

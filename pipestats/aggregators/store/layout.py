@@ -73,7 +73,6 @@ CELL_BYTES = 32
 
 _BLOCK = struct.Struct("III")  # size, name length, name checksum
 _HALF = struct.Struct("IIQ")  # checksum, length, sequence number
-NOTE_OVERHEAD = _HALF.size
 
 
 class DamagedError(ValueError):
