@@ -1,7 +1,8 @@
-"""Finds a dataset's transforms, and lends it stages in their place for the length of one call.
+"""Finds a dataset's transforms, and makes them stages for the length of one call.
 
 A copy of the dataset would miss `set_epoch` and every other change to the original, and stages
-that stayed would show in every other loader of the dataset, and in its pickle.
+that stayed would show in every other loader of the dataset, and in its pickle. Objects stay in
+place. Only functions, whose class can't be given a detour, are swapped for their stages.
 """
 
 from __future__ import annotations
@@ -11,8 +12,10 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any
 
+from pipestats.integrations.detour import Detour, can_detour, routes
 from pipestats.stats.text import printable
 from pipestats.wrap.proxy import is_wrapper, unwrap
 
@@ -41,11 +44,18 @@ class Loan:
             if self._misses <= _MOST_MISSES:
                 plan.search(self._dataset)
             self._plan = plan
+        before = routes.stages
         try:
+            for detour in plan.detours.values():
+                detour.open()
+            routes.stages = plan.stages
             for holder, key, _, stand_in in plan.swaps:
                 holder[key] = stand_in
             return function(*arguments)
         finally:
+            routes.stages = before
+            for detour in plan.detours.values():
+                detour.close()
             for holder, key, original, stand_in in plan.swaps:
                 if _get(holder, key) is stand_in:
                     holder[key] = original
@@ -65,9 +75,10 @@ class _Plan:
 
     def __init__(self, make_stage: Callable[[Any, str], Any], taken: tuple[str, ...]) -> None:
         self.swaps: list[tuple[Any, Any, object, object]] = []
+        self.detours: dict[type, Detour] = {}
+        self.stages: dict[int, Any] = {}  # by the transform's id
         self._places: list[tuple[Any, Any, object]] = []
         self._make_stage, self._taken = make_stage, taken
-        self._stages: dict[int, Any] = {}
         self._seen: set[int] = set()
 
     def is_current(self) -> bool:
@@ -80,7 +91,7 @@ class _Plan:
         except Exception:
             found = False
         if not found:  # their time then counts as the dataset's own
-            self.swaps, self._places = [], []
+            self.swaps, self.detours, self.stages, self._places = [], {}, {}, []
 
     def _is_new(self, value: object) -> bool:
         known = id(value) in self._seen
@@ -118,11 +129,15 @@ class _Plan:
             for name in vars(value):
                 self._transform(vars(value), name, names)
         elif callable(value) and not isinstance(value, type):
-            if id(value) not in self._stages:
+            cls, function = type(value), value
+            if can_detour(cls):
+                function = MethodType(self.detours.setdefault(cls, Detour(cls)).call, value)
+            if id(value) not in self.stages:
                 names[name := _name(value)] += 1
                 label = name if names[name] == 1 else f"{name}#{names[name]}"
-                self._stages[id(value)] = self._make_stage(value, label)
-            self.swaps.append((holder, key, value, self._stages[id(value)]))
+                self.stages[id(value)] = self._make_stage(function, label)
+            if function is value:
+                self.swaps.append((holder, key, value, self.stages[id(value)]))
 
     def _members(self, holder: Any, key: Any, names: Counter[str]) -> None:
         group = holder[key]
@@ -137,7 +152,8 @@ class _Plan:
         elif type(group) is tuple:  # it can only be replaced whole
             own = {k: stage for place, k, _, stage in self.swaps[before:] if place is members}
             self.swaps[before:] = [swap for swap in self.swaps[before:] if swap[0] is not members]
-            self.swaps.append((holder, key, group, tuple(own.get(k, group[k]) for k in keys)))
+            if own:
+                self.swaps.append((holder, key, group, tuple(own.get(k, group[k]) for k in keys)))
 
 
 def _attributes(value: object) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 from pipestats.aggregators import Aggregators
 from pipestats.integrations.compose import Loan
 from pipestats.notices import disabled
-from pipestats.wrap import proxy, stage, unwrap, watch
+from pipestats.wrap import dispatch, proxy, stage, unwrap, watch
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.watch import stand_in
 
@@ -87,14 +87,6 @@ def _dataset(dataset: Any, probe: Probe, index: int = 0) -> Any:
     return proxy.make(_Source(dataset, probe, stand_in(dataset, probe), loan), _STYLE)
 
 
-def _only_loops(dataset: Any) -> bool:
-    """Whether its bulk read is Subset's plain loop, which would hide each sample's index."""
-    subset = getattr(sys.modules.get("torch.utils.data"), "Subset", None)
-    if type(dataset) is not subset:
-        return False
-    return _only_loops(dataset.dataset) or not hasattr(dataset.dataset, "__getitems__")
-
-
 def _lending(name: str) -> Callable[..., Any]:
     def method(self: Any, *arguments: Any) -> Any:
         source = self._pipestats
@@ -111,9 +103,17 @@ def _lending(name: str) -> Callable[..., Any]:
 
 def _bulk(self: Any, original: object) -> Callable[[Any], Any]:
     source = self._pipestats
-    if _only_loops(source.target):
-        return lambda indices: [self[index] for index in indices]
-    return lambda indices: source.loan.call(source.watched.__getitems__, indices)
+    return lambda indices: source.loan.call(_read, source.target, source.probe, indices)
+
+
+def _read(dataset: Any, probe: Probe, indices: Any) -> Any:
+    """As Subset reads, so that a finding has its index in the whole, not in a random split."""
+    while dispatch.is_subset(dataset):
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    watched = stand_in(dataset, probe)
+    if callable(getattr(dataset, "__getitems__", None)):
+        return watched.__getitems__(indices)
+    return [watched[index] for index in indices]
 
 
 _STYLE = proxy.Style(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 
@@ -11,6 +12,17 @@ def only_composes(function: Any) -> bool:
     if module == "grain._src.python.dataset.dataset":
         return name.startswith(("MapDataset.", "IterDataset.", "_Dataset.")) and "._" not in name
     return module == "torch.utils.data.dataset" and name.endswith(".__add__")
+
+
+def is_subset(dataset: Any) -> bool:
+    return type(dataset) is getattr(sys.modules.get("torch.utils.data"), "Subset", None)
+
+
+def only_loops(dataset: Any) -> bool:
+    """Whether its bulk read is Subset's plain loop, which would hide each sample's index."""
+    if not is_subset(dataset):
+        return False
+    return only_loops(dataset.dataset) or not hasattr(dataset.dataset, "__getitems__")
 
 
 def reads_callers_frame(function: Any) -> bool:

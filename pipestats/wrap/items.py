@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pipestats.aggregators.seats import current_seat
+from pipestats.wrap import dispatch
 from pipestats.wrap.call import Call
 from pipestats.wrap.cursor import Cursor, measured_next
 from pipestats.wrap.probe import Probe
@@ -109,7 +110,13 @@ def _is_past_end(target: Any, index: Any) -> bool:
 
 def bulk(wrapper: Any, method: Callable[..., Any]) -> Callable[..., Any]:
     """torch's `__getitems__` or Grain's `_getitems`, measured."""
+    if dispatch.only_loops(wrapper._pipestats.target):
+        return functools.partial(_one_by_one, wrapper)
     return functools.partial(_getitems, wrapper._pipestats.probe, method)
+
+
+def _one_by_one(wrapper: Any, /, indices: Any) -> list[Any]:
+    return [wrapper[index] for index in indices]
 
 
 def _getitems(probe: Probe, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

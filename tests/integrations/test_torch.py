@@ -176,16 +176,49 @@ def test_kinds_of_transform(agg, transform, names):
     assert counts(agg) == {"t": 3, "collate": 3, **dict.fromkeys(["fetch", *names], 10)}
 
 
+class Twice:
+    def __call__(self, x):
+        return 2 * x
+
+
+class Fourfold(Twice):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def test_a_dataset_that_inspects_its_transforms_sees_the_real_ones(agg):
+    class Choosy(Numbers):
+        def __getitem__(self, index):
+            assert b"pipestats" not in pickle.dumps(self.transform)
+            chosen = [t for t in self.transform.transforms if type(t) is not Twice]
+            assert chosen[0] is first
+            return Compose(chosen)(torch.tensor(index))
+
+    first = Fourfold()
+    assert read(agg, Choosy(Compose((first, Twice())))).tolist() == list(range(0, 40, 4))
+    assert (counts(agg)["Fourfold"], counts(agg)["Twice"]) == (10, 0)
+
+
+def test_a_transforms_class_is_left_as_it_was(agg):
+    classes = Twice, torch.nn.ReLU
+    before = [vars(cls).get("__call__") for cls in classes]
+    for _ in instrument(
+        data.DataLoader(Numbers(Compose([c() for c in classes]))), "t", aggregator=agg
+    ):
+        assert [vars(cls).get("__call__") for cls in classes] == before
+    assert (counts(agg)["Twice"], counts(agg)["ReLU"]) == (10, 10)
+
+
 def test_a_users_own_stage_keeps_its_tag(agg):
     read(agg, Numbers(Compose([ps.stage(double, "mine", aggregator=agg)])))
     assert counts(agg) == {"t": 3, "collate": 3, "fetch": 10, "mine": 10}
 
 
-def test_a_nan_inside_a_split_of_a_concatenation_is_traced_to_its_index(agg):
+def test_a_nan_inside_a_split_of_a_concatenation_has_its_index_in_the_whole(agg):
     parts = [Numbers(Compose([lambda x: x - 1, torch.sqrt])) for _ in range(2)]
     read(agg, data.Subset(data.ConcatDataset(parts), [3, 4, 15, 16, 17, 10]), on_nonfinite="count")
     origin = ps.report(agg).nonfinite_origin
-    assert (origin.tag, origin.index, counts(agg)["sqrt"]) == ("t/sqrt", 5, 6)
+    assert (origin.tag, origin.index, counts(agg)["sqrt"]) == ("t/sqrt", 10, 6)
 
 
 def test_bulk_reads_stay_bulk(agg):

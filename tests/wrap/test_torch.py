@@ -113,6 +113,19 @@ def test_a_finding_has_the_index_of_the_dataset_that_is_watched(dataset, watch, 
     assert stats("base").elements == stats().elements == 3
 
 
+def test_a_function_inside_a_watched_split_takes_its_index_and_key(watch, agg, stats):
+    decode = ps.stage(float, "decode", aggregator=agg, on_nonfinite="count")
+
+    class Lines(data.Dataset):
+        def __getitem__(self, index):
+            return decode("nan" if index == 7 else "0"), f"line {index}"
+
+    split = watch(data.Subset(Lines(), [9, 7, 5]), key=lambda sample: sample[1])
+    list(DataLoader(split, 3, sampler=[2, 0, 1]))
+    finding = stats("decode").first_nonfinite
+    assert (finding.index, finding.key) == (1, "line 7")
+
+
 def test_joined_and_split_datasets(watch, stats):
     def pipeline(wrap):
         torch.manual_seed(0)
