@@ -12,9 +12,11 @@ import inspect
 import operator
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+from numpy import ndarray
 
 from pipestats.wrap import dispatch
 
@@ -27,15 +29,16 @@ def _dunders(names: str) -> frozenset[str]:
 
 # Attributes that belong to the stand-in, or that its class must not take from the wrapped one.
 _OWN = _dunders(
-    "abstractmethods annotate annotate_func annotations annotations_cache class class_getitem copy "
-    "deepcopy del delattr dict dir doc firstlineno getattr getattribute getnewargs getnewargs_ex "
-    "init init_subclass module new orig_bases parameters qualname reduce reduce_ex set_name "
-    "setattr slotnames slots static_attributes subclasshook weakref"
+    "abstractmethods annotate annotate_func annotations annotations_cache array_finalize class "
+    "class_getitem copy deepcopy del delattr dict dir doc firstlineno getattr getattribute "
+    "getnewargs getnewargs_ex init init_subclass module new orig_bases parameters qualname reduce "
+    "reduce_ex set_name setattr slotnames slots static_attributes subclasshook weakref"
 )
 _OPERATORS = _dunders("add sub mul matmul truediv floordiv mod pow lshift rshift and xor or")
 _BINARY = _OPERATORS | {f"__i{name[2:]}" for name in _OPERATORS} | _dunders("eq ne lt le gt ge")
 _CONVERSIONS = _dunders("str repr format bytes array fspath")
 _EXPORTS = _dunders("array array_struct arrow_c_array arrow_c_stream add mul")
+_PATTERNS = {1 << 5: Sequence, 1 << 6: Mapping}  # the type flags that `match` goes by
 _SETTINGS = (type(None), bool, int, float, str)
 
 # What unwraps results that can't be stand-ins, such as an Arrow reader.
@@ -53,7 +56,7 @@ class Style:
 
 
 class Proxy:
-    __slots__ = ("__weakref__", "_pipestats")
+    __slots__ = ()
     _pipestats_proxy = True
     _pipestats: Any
     _pipestats_style: Style
@@ -65,6 +68,8 @@ class Proxy:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._pipestats.target, name, value)
+        if name in ("shape", "dtype") and _Array in type(self).__bases__:
+            vars(ndarray)[name].__set__(self, value)
         _follow(self)
 
     def __delattr__(self, name: str) -> None:
@@ -87,6 +92,22 @@ class Proxy:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         rebuild, (target, *state) = self.__reduce__()
         return rebuild(copy.deepcopy(target, memo), *state)
+
+
+class _Object:
+    __slots__ = ("__weakref__", "_pipestats")
+
+
+class _Array(ndarray):
+    """An array's stand-in is a real view of it, or numpy's shuffle would overwrite its rows."""
+
+    __slots__ = ("_pipestats",)
+
+    def __array_finalize__(self, original: object) -> None:
+        _set_class(self, _Array)  # what numpy makes from a stand-in is none
+
+    def __array_wrap__(self, result: Any, /, *_: Any) -> Any:
+        return result if result.ndim else result[()]
 
 
 def _read(proxy: Any, name: str) -> Any:
@@ -113,7 +134,7 @@ def _follow(proxy: Any) -> None:
     """An object may change its class, as webdataset's `with_length` does to add a `__len__`."""
     cls: type = type(proxy._pipestats.target)
     if cls is not proxy._pipestats_type:
-        vars(object)["__class__"].__set__(proxy, _class_for(cls, proxy._pipestats_style))
+        _set_class(proxy, _class_for(cls, proxy._pipestats_style))
 
 
 class _Attribute:
@@ -217,9 +238,9 @@ def _build(cls: type, style: Style) -> type:
         body["__signature__"] = property(_signature)
     if dispatch.is_cast_unchecked(cls):
         body["__class__"] = property(type)
-    return type(
+    built = type(
         cls.__name__,
-        (Proxy,),
+        (Proxy, _Array if issubclass(cls, ndarray) else _Object),
         {
             **body,
             "__slots__": (),
@@ -234,6 +255,10 @@ def _build(cls: type, style: Style) -> type:
             "_pipestats_type": cls,
         },
     )
+    for flag, kind in _PATTERNS.items():
+        if cls.__flags__ & flag:
+            kind.register(built)
+    return built
 
 
 def _is_builtin_iterator(cls: type) -> bool:
@@ -242,14 +267,19 @@ def _is_builtin_iterator(cls: type) -> bool:
 
 
 _class_for = functools.lru_cache(1000)(_build)  # bounded, since classes may be made in a loop
-_set_cursor = vars(Proxy)["_pipestats"].__set__
+_set_class = vars(object)["__class__"].__set__
 
 
 def make(cursor: Any, style: Style) -> Any:
     """A stand-in for `cursor.target`."""
-    cls: type = type(cursor.target)
-    proxy: Any = object.__new__(_class_for(cls, style))
-    _set_cursor(proxy, cursor)
+    kind: type = type(cursor.target)
+    cls = _class_for(kind, style)
+    if issubclass(cls, _Array):
+        proxy: Any = ndarray.view(innermost(cursor.target), _Array)
+        _set_class(proxy, cls)
+    else:
+        proxy = object.__new__(cls)
+    object.__setattr__(proxy, "_pipestats", cursor)
     return proxy
 
 

@@ -98,6 +98,37 @@ def test_a_list_still_works_as_one(watch, stats):
     assert stats().elements == 4
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: np.random.default_rng(0).shuffle(x),
+        lambda x: np.random.RandomState(0).shuffle(x),
+        lambda x: np.asanyarray(x, x.dtype.newbyteorder())[::-1],
+        lambda x: setattr(x, "shape", (8,)) or np.asarray(x),
+        lambda x: bytes(memoryview(x)),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["f8", "i4,f8"])
+def test_native_code_reads_and_shuffles_a_watched_array_rightly(use, dtype, watch):
+    plain, array = (np.arange(8).reshape(4, 2).astype(dtype) for _ in range(2))
+    np.testing.assert_equal(use(watch(array)), use(plain))
+    np.testing.assert_equal(array, plain)
+
+
+def test_what_numpy_makes_of_a_watched_array_is_not_watched(watch, stats):
+    made = np.asanyarray(watch(np.arange(4)), "f4")
+    assert (list(made), made.sum(), type(made.sum())) == ([0, 1, 2, 3], 6, np.float32)
+    assert stats().elements == 0
+
+
+def test_match_takes_a_watched_list_or_dict(watch):
+    match watch([1, 2]), watch({"a": 3}):
+        case [first, second], {"a": third}:
+            assert (first, second, third) == (1, 2, 3)
+        case _:
+            pytest.fail("no match")
+
+
 def test_numpy_functions_take_a_watched_array(watch, stats):
     array = np.arange(6.0).reshape(3, 2)
     watched = watch(array)
