@@ -40,6 +40,23 @@ def warn(message: str) -> None:
             logging.getLogger("pipestats").warning("%s", message)
 
 
+def pass_signal(error: Exception) -> None:
+    """Raise the error again if a signal handler raised it: a timeout is no measuring failure."""
+    if is_from_signal(error):
+        raise error
+
+
+def is_from_signal(error: BaseException) -> bool:
+    """A handler is known by its argument: the frame that it interrupted."""
+    entry = error.__traceback__
+    while entry and (inner := entry.tb_next):
+        for value in inner.tb_frame.f_locals.values():
+            if (value[-1] if type(value) is tuple and value else value) is entry.tb_frame:
+                return True
+        entry = inner
+    return False
+
+
 def check_name(argument: str, value: object) -> str:
     """Return a tag, group or other name as plain text that any label or file can hold."""
     if not isinstance(value, str):

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from pipestats.monitors import BaseMonitor, Run
-from pipestats.notices import check_name, disabled, warn
+from pipestats.notices import check_name, disabled, pass_signal, warn
 from pipestats.wrap import loaders
 from pipestats.wrap.options import checked
 from pipestats.wrap.probe import Probe
@@ -113,7 +113,8 @@ def counting_rows(iterator: Any) -> Any:
 def _rows(batch: Any, position: int) -> int | None:
     try:
         return loaders._lengths(batch, columns=True)[0]
-    except Exception:
+    except Exception as error:
+        pass_signal(error)
         return None
 
 

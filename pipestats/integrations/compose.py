@@ -16,6 +16,7 @@ from types import MethodType
 from typing import Any
 
 from pipestats.integrations.detour import Detour, can_detour, routes
+from pipestats.notices import pass_signal
 from pipestats.stats.text import printable
 from pipestats.wrap.proxy import is_wrapper, unwrap
 
@@ -88,7 +89,8 @@ class _Plan:
         try:
             self._dataset(dataset)
             found = len(self._places) <= _MOST_PLACES
-        except Exception:
+        except Exception as error:
+            pass_signal(error)
             found = False
         if not found:  # their time then counts as the dataset's own
             self.swaps, self.detours, self.stages, self._places = [], {}, {}, []

@@ -8,6 +8,7 @@ from typing import Any
 from pipestats.measure.registry import RULES
 from pipestats.measure.results import UnmeasurableError
 from pipestats.measure.rule import unmeasurable
+from pipestats.notices import pass_signal
 
 
 class _Counter:
@@ -40,6 +41,7 @@ def pickle_size(x: object) -> int:
         message = "can't pickle an element nested deeper than Python's recursion limit"
         raise UnmeasurableError(message, "depth limit") from None
     except Exception as error:
+        pass_signal(error)
         culprit = x if pickler.latest is None else pickler.latest
         raise unmeasurable(culprit, f"pickling it raised {type(error).__name__}") from None
     return counter.total

@@ -13,6 +13,7 @@ import numpy as np
 from pipestats.measure.libraries import python
 from pipestats.measure.rule import LAZY, UNKNOWN, Parts, Rule, type_name, unmeasurable
 from pipestats.measure.walk import MAX_LEAVES
+from pipestats.notices import pass_signal
 
 # A package, and the file in libraries/ that is imported when one of its types is met.
 _LIBRARIES = {
@@ -76,7 +77,8 @@ def _library_rule(cls: type) -> Rule | None:
             try:
                 library = import_module(f"pipestats.measure.libraries.{name}")
                 rule: Rule | None = library.rule_for(cls)
-            except Exception:
+            except Exception as error:
+                pass_signal(error)
                 # A version that we don't fit, or a user's own module under the library's name.
                 return UNKNOWN
             if rule is not None:
@@ -89,7 +91,8 @@ def table_rows(x: object) -> int | None:
     try:
         rows = RULES[type(x)].rows
         return None if rows is None else rows(x)
-    except Exception:
+    except Exception as error:
+        pass_signal(error)
         return None
 
 

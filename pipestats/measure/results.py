@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from pipestats.notices import pass_signal
+
 Kind = Literal["nan", "inf"]
 
 
@@ -58,14 +60,16 @@ class PendingScan:
         """Whether `result()` would return at once. Never waits."""
         try:
             return self._ready()
-        except Exception:
+        except Exception as error:
+            pass_signal(error)
             return True
 
     def result(self) -> NonFinite:
         """The counts, once the device has them."""
         try:
             return self._result()
-        except Exception:
+        except Exception as error:
+            pass_signal(error)
             # A device's fault surfaces in the pipeline's own next call; it isn't ours to raise.
             return NonFinite(unscanned=self._cause)
 

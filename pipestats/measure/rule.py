@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any, NamedTuple, NoReturn
 
 from pipestats.measure.results import CLEAN, Found, NonFinite, UnmeasurableError
+from pipestats.notices import pass_signal
 
 _LONGEST_KEY = 80
 
@@ -124,6 +125,7 @@ def unmeasurable(x: object, reason: str) -> UnmeasurableError:
 
 def failure(x: object, error: Exception) -> UnmeasurableError:
     """Our error for another's, whose text is left out since it may quote the element."""
+    pass_signal(error)
     if isinstance(error, UnmeasurableError):
         return error
     return unmeasurable(x, f"measuring it raised {type(error).__name__}")

@@ -14,6 +14,7 @@ from pipestats.measure.registry import MAX_CACHED_TYPES, QUICK_SIZES, RULES
 from pipestats.measure.results import UnmeasurableError
 from pipestats.measure.rule import Parts, failure
 from pipestats.measure.walk import Walk
+from pipestats.notices import pass_signal
 
 # From this length, checking a container in C loops beats a Python loop over it.
 _BULK = 16
@@ -33,8 +34,8 @@ def sizeof(x: object, method: str = "payload") -> int:
             return quick(x)
         except UnmeasurableError:
             raise
-        except Exception:
-            pass  # The full walk names the part at fault, which a shortcut can't.
+        except Exception as error:
+            pass_signal(error)  # The full walk names the part at fault, which a shortcut can't.
         return _payload(x)
     if method == "pickle":
         from pipestats.measure.pickle_size import pickle_size

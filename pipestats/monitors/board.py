@@ -9,7 +9,7 @@ import numpy as np
 
 from pipestats.aggregators import Aggregators, InMemoryAggregator, resolve
 from pipestats.aggregators.store.layout import EPOCH, now
-from pipestats.notices import check_name, disabled, warn
+from pipestats.notices import check_name, disabled, pass_signal, warn
 
 MAX_VALUES = 200
 _DEVICE_SECONDS = 1.0  # reading a value on an accelerator waits for it, so it is done seldom
@@ -22,8 +22,8 @@ def number(value: Any) -> float | None:
             return float(value)
         if all(length == 1 for length in value.shape):
             return float(value.item() if hasattr(type(value), "item") else value)
-    except Exception:
-        pass
+    except Exception as error:
+        pass_signal(error)
     return None
 
 

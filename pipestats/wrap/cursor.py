@@ -12,6 +12,7 @@ from pipestats.aggregators.store import LaneWriter
 from pipestats.aggregators.store.layout import MEASURING, now
 from pipestats.measure.libraries.numpy import PLAIN_DTYPES
 from pipestats.measure.size import array_size
+from pipestats.notices import is_from_signal
 from pipestats.stats.histogram import NANO
 from pipestats.wrap.call import Call
 from pipestats.wrap.probe import Probe
@@ -195,7 +196,7 @@ def measured(wrapper: Any, first: Any = _NO, /, *args: Any, **kwargs: Any) -> An
             lane.began[0] = 0.0
             seat.site = outer
             inner = seat.billed - billed
-            if not (end and isinstance(error, Exception)):
+            if not (end and isinstance(error, Exception)) or is_from_signal(error):
                 if start and not end:
                     cursor.fail(lane, error, start, inner)
                     seat.billed = billed + now() - start

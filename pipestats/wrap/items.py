@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pipestats.aggregators.seats import current_seat
+from pipestats.notices import pass_signal
 from pipestats.wrap import dispatch
 from pipestats.wrap.call import Call
 from pipestats.wrap.cursor import Cursor, measured_next
@@ -104,7 +105,8 @@ def _is_past_end(target: Any, index: Any) -> bool:
         return False
     try:
         return index == len(target)
-    except Exception:
+    except Exception as error:
+        pass_signal(error)
         return True
 
 
@@ -152,5 +154,6 @@ def _is_collated(batch: list[Any], asked: list[Any] | None) -> bool:
         return False
     try:
         return all(column.shape[0] == len(asked) for column in batch)
-    except Exception:
+    except Exception as error:
+        pass_signal(error)
         return False

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pipestats.notices import pass_signal
 from pipestats.wrap.proxy import innermost
 
 Counter = Callable[[Any, int], int | None]  # from a batch and its position to its samples
@@ -22,13 +23,15 @@ def row_counter(loader: Any, iterator: Any) -> Counter | None:
     """The counter for one pass, if the loader batches. It keeps neither argument alive."""
     try:
         count = _counter(loader, iterator)
-    except Exception:  # a subclass without the usual attributes
+    except Exception as error:  # a subclass without the usual attributes
+        pass_signal(error)
         return None
 
     def guarded(batch: Any, position: int) -> int | None:
         try:
             return count and count(batch, position)
-        except Exception:
+        except Exception as error:
+            pass_signal(error)
             return None
 
     return count and guarded
@@ -56,7 +59,8 @@ def _counter(loader: Any, iterator: Any) -> Counter | None:
 def _length(sampler: Any) -> int | None:
     try:
         return len(sampler)
-    except Exception:
+    except Exception as error:
+        pass_signal(error)
         return None
 
 

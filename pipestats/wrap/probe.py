@@ -15,7 +15,7 @@ from pipestats.aggregators.seats import Site, is_bootstrapping
 from pipestats.aggregators.store import Handle, LaneWriter
 from pipestats.aggregators.store.layout import SIZE_OFF
 from pipestats.measure import NonFinite
-from pipestats.notices import MAX_NAME_LENGTH, check_name, warn
+from pipestats.notices import MAX_NAME_LENGTH, check_name, pass_signal, warn
 from pipestats.stats import Measurement
 from pipestats.stats.histogram import MAX_VALUE
 from pipestats.stats.text import clip, printable, quoted
@@ -96,6 +96,7 @@ class Probe:
         return True
 
     def complain(self, what: str, error: Exception, culprit: object = None) -> None:
+        pass_signal(error)
         # Only the type: an exception's text may quote the element.
         problem = f"raised {type(error).__name__}"
         if isinstance(error, _UnusableError):

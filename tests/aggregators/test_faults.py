@@ -87,6 +87,35 @@ def test_damage_costs_one_warning_and_no_count(agg, damage):
     shutil.rmtree(agg._store.path)
 
 
+@pytest.mark.parametrize("byte", [b"\0", b"\xff"])
+def test_counting_goes_on_after_this_process_file_is_overwritten_unread(agg, byte):
+    data = iter(watched(agg, 100))
+    next(data)
+    with open(path := agg._store.file().path, "r+b") as file:
+        file.write(byte * os.path.getsize(path))
+    with pytest.warns(ps.PipestatsWarning, match="overwritten") as caught:
+        assert drain(data) == 99
+        before = checked(agg)
+        drain(watched(agg))
+        assert 80 <= before == checked(agg) - 1000
+    assert len(caught) == 1
+
+
+def test_a_file_that_takes_a_closed_descriptors_number_is_left_alone(script):
+    done = script("""
+        import os, pipestats as ps
+        list(ps.watch(range(9), "a"))
+        os.closerange(3, 100)
+        files = [open(f"mine{n}", "wb", buffering=0) for n in range(9)]
+        for tag in "abcdef":
+            list(ps.watch(range(5000), tag))
+        assert [file.write(b"mine") for file in files] == [4] * 9
+        assert [os.path.getsize(file.name) for file in files] == [4] * 9
+        assert ps.snapshot()["f"].elements == 5000
+    """)
+    assert done.stderr.count("PipestatsWarning") == 1
+
+
 @pytest.mark.parametrize(
     "set_up",
     [

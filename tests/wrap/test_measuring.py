@@ -1,7 +1,10 @@
 """Rows, scans and findings, and what happens when measuring goes wrong."""
 
+import itertools
 import math
 import pickle
+import signal
+import types
 import warnings
 
 import numpy as np
@@ -197,3 +200,42 @@ def test_an_element_whose_type_cannot_be_hashed_still_arrives(agg):
     elements = [Comparing("Odd", (), {})()] * 50
     assert list(ps.watch(elements, "x", aggregator=agg, size=None)) == elements
     assert agg.snapshot()["x"].elements == 50
+
+
+class Alarming:
+    """Its measuring is interrupted by a signal."""
+
+    def ring(self, *_):
+        signal.raise_signal(signal.SIGUSR1)
+        return 1
+
+    __reduce__ = ring
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"size": None, "on_nonfinite": "count"},
+        {"size": "pickle"},
+        *({"size": None, name: Alarming.ring} for name in ("size", "rows", "by")),
+        {"size": None, "aggregator": types.SimpleNamespace(record=Alarming.ring)},
+    ],
+)
+@pytest.mark.parametrize("position", [0, 30])
+def test_what_a_signal_handler_raises_during_measuring_arrives(agg, options, position):
+    def expire(*_):
+        if next(rings) == position:
+            raise TimeoutError
+
+    rings, previous = itertools.count(), signal.signal(signal.SIGUSR1, expire)
+    ps.register_type(Alarming, children=lambda x: [x.ring()])
+    options = {"aggregator": agg, **options}
+    element = Alarming() if options.get("size") == "pickle" else {"x": Alarming()}
+    try:
+        with warnings.catch_warnings(), pytest.raises(TimeoutError):
+            warnings.simplefilter("ignore")  # `ring` is no valid `__reduce__`
+            list(ps.watch([element] * 40, "s", **options))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert not agg.snapshot().in_flight

@@ -30,7 +30,8 @@ class File:
         self._notes: dict[Name, tuple[int, memoryview]] = {}
         self._on_failure = on_failure
         self._cursor = 0  # within the last chunk
-        self._life = self._descriptor = -1
+        self._life: system.Held | None = None
+        self._descriptor: system.Held | None = None
 
     def claim(self, directory: str, role: str) -> None:
         """Take over a dead process's file, or make one. So no count is ever moved or lost."""
@@ -47,10 +48,10 @@ class File:
             self.close()
         draft = os.path.join(directory, self.token + ".new")
         try:
-            self._descriptor = system.open_path(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+            self._descriptor = system.Held(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL)
             # A mapping keeps its descriptor's lock alive in forked children, so life has its own.
-            self._life = system.open_path(draft)
-            system.lock(self._life)
+            self._life = system.Held(draft)
+            system.lock(self._life.fileno())
             self._start(self._map(0, _CHUNK))
             path = os.path.join(directory, prefix + self.token + layout.SUFFIX)
             os.rename(draft, path) if os.name == "posix" else os.link(draft, path)
@@ -63,11 +64,11 @@ class File:
             raise
 
     def _adopt(self, path: str) -> bool:
-        self._life = system.open_path(path)
-        if not system.lock(self._life):
+        self._life = system.Held(path)
+        if not system.lock(self._life.fileno()):
             return False
-        self._descriptor = system.open_path(path, os.O_RDWR)
-        size = os.fstat(self._descriptor).st_size
+        self._descriptor = system.Held(path, os.O_RDWR)
+        size = os.fstat(self._descriptor.fileno()).st_size
         if not size or size % _CHUNK or size > layout.MAX_FILE_BYTES:
             return False
         chunk = self._map(0, size)
@@ -83,8 +84,9 @@ class File:
         return True
 
     def _map(self, offset: int, size: int) -> memoryview:
-        system.allocate(self._descriptor, offset, size)
-        return memoryview(mmap.mmap(self._descriptor, size, offset=offset))
+        assert self._descriptor
+        system.allocate(number := self._descriptor.fileno(), offset, size)
+        return memoryview(mmap.mmap(number, size, offset=offset))
 
     def _start(self, chunk: memoryview) -> None:
         chunk[: len(layout.MAGIC)] = layout.MAGIC
@@ -94,12 +96,12 @@ class File:
         size = sum(map(len, self.chunks))
         more = -(-max(needed, size // 2) // _CHUNK) * _CHUNK
         chunk = None
-        if self._descriptor >= 0:
+        if self._descriptor:
             try:
                 chunk = self._map(size, more)
             except OSError as error:
-                os.close(self._descriptor)
-                self._descriptor = -1
+                self._descriptor.close()
+                self._descriptor = None
                 self._on_failure(error)
         chunk = chunk or memoryview(bytearray(more))
         last, at = self.chunks[-1], self._cursor
@@ -156,17 +158,14 @@ class File:
     def read_json(self, name: Name, default: Any) -> Any:
         return json.loads(payload) if (payload := self.read(name)) else default
 
+    @property
+    def overwritten(self) -> bool:
+        return bool(self.chunks) and self.chunks[0][: len(layout.MAGIC)].tobytes() != layout.MAGIC
+
     def copy(self) -> bytes:
         return b"".join(self.chunks) or layout.MAGIC
 
-    def close(self, close: Callable[[int], None] = os.close) -> None:
-        """Close without unlocking: in a forked child, the lock is still the parent's."""
-        descriptors, self._life, self._descriptor = (self._life, self._descriptor), -1, -1
-        for descriptor in descriptors:
-            if descriptor >= 0:
-                try:  # noqa: SIM105 (this also runs while the interpreter shuts down)
-                    close(descriptor)
-                except OSError:
-                    pass
-
-    __del__ = close
+    def close(self) -> None:
+        held, self._life, self._descriptor = (self._life, self._descriptor), None, None
+        for descriptor in filter(None, held):
+            descriptor.close()

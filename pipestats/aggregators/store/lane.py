@@ -157,6 +157,8 @@ class LaneWriter:
         self._callers, self.due = set(), True
         # The hot path can't afford to time itself, so it is taken to cost what sizing does.
         self.words[layout.MEASURING] += int(max(self._promoted, 0) * self._sizing * NANO)
+        if self._file.overwritten:
+            self._handle.store.check()  # which detaches this lane
         if self.used == self.capacity:
             self._fold()
         stride = self.capacity if self.quick else _STRIDE

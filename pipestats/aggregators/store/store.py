@@ -41,7 +41,7 @@ class Store:
         self._tags: set[str] = set()
         self._said: set[object] = set()
         self._file: File | None = None
-        self._directory = -1
+        self._directory: system.Held | None = None
         self._reset()
         stores.add(self)
         if owner:
@@ -122,17 +122,8 @@ class Store:
         directory.ensure(self.path, self._creates)
         if self._owner and os.name == "posix":
             # systemd-tmpfiles spares a directory that is locked.
-            previous, self._directory = self._directory, system.open_path(self.path)
-            system.lock(self._directory, shared=True)
-            if previous >= 0:
-                os.close(previous)
-
-    def _close_directory(self, close: Callable[[int], None] = os.close) -> None:
-        descriptor, self._directory = self._directory, -1
-        if descriptor >= 0:
-            close(descriptor)
-
-    __del__ = _close_directory
+            self._directory = system.Held(self.path)
+            system.lock(self._directory.fileno(), shared=True)
 
     def _unwritable(self, error: OSError) -> None:
         self.warn_once(
@@ -142,9 +133,16 @@ class Store:
             "workers'. TMPDIR chooses the directory.",
         )
 
+    def check(self) -> None:
+        """Leave a file that has been overwritten, without waiting for a reader to notice."""
+        if (file := self._file) and file.overwritten:
+            self._unreadable(file.token, "this process's file has been overwritten")
+
     def _unreadable(self, token: str, problem: str) -> None:
         if self._file and token == self._file.token:
             self._abandon_file()
+            for handle in list(self._handles.values()):
+                handle.declare(False)
         self.warn_once(
             "store",
             f"pipestats: {printable(problem)}. What was last read from it still counts, and this "
@@ -162,7 +160,10 @@ class Store:
     def read(self, tags: Tags = None) -> list[Contents]:
         for settle in before_snapshot:
             settle()
-        return self._reader.read(self.path, self._file, tags)
+        own = self._file
+        found = self._reader.read(self.path, own, tags)
+        # If it was damaged, its successor lists the tags.
+        return self._reader.read(self.path, self._file, tags) if own is not self._file else found
 
     def snapshot(self, tags: Tags = None) -> Snapshot:
         """With `tags`, it holds those stages alone, which is quicker."""
@@ -227,7 +228,7 @@ def remove(reference: Callable[[], Store | None], path: str) -> None:
 def _after_fork() -> None:
     for store in list(stores):
         store._owner, store.sources = False, []
-        store._close_directory()
+        store._directory = None
         store._reset()
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import faulthandler
 import os
 import signal
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 if sys.platform != "win32":
     import fcntl
@@ -22,6 +24,31 @@ _STACK_FILE = "pipestats-stack"
 def open_path(path: str, flags: int = os.O_RDONLY) -> int:
     """Open without following a link or waiting on a pipe."""
     return os.open(path, flags | _FLAGS, 0o600)
+
+
+class Held:
+    """A descriptor that is kept open. A daemon may close it, and open a file under its number."""
+
+    _number = -1
+
+    def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
+        self._number = open_path(path, flags)
+        self._status = os.fstat(self._number)
+
+    def fileno(self, fstat: Any = os.fstat, same: Any = os.path.samestat) -> int:
+        if not same(fstat(self._number), self._status):
+            raise OSError(errno.EBADF, "the program has closed its descriptor")
+        return self._number
+
+    def close(self, close: Callable[[int], None] = os.close) -> None:
+        """It doesn't unlock: in a forked child, the lock is still the parent's."""
+        try:  # with no global, since this also runs while the interpreter shuts down
+            number, self._number = self.fileno(), -1
+            close(number)
+        except (OSError, AttributeError):
+            pass
+
+    __del__ = close
 
 
 def is_private_directory(path: str) -> bool:
