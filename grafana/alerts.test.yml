@@ -129,13 +129,13 @@ tests:
     interval: 1m
     input_series:
       - {series: 'pipestats_loop_wait_ratio{job="step", instance="a", tag="t"}', values: 0.02x20}
-      - {series: 'pipestats_loop_wait_ratio{job="step", instance="b", tag="t"}', values: 0.5x20}
+      - {series: 'pipestats_loop_wait_ratio{job="step", instance="b", tag="t"}', values: 0.2x20}
       - {series: 'pipestats_elements_total{job="step", instance="a", tag="t"}', values: 0+60x20}
       - {series: 'pipestats_elements_total{job="step", instance="b", tag="t"}', values: 0+60x20}
       - {series: 'pipestats_loop_wait_ratio{job="free", instance="c", rank="0", tag="t"}', values: 0x20}
       - {series: 'pipestats_loop_wait_ratio{job="free", instance="c", rank="1", tag="t"}', values: 0x20}
       - {series: 'pipestats_elements_total{job="free", instance="c", rank="0", tag="t"}', values: 0+60x20}
-      - {series: 'pipestats_elements_total{job="free", instance="c", rank="1", tag="t"}', values: 0+10x20}
+      - {series: 'pipestats_elements_total{job="free", instance="c", rank="1", tag="t"}', values: 0+27x20}
       - {series: 'pipestats_loop_wait_ratio{job="even", instance="d", tag="t"}', values: 0.7x20}
       - {series: 'pipestats_loop_wait_ratio{job="even", instance="e", tag="t"}', values: 0.8x20}
       - {series: 'pipestats_elements_total{job="even", instance="d", tag="t"}', values: 0+60x20}

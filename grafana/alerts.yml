@@ -8,6 +8,19 @@ groups:
           and rate(pipestats_elements_total[5m]) > 0
       - record: pipestats:loop_elements:rate5m
         expr: rate(pipestats_elements_total[5m]) and pipestats:loop_wait_ratio:avg5m
+      # For each loop, the mean of its peers without it: with two ranks, that is the other one.
+      - record: pipestats:peers_wait_ratio:avg5m
+        expr: >-
+          (sum by (job, pipeline, tag) (pipestats:loop_wait_ratio:avg5m)
+            - on (job, pipeline, tag) group_right pipestats:loop_wait_ratio:avg5m)
+          / on (job, pipeline, tag) group_left ()
+          (count by (job, pipeline, tag) (pipestats:loop_wait_ratio:avg5m) - 1 > 0)
+      - record: pipestats:peers_elements:rate5m
+        expr: >-
+          (sum by (job, pipeline, tag) (pipestats:loop_elements:rate5m)
+            - on (job, pipeline, tag) group_right pipestats:loop_elements:rate5m)
+          / on (job, pipeline, tag) group_left ()
+          (count by (job, pipeline, tag) (pipestats:loop_elements:rate5m) - 1 > 0)
 
       # A real stall's age rises with every scrape or push; one that a dead job left does not.
       - alert: PipestatsStalled
@@ -76,10 +89,8 @@ groups:
       # Ranks that keep step have the same rate, and differ in their wait. Others differ in rate.
       - alert: PipestatsStragglingRank
         expr: >-
-          pipestats:loop_wait_ratio:avg5m > on (job, pipeline, tag) group_left
-            quantile by (job, pipeline, tag) (0.5, pipestats:loop_wait_ratio:avg5m) + 0.15
-          or pipestats:loop_elements:rate5m < on (job, pipeline, tag) group_left
-            quantile by (job, pipeline, tag) (0.5, pipestats:loop_elements:rate5m) * 0.5
+          pipestats:loop_wait_ratio:avg5m > pipestats:peers_wait_ratio:avg5m + 0.15
+          or pipestats:loop_elements:rate5m < pipestats:peers_elements:rate5m * 0.5
         for: 10m
         labels:
           severity: warning
