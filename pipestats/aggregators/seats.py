@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 import weakref
+from collections import deque
 from typing import Any
 
 _SPARE_SEATS = 32  # kept for threads of their own role before any thread may take them
@@ -63,8 +64,8 @@ class Seat:
         self.id = f"{role}#{next(_numbers.setdefault(role, itertools.count()))}"
         self.root = Site(None)
         self.handles: weakref.WeakSet[Any] = weakref.WeakSet()
-        # The cells that show `abandoned` to readers, in each store that the thread writes to.
-        self.signs: weakref.WeakValueDictionary[int, memoryview] = weakref.WeakValueDictionary()
+        # Not a set, which another thread couldn't read while this one adds to it.
+        self._lanes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.generation = 0
         self.occupy()
 
@@ -78,7 +79,7 @@ class Seat:
         self.abandoned = False
         self.item: Any = None  # the open call into a map-style dataset
         self.spans: list[Any] = []
-        self.finished: list[Any] | None = None  # outermost calls' probes, while a Run asks
+        self.finished: deque[Any] | None = None  # outermost calls' probes, while a Run asks
         self._sites: dict[tuple[str, str, str | None], Site] = {}
         self.generation += 1
         thread = threading.current_thread()
@@ -93,9 +94,20 @@ class Seat:
     def abandon(self, abandoned: bool) -> None:
         """While nobody waits for the thread, its calls are no stalls. A finalizer may say so."""
         self.abandoned = abandoned
-        for reference in self.signs.valuerefs():
-            if sign := reference():
-                sign[0] = abandoned
+        for lane in self._live_lanes():
+            lane.abandoned[0] = abandoned
+
+    def skip(self, start: float, end: float) -> None:
+        """The thread was between epochs, or in an eval: its stages' consumer took no step."""
+        for lane in self._live_lanes():
+            if not lane.nested:
+                lane.skip(start, end)
+
+    def add_lane(self, lane: object) -> None:
+        self._lanes[id(lane)] = lane
+
+    def _live_lanes(self) -> list[Any]:
+        return [lane for reference in self._lanes.valuerefs() if (lane := reference())]
 
     def site_without_lane(self, tag: str, kind: str, caller: str | None) -> Site:
         """For a stage that records only into a user's own aggregator."""
@@ -182,7 +194,7 @@ def process_name() -> str:
 def open_stage() -> str | None:
     """The stage that a process started now would work for."""
     site = getattr(getattr(local, "seat", None), "site", None)
-    return site.tag if site and site.kind != "span" else None
+    return site and ((site.kind != "span" and site.tag) or local.seat.consumer)
 
 
 def work_for(consumer: str | None) -> None:

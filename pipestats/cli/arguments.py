@@ -61,6 +61,7 @@ def parser() -> argparse.ArgumentParser:
     add("--port", metavar="N", type=_port, help="serve Prometheus metrics on 127.0.0.1:N")
     add("--nan", action="store_true", help="scan every stage for NaN and Inf")
     add("--watchdog", metavar="SECONDS", type=_number, help="log a stage blocked for this long")
+    add("--root", metavar="TAG", help="the loader that the verdict is about (default: the busiest)")
     add("-m", dest="module", action="store_true", help="run a module, as python -m does")
     add("program", metavar="SCRIPT ARGS", nargs=argparse.REMAINDER, help="as given to python")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,12 @@ def main(arguments: Namespace) -> int:
     before = diagnose(snapshots[0], arguments.root)
     # The same loop on both sides, even if another has become the busiest.
     after = diagnose(snapshots[1], before.root if before.root in snapshots[1] else None)
+    if arguments.root is None and (other := _swapped(before, after)):
+        raise CommandError(
+            f"{text.quoted(other)} in AFTER seems to be BEFORE's {text.quoted(before.root or '')}: "
+            "the loaders were first read in another order. Name them with instrument(), or "
+            "insist with --root"
+        )
     result, least = compare(before, after), arguments.fail_below
     if least is not None and result["ratio"] is None:
         raise CommandError(f"--fail-below has no speed to judge: {_obstacle(result)}")
@@ -35,6 +42,22 @@ def main(arguments: Namespace) -> int:
         say(f"the speed is {result['ratio']:.4g} times what it was, which is below {least:g}")
         return 1
     return 0
+
+
+def _swapped(before: Report, after: Report) -> str | None:
+    """`run` numbers loaders as they are first read, so only an epoch's rows tell them apart."""
+
+    def epochs(report: Report) -> dict[str, float]:
+        return {
+            tag: stage.rows / passes
+            for tag, stage in report.snapshot.items()
+            if re.fullmatch(r"loader\d*", tag) and (passes := sum(a.passes for a in stage.lanes))
+        }
+
+    old, new, root = epochs(before), epochs(after), before.root or ""
+    if root not in old or root not in new or new[root] == old[root]:
+        return None
+    return next((tag for tag in new if new[tag] == old[root] != old.get(tag)), None)
 
 
 def compare(before: Report, after: Report) -> Figures:

@@ -10,7 +10,7 @@ from argparse import Namespace
 from pipestats.cli import files, programs
 from pipestats.cli.files import CommandError, say
 from pipestats.diagnosis import diagnose
-from pipestats.stats import Snapshot, text
+from pipestats.stats import InFlight, Snapshot, text
 
 
 def main(arguments: Namespace) -> int:
@@ -63,9 +63,20 @@ def _program(pid: int, number: int | None) -> tuple[str, Snapshot]:
     calls = [call for call in calls if call.tag not in waiting] or calls
     place = "outside any stage"
     if calls:
-        place = f"in {text.quoted(max(calls, key=lambda call: call.started).tag)}"
+        last = max(calls, key=lambda call: call.started)
+        place = f"in {text.quoted(last.tag)}{_waiting_for(snapshot, last)}"
     age = text.duration(max(time.time() - snapshot.end, 0))
     return f"{source} died {place}. It last recorded {age} ago.", snapshot
+
+
+def _waiting_for(snapshot: Snapshot, consumer: InFlight) -> str:
+    """The innermost stage of the worker that has been in its call the longest."""
+    feeding = [call for call in snapshot.in_flight if call.consumer == consumer.tag]
+    if not feeding:
+        return ""
+    seat = min(feeding, key=lambda call: call.started).seat
+    inner = max((c for c in snapshot.in_flight if c.seat == seat), key=lambda call: call.started)
+    return f", waiting for {text.quoted(inner.tag)} ({text.printable(inner.worker)})"
 
 
 def _list(as_json: bool) -> int:

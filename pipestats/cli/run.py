@@ -8,13 +8,16 @@ import importlib
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import pipestats
 from pipestats.cli import files, script
 from pipestats.cli.files import CommandError, say
 from pipestats.cli.loaders import Loaders
+from pipestats.diagnosis import Report
 from pipestats.notices import disabled
-from pipestats.stats import text
+from pipestats.stats import Snapshot, text
 
 _NOTHING = (
     "nothing was measured: the script read no torch DataLoader in its own process. "
@@ -27,7 +30,7 @@ def main(arguments: Namespace) -> int:
     if not argv:
         raise CommandError("run needs a script, or -m and a module")
     program = script.prepare(argv, arguments.module)
-    save, html = files.outputs(arguments.save, arguments.html, source=argv[0])
+    save, html = files.outputs(_own(arguments.save), _own(arguments.html), source=argv[0])
     if disabled():
         say("PIPESTATS_DISABLE is set, so nothing is measured or written")
     else:
@@ -51,24 +54,26 @@ def _measure(arguments: Namespace, save: str | None, html: str | None) -> None:
         say(f"metrics at http://127.0.0.1:{server.port}/metrics")
     loaders = Loaders({"on_nonfinite": "count" if arguments.nan else "off"})
     loaders.install()
-    atexit.register(_finish, os.getpid(), loaders, save, html)
+    atexit.register(_finish, os.getpid(), loaders, arguments.root, save, html)
     if arguments.watchdog:
         watchdog = pipestats.Watchdog(arguments.watchdog)
         watchdog.begin()
         atexit.register(watchdog.end)
 
 
-def _finish(pid: int, loaders: Loaders, save: str | None, html: str | None) -> None:
+def _finish(
+    pid: int, loaders: Loaders, root: str | None, save: str | None, html: str | None
+) -> None:
     if os.getpid() != pid:  # a child that the script forked
         return
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
-    report = pipestats.report()
+    report = _report(loaders, root)
     lines = ["", str(report)] if report.snapshot else text.wrap(f"pipestats: {_NOTHING}", "  ")
-    for known in loaders.known if len(loaders.known) > 1 else ():
-        lines += text.wrap(
-            f"{text.quoted(known.tag)} is {text.printable(known.description)}.", "  "
-        )
+    if rank := _rank():
+        lines.insert(1, f"rank {rank}:")
+    for sentence in _remarks(report, loaders, root):
+        lines += text.wrap(text.printable(sentence), "  ")
     for path, render in ((save, report.snapshot.to_json), (html, report.to_html)):
         try:
             if path:
@@ -79,3 +84,48 @@ def _finish(pid: int, loaders: Loaders, save: str | None, html: str | None) -> N
     with contextlib.suppress(OSError, ValueError):
         if sys.__stderr__:
             print(*lines, sep="\n", file=sys.__stderr__, flush=True)
+
+
+def _report(loaders: Loaders, root: str | None) -> Report:
+    report = pipestats.report()
+    snapshot = _at_interrupt(report.snapshot)
+    if root not in snapshot:
+        read = [known.tag for known in loaders.known if known.tag in snapshot]
+        busiest = max(read, key=lambda tag: snapshot[tag].latency_seconds.sum, default=None)
+        root = None if report.root else busiest  # the script reads it on a thread
+    return pipestats.report(snapshot, root=root)
+
+
+def _at_interrupt(snapshot: Snapshot) -> Snapshot:
+    """With the calls that Ctrl-C ended in flight again, unless their threads went on."""
+    calls = [
+        call
+        for file in pipestats.default_aggregator()._store.read(tags=())
+        for call in file.interrupted
+        if all(a.last < call.started + call.seconds for a in snapshot.lanes if a.seat == call.seat)
+    ]
+    return replace(snapshot, in_flight=(*snapshot.in_flight, *calls))
+
+
+def _remarks(report: Report, loaders: Loaders, root: str | None) -> Iterator[str]:
+    if root is not None and root not in report.snapshot:
+        yield f"--root names no stage: {text.quoted(root)}."
+    for known in loaders.known if len(loaders.known) > 1 else ():
+        sentence = f"{text.quoted(known.tag)} is {known.description}."
+        if known.tag != report.root and known.tag in report.snapshot:
+            own = pipestats.report(replace(report.snapshot, in_flight=()), root=known.tag)
+            cause = f", at {text.quoted(own.bottleneck)}" if own.bottleneck else ""
+            sentence += "" if own.verdict == "unknown" else f" It is {own.verdict}{cause}."
+        yield sentence
+
+
+def _rank() -> str | None:
+    """Under torchrun, each rank runs this command."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return rank if rank.isdecimal() and size.isdecimal() and int(size) > 1 else None
+
+
+def _own(path: str | None) -> str | None:
+    """Each rank's own file."""
+    stem, suffix = os.path.splitext(path or "")
+    return f"{stem}.{_rank()}{suffix}" if path and _rank() else path

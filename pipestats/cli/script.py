@@ -8,7 +8,7 @@ import runpy
 import sys
 import zipfile
 from collections.abc import Callable
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType, TracebackType
 
 from pipestats.cli.files import CommandError
@@ -32,6 +32,7 @@ def prepare(argv: list[str], is_module: bool) -> Callable[[], None]:
                 del sys.path[0]
         if is_folder:
             sys.path.insert(0, path)
+        _forget_shadowed(sys.path[0])
         try:
             if is_module or is_folder:
                 # This is the function that the interpreter itself calls.
@@ -46,6 +47,24 @@ def prepare(argv: list[str], is_module: bool) -> Callable[[], None]:
             raise
 
     return run
+
+
+def _forget_shadowed(folder: str) -> None:
+    """The script's own `html.py` comes first, though pipestats has imported Python's."""
+    for name in {name.partition(".")[0] for name in sys.modules} - {"__main__", "pipestats"}:
+        loaded, own = (
+            getattr(sys.modules.get(name), "__spec__", None),
+            PathFinder.find_spec(name, [folder]),
+        )
+        if (
+            loaded
+            and loaded.has_location
+            and own
+            and own.has_location
+            and own.origin != loaded.origin
+        ):
+            for inner in [inner for inner in sys.modules if inner.partition(".")[0] == name]:
+                del sys.modules[inner]
 
 
 def _read(path: str) -> bytes:

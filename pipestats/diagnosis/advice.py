@@ -13,9 +13,11 @@ from pipestats.stats import Finding, Lane, Snapshot, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.text import percent, printable, quoted
 
+_MOST_GAIN = 100
+
 
 def times(gain: float) -> str:
-    return f"{gain:.2f}x" if gain < 1.5 else f"{gain:.1f}x" if gain < 100 else f"{gain:,.0f}x"
+    return f"{gain:.2f}x" if gain < 1.5 else f"{gain:,.1f}x"
 
 
 def gain(graph: Graph, bottleneck: str, speedup: float, limit: str | None) -> str:
@@ -23,7 +25,9 @@ def gain(graph: Graph, bottleneck: str, speedup: float, limit: str | None) -> st
     sentence = (
         f"Fixing {quoted(bottleneck)} gains at most {times(speedup)}; then {then} is the limit."
     )
-    if graph.roots[0].kind == "loader":
+    if speedup > _MOST_GAIN:  # the figure would rest on a few microseconds
+        sentence = f"Nearly all of this loop's time goes into {quoted(bottleneck)}."
+    elif graph.roots[0].kind == "loader":
         sentence += " If a GPU works on while the loop waits, the gain is smaller."
     return sentence
 
@@ -164,6 +168,9 @@ def startup(graph: Graph, loop: Loop) -> Iterator[str]:
             # A worker's first read by index counts as a pass, so few passes mean that it stayed.
             stay = all(a.kind not in figures.STREAMS and a.passes < loop.passes for a in workers)
             cure = "make epochs longer" if stay else "try persistent_workers=True"
+        if loop.steps < loop.passes:
+            yield "Each pass gives about one element: make the iterator once, outside the loop."
+            return
         share = percent(loop.startup / loop.total)
         yield f"Start-up is paid each epoch, and takes {share} of the time: {cure}."
 
@@ -198,7 +205,7 @@ def unseen(snapshot: Snapshot) -> Iterator[str]:
             yield f"{quoted(tag)} saw nothing. {cause}"
 
 
-def other_loops(graph: Graph) -> Iterator[str]:
+def other_loops(graph: Graph, loop: Loop) -> Iterator[str]:
     seats, known = {lane.seat for lane in graph.roots}, by_tag(graph.inputs)
     others = by_tag(
         lane
@@ -208,7 +215,11 @@ def other_loops(graph: Graph) -> Iterator[str]:
     )
     if others:
         names = ", ".join(map(quoted, list(others)[:3]))
-        yield f"For a verdict on another loop ({names}), name it as the root."
+        rest = sum(a.covered_ns + a.gap_ns for lanes in others.values() for a in lanes)
+        yield (
+            f"Other loops ({names}) took {text.duration(rest / NANO)}, and this one "
+            f"{text.duration(loop.total / NANO)}. For a verdict on one, name it as the root."
+        )
 
 
 def buffers(snapshot: Snapshot) -> Iterator[str]:
@@ -223,7 +234,7 @@ def buffers(snapshot: Snapshot) -> Iterator[str]:
 def cost(graph: Graph, loop: Loop) -> str:
     spent = sum(lane.measuring_ns for lane in graph.lanes)
     sentence = f"Measuring cost about {text.duration(spent / NANO)}"
-    if not loop.total:
+    if loop.steps < 1 or not loop.total:
         return sentence + "."
     own = sum(lane.measuring_ns for lane in graph.chain(graph.inputs + graph.siblings))
     return f"{sentence}, and {own / (loop.total + own):.1%} of the loop's time."

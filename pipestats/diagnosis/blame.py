@@ -236,7 +236,7 @@ def _lockstep(crew: Crew, consumers: list[Lane]) -> float:
     )
     work, waits = (figures.union(times.clip(start, waits[-1, 1])) for times in (work, waits))
     worked, waited = figures.length(work), figures.length(waits)
-    both = worked + waited - figures.length(figures.union(np.concatenate((work, waits))))
+    both = figures.common(work, waits)
     period = waits[-1, 1] - start
     # A consumer that waits nearly all the time overlaps everything, in step or not.
     if not both or worked - both > 0.1 * worked * (1 - waited / period):

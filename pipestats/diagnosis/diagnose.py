@@ -18,6 +18,7 @@ from pipestats.stats.text import percent, quoted
 
 INPUT_BOUND = 0.2  # the least share of its time that an input-bound loop waits
 _LEAST_STEPS = 2
+_LEAST_RESTARTS = 5
 
 
 @dataclass
@@ -43,7 +44,8 @@ def diagnose(
         raise ValueError(f"root must be one of the snapshot's tags ({tags}), not {root!r}")
     if root is None and (consumed := snapshot.get(snapshot.run.root or "")) and consumed.elements:
         root = snapshot.run.root
-    hosts = figures.grouped(snapshot.lanes, lambda lane: lane.host) or {"": []}
+    lanes = [figures.since(lane, snapshot.start) for lane in snapshot.lanes]
+    hosts = figures.grouped(lanes, lambda lane: lane.host) or {"": []}
     sinks = {tag for tag, s in snapshot.items() if s.size_bytes.count and not s.size_bytes.sum}
     graphs = {host: Graph(lanes, root, sinks) for host, lanes in hosts.items()}
     loops = {host: Loop.of(graph) for host, graph in graphs.items()}
@@ -75,7 +77,11 @@ def diagnose(
     sentences += pace.advice
     if finding := origin.nonfinite_origin(snapshot):
         sentences += advice.nonfinite(snapshot, finding)
-    sentences += [*advice.other_loops(graph), *advice.buffers(snapshot), *advice.unseen(snapshot)]
+    sentences += [
+        *advice.other_loops(graph, loop),
+        *advice.buffers(snapshot),
+        *advice.unseen(snapshot),
+    ]
     if graph.lanes:
         sentences.append(advice.cost(graph, loop))
     return Report(
@@ -116,7 +122,7 @@ def _pace(graph: Graph, loop: Loop) -> Pace:
         )
         return Pace("unknown", "no stage is known to feed the loop", [wrap])
     root = quoted(graph.root)
-    if pace := _start_up_bound(graph, loop):
+    if pace := _start_up_bound(graph, loop) or _restart_bound(graph, loop):
         return pace
     if loop.steps < _LEAST_STEPS or not loop.steady:
         more = "Let the loop run for more elements in one pass."
@@ -158,16 +164,30 @@ def _start_up_bound(graph: Graph, loop: Loop) -> Pace | None:
     steadily_waits = loop.wait_fraction >= INPUT_BOUND and loop.wait > 0.05 * edges
     if steadily_waits or loop.steps < _LEAST_STEPS or edges <= needed * loop.total:
         return None
+    when = "before its first element" if loop.startup > loop.closing else "after its last element"
+    return _waiting_at_edges(graph, loop, loop.total, f"mostly {when}")
+
+
+def _restart_bound(graph: Graph, loop: Loop) -> Pace | None:
+    """Each pass gives one element, as in `next(iter(loader))`, so its whole wait is start-up."""
+    if loop.steps >= _LEAST_STEPS or loop.passes < _LEAST_RESTARTS * loop.seats:
+        return None
+    total = sum(lane.last - lane.first for lane in graph.roots) * NANO + loop.startup / loop.passes
+    if not loop.startup >= INPUT_BOUND * total > 0:
+        return None
+    return _waiting_at_edges(graph, loop, max(total, loop.total), "started anew for each element")
+
+
+def _waiting_at_edges(graph: Graph, loop: Loop, whole: float, how: str) -> Pace:
     times: Any = Counter()
-    for lane in chain:
+    for lane in graph.chain(graph.inputs):
         times[lane.tag] += lane.self_ns
     (tag, most), total = times.most_common(1)[0], sum(times.values()) or 1
-    speedup = loop.total / max(loop.total - most, loop.total * 1e-4)
-    waits = (loop.wait + edges) / loop.total
-    when = "before its first element" if loop.startup > loop.closing else "after its last element"
+    speedup = whole / max(whole - most, whole * 1e-4)
+    waits = (loop.total - loop.work) / whole
     return Pace(
         "input-bound",
-        f"{quoted(graph.roots[0].tag)} waits {percent(waits)} of the time, mostly {when} "
+        f"{quoted(graph.roots[0].tag)} waits {percent(waits)} of the time, {how} "
         f"(start-up {text.duration(loop.startup / max(loop.passes, 1) / NANO)})",
         [advice.gain(graph, tag, speedup, None), *advice.startup(graph, loop)],
         waits,

@@ -157,18 +157,32 @@ class Graph:
         if not tops:
             return None
         own = {lane.tag for lane in self.chain(tops)}
-        began = min(lane.first for lane in tops)
-        scores = {}
-        for tag, lanes in by_tag(a for a in self.lanes if a.elements and a.tag not in own).items():
-            together = figures.overlap(tops, lanes)
-            if together < -_RESOLUTION or min(lane.first for lane in lanes) < began - _RESOLUTION:
-                continue
-            if lanes[0].kind == "loader" and figures.in_loader_worker(tops[0]):
-                scores[tag] = -1 - together
-            elif not figures.in_loader_worker(tops[0]) and self._may_receive(lanes):
-                scores[tag] = _mismatch(tops, lanes)
+        stages = by_tag(a for a in self.lanes if a.elements and a.tag not in own)
+        scores = {tag: self._unlikeness(tops, lanes) for tag, lanes in stages.items()}
         best = min(scores, key=scores.__getitem__, default=None)
         return best if best is not None and scores[best] < math.inf else None
+
+    def _unlikeness(self, tops: list[Lane], lanes: list[Lane]) -> float:
+        """Low where the stage `lanes` seems to read what `tops` make; infinite if it doesn't."""
+        together, kind = figures.overlap(tops, lanes), lanes[0].kind
+        early = min(a.first for a in lanes) < min(a.first for a in tops) - _RESOLUTION
+        from_loader = figures.in_loader_worker(tops[0])
+        if together < -_RESOLUTION or (from_loader and early):
+            return math.inf
+        if from_loader and kind == "loader":
+            return -1 - together
+        if not self._may_receive(lanes):
+            return math.inf
+        if from_loader:  # which isn't watched itself
+            reads = kind in STREAMS and not figures.in_loader_worker(lanes[0])
+            return 1 - share if reads and (share := _at_work(tops, lanes)) > 0.5 else math.inf
+        inside = set(map(figures.process, tops)) <= set(map(figures.process, lanes))
+        # A bulk read's samples have no times of their own, but its pool works just while it lasts.
+        if inside and kind == "item" and min(_at_work(tops, lanes), _at_work(lanes, tops)) > 0.8:
+            return -1.0
+        # What moved before the crew did has another feeder too, so only the times count.
+        score = _mismatch(tops, lanes)
+        return math.inf if early and score > 0.25 else score
 
     def _may_receive(self, lanes: list[Lane]) -> bool:
         """Whether the stage's own time could be a wait on a queue."""
@@ -194,6 +208,16 @@ def _with_inner_loops_steady(lanes: list[Lane]) -> list[Lane]:
     return [replace(lane, **steady) if id(lane) in inner else lane for lane in lanes]  # type: ignore[arg-type]
 
 
+def _at_work(producers: list[Lane], consumers: list[Lane]) -> float:
+    """The part of the consumer's latest waits in which a producer was at work."""
+    work, waits = figures.timeline(producers), figures.timeline(consumers)
+    if not len(work) or not len(waits):
+        return 0.0
+    waits = figures.union(waits.clip(work[:, 0].min()))
+    waited = figures.length(waits)
+    return figures.common(figures.union(work), waits) / waited if waited else 0.0
+
+
 def _mismatch(producers: list[Lane], consumers: list[Lane]) -> float:
     """Low where the consumer's waits end just after the producer's elements; infinite if not."""
     taken, stages = elements(consumers), by_tag(producers).values()
@@ -210,6 +234,8 @@ def _mismatch(producers: list[Lane], consumers: list[Lane]) -> float:
     if not len(ready) or not len(waits):
         return fallback
     lengths = waits[:, 1] - waits[:, 0]
+    if lengths[waits[:, 0] > ready[-1]].sum() > 0.8 * lengths.sum():
+        return math.inf  # it waits mostly once the producer has finished
     ends = waits[
         (lengths >= np.minimum(lengths.mean() / 2, np.median(lengths) * 2))
         & (waits[:, 1] >= ready[0]),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -32,6 +33,15 @@ def by_tag(lanes: Iterable[Lane]) -> dict[str, list[Lane]]:
 
 def elements(lanes: Iterable[Lane]) -> int:
     return sum(lane.elements for lane in lanes)
+
+
+def since(lane: Lane, start: float) -> Lane:
+    """A window's first element brings along the gap before it, which may be a long rest."""
+    inside = max(int((lane.last - start) * 1e9) - lane.covered_ns, 0)
+    rested = lane.first < start < lane.last and lane.elements > 2
+    if rested and lane.gap_ns - inside > 3 * (inside + lane.covered_ns) / lane.elements:
+        return replace(lane, gap_ns=inside)
+    return lane
 
 
 def steady_busy(lane: Lane) -> int:
@@ -117,6 +127,11 @@ def union(times: Intervals) -> Intervals:
     reach = np.maximum.accumulate(times[:, 1])
     starts = np.flatnonzero(np.append(True, times[1:, 0] > reach[:-1]))
     return np.column_stack((times[starts, 0], reach[np.append(starts[1:] - 1, -1)]))
+
+
+def common(a: Intervals, b: Intervals) -> float:
+    """The seconds that lie in both unions."""
+    return length(a) + length(b) - length(union(np.concatenate((a, b))))
 
 
 def length(times: Intervals) -> float:

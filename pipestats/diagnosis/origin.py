@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import cmp_to_key
 
 from pipestats.diagnosis.graph import Graph
-from pipestats.diagnosis.lanes import STREAMS, by_tag, grouped
+from pipestats.diagnosis.lanes import STREAMS, by_tag, grouped, timeline
 from pipestats.stats import Finding, Lane, Snapshot
 
 
@@ -15,18 +16,46 @@ def _predecessors(snapshot: Snapshot) -> dict[str, list[str]]:
     for lanes in grouped(snapshot.lanes, lambda lane: lane.host).values():
         graph = Graph(lanes)
         for tag, own in by_tag(graph.lanes).items():
-            before[tag] += reversed(_in_order(graph.upstream(own)))
+            before[tag] += reversed(_in_order(graph, graph.upstream(own)))
         # Of the stages that run one after another in one place, each may feed a later function.
         for row in grouped(graph.lanes, lambda lane: (lane.seat, lane.caller)).values():
-            order = _in_order(row)
+            order = _in_order(graph, row)
             for lane in row:
                 if lane.kind not in STREAMS:
                     before[lane.tag] += reversed(order[: order.index(lane.tag)])
     return before
 
 
-def _in_order(lanes: list[Lane]) -> list[str]:
-    return list(by_tag(sorted(lanes, key=lambda lane: lane.first or float("inf"))))
+def _in_order(graph: Graph, lanes: list[Lane]) -> list[str]:
+    """Not just by first call: a random augmentation may skip the first samples."""
+    stages = by_tag(sorted(lanes, key=lambda lane: lane.first or float("inf")))
+
+    def compare(one: str, other: str) -> int:
+        places = {(b.seat, b.caller): b for b in stages[other]}
+        pairs = [(a, places[a.seat, a.caller]) for a in stages[one] if (a.seat, a.caller) in places]
+        return sum(_lateness(graph, a, b) for a, b in pairs[:1])
+
+    return sorted(stages, key=cmp_to_key(compare))
+
+
+def _lateness(graph: Graph, a: Lane, b: Lane) -> int:
+    """Above 0 if `a` runs after `b` within an element of the stage around or before them."""
+    beside = [c for c in graph.lanes if c.seat == a.seat and c is not a and c is not b]
+    frames = [c for c in beside if c.tag == a.caller] or [
+        c for c in beside if c.caller == a.caller and c.kind in STREAMS
+    ]
+    if not frames or a.kind != "call" or b.kind != "call":
+        return 0
+    bounds = timeline(frames[:1])[:, 1]
+    spans: list[dict[int, tuple[float, float]]] = [{}, {}]
+    for lane, span in zip((a, b), spans, strict=True):
+        ends = lane.timeline[:, 1]
+        for frame, end in zip(bounds.searchsorted(ends).tolist(), ends.tolist(), strict=True):
+            span[frame] = span.get(frame, (end,))[0], end
+    both = spans[0].keys() & spans[1].keys() - {0}
+    return sum(
+        (x > y) - (x < y) for n in both for x, y in zip(spans[0][n], spans[1][n], strict=True)
+    )
 
 
 def _ancestors(tag: str, before: dict[str, list[str]]) -> list[str]:

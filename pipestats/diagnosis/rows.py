@@ -39,14 +39,17 @@ def rows(
         # The loop's stages share its clock; any other tree has its own.
         in_loop = any(start[0] is lane for lane in graph.inputs)
         seconds = _loop_seconds(loop) if in_loop else _seconds(start)
-        pending: list[tuple[list[Lane], str | None, int]] = [(start, None, 0)]
+        pending: list[tuple[list[Lane], str | None, int, float]] = [(start, None, 0, seconds)]
         while pending:
-            lanes, consumer, depth = pending.pop()
+            lanes, consumer, depth, seconds = pending.pop()
             tag = lanes[0].tag
             if tag in found:
                 continue
             upstream = graph.upstream(lanes)
             everywhere = stages[tag]
+            if seconds and any(crew.tops[0].tag == tag for crew in graph.crews):
+                # Workers run ahead of a short loop, but no faster than they can.
+                seconds = max(seconds, *(figures.steady_busy(lane) / NANO for lane in lanes))
             found[tag] = StageRow(
                 tag,
                 consumer,
@@ -60,7 +63,7 @@ def rows(
                 shares.get(tag),
             )
             feeders = by_tag(sorted(upstream, key=lambda lane: -lane.first)).values()
-            pending += [(feeder, tag, depth + 1) for feeder in feeders]
+            pending += [(feeder, tag, depth + 1, seconds) for feeder in feeders]
     return [*found.values(), *(StageRow(tag) for tag in snapshot if tag not in found)]
 
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph
-from pipestats.stats import InFlight, Snapshot, StageStats, text
+from pipestats.stats import InFlight, Snapshot, text
+from pipestats.stats.values import LOOP_BLOCKED
 
 LEAST_SECONDS, MOST_SECONDS = 1.0, 60.0
 
-_LIBRARY = r'File "[^"]*(?:queues?|threading|multiprocessing.\w+|futures.\w+)\.py", line \d+, in '
+_LIBRARY = r'[/\\](?:queues?|threading|multiprocessing.\w+|futures.\w+)\.py", line \d+, in '
 _PUTS = re.compile(_LIBRARY + r"put\b")
 _RECEIVES = re.compile(_LIBRARY + r"(?:get|next|result|recv|as_completed)\b")
 
@@ -65,6 +66,7 @@ def stuck(
     crews = [crew for graph in graphs for crew in graph.crews if crew.consumer]
     feeds = {(lane.tag, crew.consumer) for crew in crews for lane in crew.tops}
     loops = {lane.seat for graph in graphs for lane in graph.roots if lane.elements}
+    roots = {graph.root for graph in graphs}
     loop_is_fine = bool(loops) and not any(call.seat in loops for call in overdue)
     # A call that began a little later is waited for until it passes its own limit.
     oldest = {
@@ -74,9 +76,9 @@ def stuck(
     waiting = []
     for call in sorted(overdue, key=lambda call: -call.seconds):
         others = [other for other in suspects if other.seconds >= limit(call) / 2]
-        if any(_inside(other, call) or _behind(snapshot, other, call, feeds) for other in others):
+        if any(_inside(other, call) or _behind(other, call, feeds) for other in others):
             waiting.append(call)
-        elif not _is_idle(snapshot, call, limit(call), loop_is_fine):
+        elif not _is_idle(snapshot, call, limit(call), loop_is_fine, roots):
             causes.append(call)
     return causes, waiting
 
@@ -106,29 +108,37 @@ def _inside(inner: InFlight, outer: InFlight) -> bool:
     return nested and later
 
 
-def _behind(
-    snapshot: Snapshot, producer: InFlight, consumer: InFlight, feeds: set[tuple[str, str | None]]
-) -> bool:
+def _behind(producer: InFlight, consumer: InFlight, feeds: set[tuple[str, str | None]]) -> bool:
     if producer.tag == consumer.tag:
         return False
     if producer.consumer == consumer.tag or (producer.tag, consumer.tag) in feeds:
         return True
-    # Until a few elements have passed, only the stacks tell which of two waits for the other.
-    young = snapshot.get(consumer.tag, StageStats()).elements < 3
+    # Where the times are too few or too thick, the stacks tell which of two waits for the other.
     receives = _RECEIVES.search(consumer.stack or "") and not _RECEIVES.search(producer.stack or "")
-    return young and bool(receives) and producer.caller is None and producer.consumer is None
+    return bool(receives) and producer.caller is None and producer.consumer is None
 
 
-def _is_idle(snapshot: Snapshot, call: InFlight, limit: float, loop_is_fine: bool) -> bool:
+def _is_idle(
+    snapshot: Snapshot, call: InFlight, limit: float, loop_is_fine: bool, roots: set[str | None]
+) -> bool:
     """Held back by a queue, or a block around a loop, whose own stages tell."""
     if _PUTS.search(call.stack or "") or (loop_is_fine and _RECEIVES.search(call.stack or "")):
         return True
+    if LOOP_BLOCKED in (call.stack or "") and all(c.tag not in roots for c in snapshot.in_flight):
+        return True  # by the consumer's step
     lanes = [lane for lane in snapshot.lanes if lane.seat == call.seat]
     kinds = {lane.kind for lane in lanes if lane.tag == call.tag}
     inside = [lane for lane in lanes if lane.tag != call.tag and lane.last >= call.started]
     moving = any(snapshot.end - lane.last < limit for lane in inside)
     if "span" not in kinds:
-        return "call" in kinds and moving
+        # Inside a stream's call, a function owes that an element, whatever moves within it.
+        wanted = {a.tag for a in lanes if a.kind not in ("call", "span")}
+        owes = any(
+            c.seat == call.seat and c.tag in wanted and c.started <= call.started
+            for c in snapshot.in_flight
+        )
+        loops = any(a.kind in figures.STREAMS and a.last > a.ended for a in inside)
+        return "call" in kinds and not owes and (moving or (loops and call.worker == "main"))
     # Without its stack, another process's span may as well be waiting on a queue.
     unknown = call.stack is None and call.worker != "main" and loop_is_fine
     return moving or unknown or any(lane.kind in figures.STREAMS for lane in inside)

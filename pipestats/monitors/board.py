@@ -36,6 +36,10 @@ class Board:
         self._device_reads: dict[tuple[str, str], float] = {}
         self._full = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A trainer's callback may be copied after its run, and cells can't be."""
+        return Board, (self._aggregators or None,)
+
     def _cells(self, *name: str) -> list[memoryview]:
         stores = {id(one._store): one._store for one in self._aggregators}
         return [store.file().cell(*name) for store in stores.values()]

@@ -16,7 +16,7 @@ _MOST_STACKS = 16  # a worker's stack takes some tens of milliseconds to get
 
 
 def report(
-    source: Snapshot | Aggregators = None,
+    snapshot: Snapshot | Aggregators = None,
     *,
     aggregator: Aggregators = None,
     root: str | None = None,
@@ -28,21 +28,19 @@ def report(
     `root` is the stage that the verdict is about. A call counts as stalled after `stall_after`
     seconds; by default, once it has taken a second and far longer than the stage's earlier calls.
     """
-    if source is not None and aggregator is not None:
+    if snapshot is not None and aggregator is not None:
         raise TypeError("report() takes a snapshot or an aggregator, not both")
     if stall_after is not None:
         check_number("stall_after", stall_after)
-    if isinstance(source, Snapshot):
-        return diagnose(source, root, stall_after)
-    live = readable(aggregator if source is None else source)
-    snapshot = live.snapshot()
+    if isinstance(snapshot, Snapshot):
+        return diagnose(snapshot, root, stall_after)
+    live = readable(aggregator if snapshot is None else snapshot)
+    taken = live.snapshot()
 
     def limit(call: InFlight) -> float:
-        return stall_after or usual_limit(snapshot, call)
+        return stall_after or usual_limit(taken, call)
 
-    return diagnose(
-        with_stacks(snapshot, limit, lambda call: stack_of(call, live)), root, stall_after
-    )
+    return diagnose(with_stacks(taken, limit, lambda call: stack_of(call, live)), root, stall_after)
 
 
 def with_stacks(

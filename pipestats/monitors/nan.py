@@ -95,5 +95,5 @@ class NaNMonitor(EveryN):
             problem = f"no scan runs in {names}" if self._tags else "no stage scans"
             raise ValueError(
                 f'NaNMonitor has nothing to poll: {problem}. Give a stage on_nonfinite="count", '
-                "and the Run that stage's aggregator."
+                "wrap it before the Run's first step, and give the Run that stage's aggregator."
             )

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
 from pipestats.aggregators import Aggregators, resolve, snapshot
 from pipestats.aggregators.seats import current_seat
@@ -24,6 +25,7 @@ logger = logging.getLogger("pipestats")
 T = TypeVar("T")
 
 MODES = ("train", "eval", "test", "infer")
+_DRAWN = 32  # the latest calls among which the loop's source is looked for
 
 
 class _Step:
@@ -34,6 +36,26 @@ class _Step:
         self.outputs: dict[str, Any] = {}
         self.left = False  # its loop was left by `break`, and it waits to be closed
         self.uncharged: float | None = None  # the mode's seconds, if it is to be left out of rates
+
+
+class _Steps(Generic[T]):
+    """What `Run.steps` returns. It learns of a `break` even while the user holds on to it."""
+
+    def __init__(self, run: Run, iterable: Iterable[T], mode: str, ds_id: str | None) -> None:
+        self._run = run
+        self._latest: list[_Step | None] = [None]
+        self._loop = run._loop(iterable, mode, ds_id, self._latest)
+        self.close = self._loop.close
+
+    def __next__(self) -> T:
+        return next(self._loop)
+
+    def __iter__(self) -> Iterator[T]:
+        try:
+            # Through `map`, so that a later loop can go on where this one stops.
+            yield from map(next, itertools.repeat(self._loop))
+        finally:
+            self._run._leave_step(self._latest[0])
 
 
 class Run:
@@ -76,6 +98,7 @@ class Run:
         self._streams: dict[str, str] = {}
         self._timed: str | None = None  # whose time is running, and since when
         self._mark = 0.0
+        self._rested: dict[str, float] = {}  # since when each mode has been out of its steps
         self._wish: str | None = None  # a stop, and an error, that have yet to take effect
         self._error: Exception | None = None
         self._ranks = ranks.Agreement() if self._sync_ranks else None
@@ -98,6 +121,7 @@ class Run:
             raise RuntimeError("this Run is already open")
         self._reset()
         self._entered, chief = True, ranks.rank() == 0
+        current_seat().finished = deque(maxlen=_DRAWN)  # for a loop that uses `step()`
         try:
             for monitor in self.monitors:
                 if chief or monitor.run_on_all_workers:
@@ -121,7 +145,7 @@ class Run:
         finally:
             self._switch("train" if self._counts["train"] else self.mode)
             self._tell("end", self)
-            self._entered, self._active = False, []
+            self._entered, self._active, current_seat().finished = False, [], None
         raised_here, self._error = self._error, None
         self.stop_reason = self.stop_reason or self._wish
         if raised_here and error is None:
@@ -150,6 +174,7 @@ class Run:
 
     def _begin_epoch(self, epoch: int) -> None:
         self._epoch, self._timed = epoch, None
+        self._skip("train")
         self._tell("epoch_begin", epoch)
         self._settle(None)
 
@@ -166,26 +191,30 @@ class Run:
         """Yields the iterable's elements, each as a step, until the run stops."""
         self._check_step(mode, ds_id)
         check_iterable(iterable, ("__iter__", "__getitem__"))
-        return self._loop(iterable, mode, ds_id)
+        return _Steps(self, iterable, mode, ds_id)
 
-    def _loop(self, iterable: Iterable[T], mode: str, ds_id: str | None) -> Iterator[T]:
+    def _loop(
+        self, iterable: Iterable[T], mode: str, ds_id: str | None, latest: list[_Step | None]
+    ) -> Generator[T, None, None]:
         self._make_way(mode)
         self._check_loose_values(mode)
         if self.stop_reason is not None or (mode == "train" and self.should_stop):
             return
         self._pause_clock()
         self._switch(mode)
-        seat, step = current_seat(), None
+        self._skip(mode)
+        seat = current_seat()
+        seat.finished = None
         if is_wrapper(iterable) and (probe := iterable._pipestats.probe):  # type: ignore[attr-defined]
             self._consumes(mode, probe.tag)
         else:  # through `enumerate` or a progress bar, the first fetch shows what it draws on
-            seat.finished = []
+            seat.finished = deque(maxlen=_DRAWN)
         try:
             for element in iterable:
                 if seat.finished is not None:
                     self._drew_on(mode, seat.finished)
                     seat.finished = None
-                step = self._open(mode, ds_id)
+                step = latest[0] = self._open(mode, ds_id)
                 yield element
                 del element  # or it would stay in memory while the next is fetched
                 self._close(step)
@@ -196,17 +225,26 @@ class Run:
             if mode == "train" and self._ranks:
                 self._ranks.loop_ended()
         finally:
-            # This may be a finalizer, where a monitor's exception would be lost.
             seat.finished = None
-            if step in self._steps:
-                self._pause_clock()
-                step.left = True
+            if latest[0] in self._steps:
+                self._leave_step(latest[0])
             else:
                 self._resume_clock()
 
-    def _drew_on(self, mode: str, probes: list[Any]) -> None:
+    def _leave_step(self, step: _Step | None) -> None:
+        """It is closed later: this may be a finalizer, where a monitor's error would be lost."""
+        if step in self._steps and not step.left:
+            self._pause_clock()
+            step.left = True
+
+    def _skip(self, mode: str) -> None:
+        """Reports take the time between two elements for a step, unless they are told."""
+        if mode in self._rested:
+            current_seat().skip(self._rested[mode], now())
+
+    def _drew_on(self, mode: str, probes: deque[Any]) -> None:
         # Calls on the hot path don't show, so a stream that was seen before keeps its root.
-        stream = next((probe.tag for probe in probes[::-1] if probe.kind != "call"), None)
+        stream = next((probe.tag for probe in reversed(probes) if probe.kind != "call"), None)
         if probes and (mode not in self._roots or stream not in (None, self._streams.get(mode))):
             self._streams[mode] = stream or ""
             self._consumes(mode, probes[-1].tag)
@@ -230,6 +268,9 @@ class Run:
         if mode == "train" and self._counts[mode] == self.max_steps:
             raise ValueError(f"a step would pass max_steps={self.max_steps}: check run.should_stop")
         self._check_loose_values(mode)
+        if mode == "train" and (seat := current_seat()).finished is not None:
+            self._drew_on(mode, seat.finished)
+            seat.finished = None
         step = self._open(mode, ds_id)
         try:
             yield step.number
@@ -311,7 +352,9 @@ class Run:
             self._untimed[mode] += 1
         elif not step.left:
             self._seconds[mode] += moment - self._mark
-        self._timed, self._mark = mode, moment
+        self._timed, self._mark, self._rested[mode] = mode, moment, moment
+        if mode != "train":
+            self._skip("train")
         if self.mode != mode:
             self._switch(mode)
         self.ds_id, step.left = step.ds_id, False
@@ -346,6 +389,8 @@ class Run:
 
     def _switch(self, mode: str) -> None:
         if mode != self.mode:
+            if self._steps and self._steps[-1].mode == self.mode:
+                self._rested[self.mode] = now()
             self.mode = mode
             self._tell("_switch", mode)
 

@@ -11,6 +11,7 @@ from pipestats.stats import text
 
 _HISTORY = 50  # polls whose median is the usual rate
 _LEAST_HISTORY = 2
+_MOST_RATELESS = 3
 
 
 class ThroughputError(RuntimeError):
@@ -31,6 +32,7 @@ class ThroughputMonitor(RateMonitor):
 
     run_on_all_workers = True
     _warned = False
+    _rateless = 0  # training's polls in a row
     _history: tuple[float, ...] = ()
     _PER_MODE = (*RateMonitor._PER_MODE, "_history")
 
@@ -64,11 +66,16 @@ class ThroughputMonitor(RateMonitor):
 
     def begin(self, max_steps: int | None = None) -> None:
         super().begin(max_steps)
+        self._rateless = 0
         if not self._off():
             self._event("slow", 0)
 
     def every_n_step_end(self, step: int, outputs: dict[str, Any]) -> bool:
         rates = None if self._off() else self._rates(step)
+        if self._mode == "train" and not self._off():
+            self._rateless = 0 if rates else self._rateless + 1
+            if self._rateless > _MOST_RATELESS:
+                self._warn("ThroughputMonitor has no rate to check: each loop takes one step only.")
         if rates is None:
             return False
         # The floors are training's. They hold for another mode only in a run that doesn't train.
@@ -106,10 +113,14 @@ class ThroughputMonitor(RateMonitor):
         """A mistake in the set-up shows at the first check. Later, the job is worth more."""
         message = (
             f"ThroughputMonitor can't check min_{unit}_per_second. It needs the loop's iterable "
-            "wrapped with watch(), with the Run's aggregator, and elements that have a size."
+            "wrapped with watch(), with the Run's aggregator"
+            + (", and elements that have a size." if unit == "bytes" else ".")
         )
-        if self.rates is None:
+        if self.rates is None and self._action != "warn":
             raise ValueError(message)
+        self._warn(message)
+
+    def _warn(self, message: str) -> None:
         if not self._warned:
             self._warned = True
             warn(f"pipestats: {message}")

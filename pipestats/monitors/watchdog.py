@@ -78,7 +78,7 @@ class Watchdog(BaseMonitor):
         super().end(session)
         thread, self._thread = self._thread, None
         if thread and self._pid == os.getpid():
-            self._stop.set()
+            vars(self).pop("_stop").set()  # an Event would keep the monitor from being pickled
             if thread is not threading.current_thread():
                 thread.join(1)  # not for ever: `on_stall` may be stuck itself
 

@@ -10,6 +10,8 @@ from pipestats.stats.text import printable, quoted
 
 K = TypeVar("K")
 
+LOOP_BLOCKED = "  Its event loop is blocked by other code:\n"  # a line in an awaited call's stack
+
 
 @dataclass(frozen=True)
 class Finding:

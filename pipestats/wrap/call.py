@@ -21,7 +21,7 @@ from pipestats.aggregators.store.layout import FIRST, STARTUP, now
 from pipestats.aggregators.store.system import starved_seconds
 from pipestats.stats.histogram import NANO
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.record import add, record, record_last_gap, record_nothing
+from pipestats.wrap.record import add, end_pass, record, record_nothing
 
 cpu_now = time.thread_time
 
@@ -209,8 +209,8 @@ class Call:
         self.stop()
         start, inner = self.start - self.carried, self.inner + self.carried_inner
         record_nothing(self.probe, self.lanes, error, ended, start, self.end, inner)
-        if ended and not self.flags:
-            record_last_gap(self.lanes, self.start)
+        if ended and not self.flags & FIRST:
+            end_pass(self.lanes, self.start)
 
     def close(self) -> None:
         """Leave the stage. Can be run again if it is interrupted."""

@@ -16,7 +16,7 @@ from pipestats.notices import is_from_signal
 from pipestats.stats.histogram import NANO
 from pipestats.wrap.call import Call
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.record import add, record, record_last_gap, record_nothing
+from pipestats.wrap.record import add, end_pass, record, record_nothing
 
 _NO_LANES: dict[Site, LaneWriter] = {}
 _NO: Any = object()  # no argument; taking the first apart spares the usual call a tuple
@@ -125,7 +125,7 @@ class Cursor:
         ended = self._has_ended(error)
         record_nothing(self.probe, (lane,), error, ended, start, now(), inner)
         if ended:
-            record_last_gap((lane,), start)
+            end_pass((lane,), start)
 
 
 def _all(first: Any, rest: tuple[Any, ...]) -> tuple[Any, ...]:

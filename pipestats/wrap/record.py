@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,8 @@ from pipestats.wrap import deferred
 from pipestats.wrap.probe import Probe, label
 
 BULK = object()  # the index of a call that reads many items
+
+_WORTH_TELLING = 0.5  # seconds that an interrupted call has taken
 
 Lanes = Sequence[LaneWriter]
 
@@ -128,6 +131,8 @@ def record_nothing(
 ) -> None:
     """A call gave no element: the stream `ended`, it failed, or it was interrupted."""
     if isinstance(error, KeyboardInterrupt):
+        for lane in lanes if end - start >= _WORTH_TELLING else ():
+            lane.interrupted(start, end)
         return  # how long someone waited before giving up says nothing of the stage's pace
     add(lanes, layout.BUSY, int((end - start) * NANO))
     add(lanes, layout.SELF, int(max(end - start - inner, 0.0) * NANO))
@@ -141,13 +146,10 @@ def record_nothing(
                 probe.guarded(f"the aggregator {type(other).__name__}", hook, probe.tag)
 
 
-def record_last_gap(lanes: Lanes, moment: float) -> None:
-    """The consumer's time on a pass's last element, which no later record will show."""
+def end_pass(lanes: Lanes, moment: float) -> None:
     for lane in lanes:
-        last = lane.ends[lane.used - 1] if lane.used else 0.0
-        if last and last != lane.ended:  # an exhausted iterator may be asked again
-            lane.ended = last
-            add((lane,), layout.GAP, int(max(moment - last, 0.0) * NANO))
+        with contextlib.suppress(ValueError, OverflowError):  # only in a damaged file
+            lane.end_pass(moment)
 
 
 def add(lanes: Lanes, word: int, amount: int) -> None:

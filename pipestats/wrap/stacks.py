@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterable
 from types import FrameType
@@ -16,6 +17,7 @@ from pipestats.aggregators import InMemoryAggregator
 from pipestats.aggregators.store import system
 from pipestats.aggregators.store.layout import EPOCH
 from pipestats.stats import InFlight
+from pipestats.stats.values import LOOP_BLOCKED
 from pipestats.wrap.call import awaiting
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -28,22 +30,39 @@ def stack_of(call: InFlight, aggregator: object) -> str | None:
     """The stack as text, innermost call last, or None where it can't be had."""
     if call.dead or not call.pid:
         return None
-    places = _local(call) if call.pid == os.getpid() else _remote(call, aggregator)
+    return (_local(call) if call.pid == os.getpid() else _text(_remote(call, aggregator))) or None
+
+
+def _text(places: list[Place]) -> str:
     summary = [(*place, None) for place in places if not place[0].startswith(_PACKAGE)]
-    return "".join(traceback.format_list(summary)) or None
+    return "".join(traceback.format_list(summary))
 
 
-def _local(call: InFlight) -> list[Place]:
-    threads = {thread.native_id: thread.ident for thread in threading.enumerate()}
-    frame = sys._current_frames().get(threads.get(call.thread) or 0)
-    running = [f for f, _ in traceback.walk_stack(frame)][::-1] if frame else []
+def _local(call: InFlight) -> str:
+    running = _running(call.thread)
     for candidate in list(awaiting):
         task = candidate.task and candidate.task()
         if candidate.start + EPOCH == call.started and task is not None:
             chain = _await_chain(task.get_coro())
             if chain and chain[0] not in running:  # else the task is blocking its event loop
-                return _places(chain)
-    return _places(running)
+                blocker = _text(_places(_blocking(running, call.thread)))
+                return _text(_places(chain)) + (blocker and LOOP_BLOCKED + blocker)
+    return _text(_places(running))
+
+
+def _running(thread: int) -> list[FrameType]:
+    threads = {thread.native_id: thread.ident for thread in threading.enumerate()}
+    frame = sys._current_frames().get(threads.get(thread) or 0)
+    return [f for f, _ in traceback.walk_stack(frame)][::-1] if frame else []
+
+
+def _blocking(running: list[FrameType], thread: int) -> list[FrameType]:
+    """The frames of an event loop's callback, if it is still running a moment later."""
+    for at, frame in enumerate(running if thread != threading.get_native_id() else ()):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("asyncio.events", "_run"):
+            time.sleep(0.01)
+            return running[at + 1 :] if frame in _running(thread) else []
+    return []
 
 
 def _await_chain(awaitable: Any) -> list[FrameType]:

@@ -38,6 +38,7 @@ def check_iterable(iterable: object, methods: Iterable[str]) -> None:
     cls = type(iterable)
     if not any(getattr(cls, name, None) for name in methods):
         hint = "; call it first, or use stage()" if callable(iterable) else ""
+        hint = "; only watch() takes an async one" if hasattr(cls, "__aiter__") else hint
         raise TypeError(f"iterable must be an iterable or a dataset, not {cls.__name__}{hint}")
 
 

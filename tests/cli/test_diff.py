@@ -42,3 +42,14 @@ def test_a_gate_with_nothing_to_judge_does_not_pass(cli, home, saved):
         assert done.code == 2 and cause in done.err
     assert cli("diff", "old", "renamed", "--root", "decode", "--fail-below", 0.9).code == 0
     assert 'renamed has no stage "train"' in cli("diff", "old", "renamed", "--root", "train").err
+
+
+def test_loaders_that_were_numbered_in_another_order_are_not_compared(cli, home, clock):
+    for name, lengths in (("old", (50, 10)), ("new", (10, 50))):
+        agg = ps.InMemoryAggregator()
+        for tag, length in zip(("loader", "loader2"), lengths, strict=True):
+            list(ps.watch(clock.paced(0.01, range(length)), tag, aggregator=agg))
+        (home / name).write_text(agg.snapshot().to_json())
+    done = cli("diff", "old", "new", "--fail-below", 0.9)
+    assert done.code == 2 and "another order" in done.err
+    assert cli("diff", "old", "old", "--fail-below", 0.9).code == 0

@@ -1,6 +1,7 @@
 """`pipestats run` against the `python` command itself, without torch."""
 
 import json
+import re
 import signal
 import socket
 import sys
@@ -165,3 +166,33 @@ def test_importing_pipestats_loads_neither_rich_nor_the_html():
     ).stdout
     assert "pipestats.diagnosis" in modules.split()
     assert not {"rich", "pipestats.diagnosis.html", "pipestats.cli"} & set(modules.split())
+
+
+def test_ctrl_c_leaves_the_hang_in_the_report(home):
+    source = """
+    import signal, time, pipestats as ps
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    def load(n):
+        if n == 40:
+            signal.setitimer(signal.ITIMER_REAL, 1.2)
+            time.sleep(100)
+    list(ps.watch(map(ps.stage(load, "load"), range(50)), "train"))
+    """
+    write(home / "job.py", source)
+    done = execute(*PIPESTATS, "run", "job.py")
+    assert re.search(r'STALLED: "load" has been blocked for \S+ s at element 40', done.stderr)
+
+
+def test_the_scripts_own_module_comes_before_one_that_pipestats_imported(home):
+    write(home / "html.py", "MINE = 7")
+    write(home / "job.py", SLOW + "    import html; print(html.MINE)")
+    done = execute(*PIPESTATS, "run", "--html", "run.html", "job.py")
+    assert (done.returncode, done.stdout, (home / "run.html").exists()) == (0, "7\n", True)
+
+
+def test_each_rank_has_its_own_file_and_heading_and_root_chooses_the_loop(home):
+    write(home / "job.py", SLOW + '    list(ps.watch(range(9), "other"))')
+    options = "--save", "run.json", "--root", "other"
+    done = execute(*PIPESTATS, "run", *options, "job.py", env={"RANK": "1", "WORLD_SIZE": "2"})
+    assert re.match(r'\nrank 1:\n\S+ "other" waits', done.stderr)
+    assert [path.name for path in home.glob("*.json")] == ["run.1.json"]

@@ -146,3 +146,48 @@ def test_a_new_pool_for_each_batch(agg):
 
     list(ps.watch(batches(), "train", aggregator=agg))
     assert ps.report(agg).bottleneck == "slow"
+
+
+@pytest.mark.parametrize("wrap", [ps.prefetch, lambda x, *a, **k: ps.watch(map(list, x), *a, **k)])
+def test_workers_are_found_behind_a_loader_that_is_not_watched(agg, wrap):
+    data = pytest.importorskip("torch.utils.data")
+    work = stages(agg)
+
+    class Samples(data.Dataset):
+        def __getitem__(self, index):
+            return work(index)
+
+    dataset = ps.watch(Samples(), "read", aggregator=agg)
+    loader = data.DataLoader(
+        dataset, 2, sampler=range(48), num_workers=2, multiprocessing_context="fork"
+    )
+    list(wrap(loader, "train", aggregator=agg))
+    assert ps.report(agg).bottleneck == "slow"
+
+
+def test_a_pool_inside_a_bulk_read_feeds_it(agg):
+    work = stages(agg)
+
+    class Samples(list):
+        def __getitems__(self, indices):
+            return list(pool.map(work, indices))
+
+    dataset = ps.watch(Samples(), "read", aggregator=agg)
+    with ThreadPoolExecutor(4) as pool:
+        list(ps.watch(map(dataset.__getitems__, [[0, 1, 2, 3]] * 12), "train", aggregator=agg))
+    report = ps.report(agg)
+    assert report.bottleneck == "slow"
+    assert report.max_speedup > 3
+
+
+def test_the_slower_of_two_producers_for_one_queue_is_found(agg):
+    box = queue.Queue(2)
+
+    def fill(tag, seconds):
+        for element in ps.watch(map(time.sleep, [seconds] * 12), tag, aggregator=agg):
+            box.put(element)
+
+    with ThreadPoolExecutor(2) as pool:
+        pool.map(fill, ("slow", "quick"), (0.08, 0.001))
+        list(ps.watch((box.get() for _ in range(24)), "train", aggregator=agg))
+    assert ps.report(agg).bottleneck == "slow"

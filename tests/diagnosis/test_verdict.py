@@ -1,5 +1,6 @@
 """Verdicts on pipelines under a fake clock, and on constructed snapshots of workers."""
 
+import itertools
 import json
 import math
 import threading
@@ -355,3 +356,75 @@ def test_a_saturated_thread_is_blamed_before_a_stage_whose_fix_gains_nothing():
         )
     )
     assert (report.bottleneck, report.max_speedup) == ("decode", pytest.approx(18 / 13, rel=0.01))
+
+
+@pytest.mark.parametrize("style", ["steps", "step"])
+def test_what_a_run_does_between_epochs_or_in_an_eval_is_no_step(agg, clock, style):
+    endless = ps.watch(clock.paced(0.008, itertools.count()), "train", aggregator=agg)
+    model = ps.stage(lambda: clock.sleep(0.001) or 1.0, "model", aggregator=agg)
+
+    def steps(iterable, mode="train"):
+        for element in iterable:
+            with run.step(mode):
+                yield element
+
+    with ps.Run([], agg) as run:
+        loop = run.steps if style == "steps" else steps
+        for _ in run.epochs(3):
+            for n in loop(itertools.islice(endless, 40)):
+                model()
+                for _ in loop(range(0 if n % 15 else 3), "eval"):
+                    clock.sleep(5)
+                model()
+            clock.sleep(100)
+    report = ps.report(agg)
+    assert (report.verdict, report.bottleneck) == ("input-bound", "train")
+    assert report.wait_fraction == pytest.approx(0.8, abs=0.001)
+
+
+def test_a_window_leaves_out_a_rest_before_it(agg, clock):
+    endless = ps.watch(clock.paced(0.008, itertools.count()), "train", aggregator=agg)
+    for _ in range(2):
+        clock.sleep(100)
+        before = agg.snapshot()
+        for _ in itertools.islice(endless, 50):
+            clock.sleep(0.002)
+    assert ps.report(snapshot=agg.snapshot() - before).wait_fraction == pytest.approx(0.8, abs=0.01)
+
+
+def test_a_loader_that_is_started_for_each_element(agg, clock):
+    class Loader:
+        def __iter__(self):
+            return clock.paced(0.006, range(9))
+
+    loader = ps.watch(Loader(), "train", aggregator=agg)
+    for _ in range(100):
+        next(iter(loader))
+        clock.sleep(0.002)
+    report = ps.report(agg)
+    assert (report.verdict, report.bottleneck) == ("input-bound", "train")
+    assert (report.wait_fraction, report.max_speedup) == pytest.approx((0.75, 4), rel=0.02)
+    assert "make the iterator once" in " ".join(report.advice)
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_the_origin_may_be_a_stage_that_skips_the_first_samples(agg, clock, batch):
+    def stage(tag, function):
+        return ps.stage(
+            lambda x: clock.sleep(0.001) or function(x), tag, aggregator=agg, on_nonfinite="count"
+        )
+
+    jitter = stage("jitter", lambda x: math.nan if x == 21 else x)
+    scale = stage("scale", lambda x: math.nan if x == 2 else x)
+    samples = (
+        scale(jitter(n) if n in (1, 4, 5, 8, 11, 12, 16, 21, 22, 24) else n) for n in range(32)
+    )
+    list(ps.watch(zip(*[samples] * batch, strict=True), "train", aggregator=agg))
+    assert ps.report(agg).nonfinite_origin.tag == "jitter"
+
+
+def test_workers_that_ran_ahead_show_no_rate_beyond_their_own():
+    train = lane("train", "main", 4, gap_ms=1, kind="loader")
+    report = ps.report(snapshot_of(train, *worker("worker 0", 3, 7, 0)))
+    rates = {row.tag: row.elements_per_second for row in report.stages}
+    assert (rates["train"], rates["augment"]) == pytest.approx((200, 100), rel=0.01)

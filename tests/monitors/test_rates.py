@@ -129,3 +129,20 @@ def test_unsized_elements_later_in_a_job_only_warn(agg, clock):
     monitor = ps.ThroughputMonitor(every_n_steps=5, min_bytes_per_second=1)
     with pytest.warns(ps.PipestatsWarning, match="can't check"), ps.Run([monitor], agg) as run:
         assert len(list(run.steps(data))) == 30
+
+
+def test_a_monitor_that_only_warns_never_raises_for_its_floor(agg, clock):
+    monitor = ps.ThroughputMonitor(every_n_steps=5, min_rows_per_second=1)
+    with (
+        pytest.warns(ps.PipestatsWarning, match="can't check") as said,
+        ps.Run([monitor], agg) as run,
+    ):
+        assert len(list(run.steps(clock.paced(0.01, range(20))))) == 20
+    assert len(said) == 1
+
+
+def test_loops_of_one_step_are_said_to_have_no_rate(agg, clock):
+    monitor = ps.ThroughputMonitor(every_n_steps=2, min_elements_per_second=100)
+    with pytest.warns(ps.PipestatsWarning, match="no rate"), ps.Run([monitor], agg) as run:
+        for _ in run.epochs(10):
+            list(run.steps(batches(agg, clock, 1)))

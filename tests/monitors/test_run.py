@@ -1,3 +1,4 @@
+import copy
 import itertools
 
 import numpy as np
@@ -160,3 +161,29 @@ def test_a_numpy_true_from_epoch_end_stops(agg):
 
     with ps.Run([Plateau()], agg) as run:
         assert list(run.epochs(5)) == [0, 1]
+
+
+def test_a_break_is_seen_though_the_loop_is_still_held(agg):
+    with ps.Run([ps.TerminateOnNaN(mode="train")], agg) as run:
+        for _ in run.steps(range(3)):
+            evals = run.steps(range(5), mode="eval")
+            for _ in evals:
+                break
+            run.log(loss=float("nan"))
+    assert run.stop_reason.endswith("at train step 1")
+
+
+def test_a_loop_goes_on_after_a_break(agg):
+    with ps.Run([], agg) as run:
+        steps = run.steps(range(5))
+        assert next(steps) == 0
+        for _ in steps:
+            break
+        assert (list(steps), run.global_step) == ([2, 3, 4], 5)
+
+
+def test_a_used_run_can_be_copied(agg):
+    with ps.Run([ps.Watchdog(), ps.ThroughputMonitor(), ps.TerminateOnNaN()], agg) as run:
+        for _ in run.steps(ps.watch(range(3), "train", aggregator=agg)):
+            run.log(loss=1.0)
+    assert copy.deepcopy(run).global_step == 3

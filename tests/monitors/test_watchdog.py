@@ -209,3 +209,49 @@ def test_an_idle_worker_and_a_function_around_a_moving_loop_are_no_stalls(agg, c
 
     train()
     assert not watch.stalls
+
+
+def test_a_retry_loop_is_a_stall_where_an_element_is_owed(agg, clock, watch):
+    request = ps.stage(lambda: wait_and_look(clock, watch, 1), "request", aggregator=agg)
+    load = ps.stage(lambda n: [request() for _ in range(n)], "load", aggregator=agg)
+    list(ps.watch(map(load, [0, 15]), "train", aggregator=agg))
+    assert [(stall.tag, stall.index) for stall in watch.stalls] == [("load", 1)]
+
+
+def test_a_function_around_a_loop_stalls_only_after_the_loop(agg, clock, watch):
+    @ps.stage("epoch", aggregator=agg)
+    def epoch():
+        for _ in ps.watch(range(2), "train", aggregator=agg):
+            wait_and_look(clock, watch, 15)
+        assert not watch.stalls
+        wait_and_look(clock, watch, 15)
+
+    epoch()
+    assert [stall.tag for stall in watch.stalls] == ["epoch"]
+
+
+def test_a_put_of_the_users_own_is_no_wait_on_a_queue(agg, clock, watch):
+    names = {"wait": lambda: wait_and_look(clock, watch, 11)}
+    exec(compile("def put(): wait()", "/job/s3_queue.py", "exec"), names)
+    ps.stage(names["put"], "send", aggregator=agg)()
+    assert [stall.tag for stall in watch.stalls] == ["send"]
+
+
+def test_a_step_that_blocks_the_event_loop_stalls_no_source(agg, clock, watch):
+    fetch = ps.stage(asyncio.sleep, "fetch", aggregator=agg)
+
+    async def batches():
+        for n in range(3):
+            yield await fetch(0, n)
+
+    async def main():
+        async for _ in ps.watch(batches(), "train", aggregator=agg):
+            ahead = asyncio.ensure_future(fetch(0))
+            await asyncio.sleep(0)
+            assert [call.tag for call in agg.snapshot().in_flight] == ["fetch"]
+            looking = threading.Thread(target=wait_and_look, args=(clock, watch, 11))
+            looking.start(), looking.join()
+            await ahead
+
+    asyncio.run(main())
+    assert not watch.stalls

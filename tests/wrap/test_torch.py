@@ -312,3 +312,12 @@ if __name__ == "__main__":
 
 def test_every_start_method(script):
     assert script(START_METHODS).stdout.split() == ["20.0"] * 3
+
+
+def test_rows_of_a_batch_that_is_a_tuple_of_tuples(watch, stats):
+    samples, batches = [(torch.zeros(7), 1)] * 6, [[0, 1, 2], [3], [4, 5]]
+    loader = DataLoader(
+        samples, batch_sampler=batches, collate_fn=lambda b: tuple(zip(*b, strict=True))
+    )
+    list(watch(loader))
+    assert stats().rows == 6

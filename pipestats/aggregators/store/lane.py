@@ -39,41 +39,11 @@ class LaneWriter:
 
     # fmt: off
     __slots__ = (
-        "_callers",
-        "_file",
-        "_findings",
-        "_groups",
-        "_handle",
-        "_identity",
-        "_lap",
-        "_promoted",
-        "_ring",
-        "_sign",
-        "_sizing",
-        "_slots",
-        "_tally",
-        "began",
-        "capacity",
-        "due",
-        "ended",
-        "ends",
-        "flags",
-        "fresh",
-        "generation",
-        "index",
-        "inners",
-        "limit",
-        "nested",
-        "rows",
-        "seen",
-        "site",
-        "sizes",
-        "slot",
-        "spare",
-        "spent",
-        "starts",
-        "used",
-        "words",
+        "__weakref__", "_callers", "_file", "_findings", "_groups", "_handle", "_identity", "_lap",
+        "_promoted", "_ring", "_sizing", "_skipped", "_skipped_to", "_slots", "_tally", "abandoned",
+        "began", "capacity", "due", "ends", "flags", "fresh", "generation", "index", "inners",
+        "limit", "nested", "rows", "seen", "site", "sizes", "slot", "spare", "spent", "starts",
+        "used", "words",
     )
     # fmt: on
 
@@ -85,7 +55,7 @@ class LaneWriter:
         self.seen, self.spent = 0, 0.0  # recent elements, and their time
         self._callers: set[Site] = set()  # from which calls take the hot path
         self._promoted, self._sizing = 0, 0.0  # bare records since the last sample; one's cost
-        self.ended = 0.0  # the end of the last element of the latest pass to finish
+        self._skipped = self._skipped_to = 0.0  # seconds since the last record, and up to when
         self.due = True  # whether the next call should read the CPU clock
         self.spare: list[Slot] = []
         self._slots: list[Slot] = []
@@ -134,8 +104,9 @@ class LaneWriter:
     def seat(self, seat: Seat) -> None:
         """Begin anew for the thread that now holds the seat."""
         self._file.write_json(("seat", seat.id), [seat.worker, seat.thread])
-        self._sign = seat.signs[id(self)] = self._file.cell("abandoned", seat.id)
-        self._sign[0] = seat.abandoned
+        self.abandoned = self._file.cell("abandoned", seat.id)
+        seat.add_lane(self)
+        self.abandoned[0] = seat.abandoned
         self.generation, self.fresh, self.site.index = seat.generation, True, 0
 
     @property
@@ -150,11 +121,32 @@ class LaneWriter:
         self._callers.add(caller)
         self._handle.quick[caller] = self
 
-    def pause(self) -> None:
-        """Make room, and send the next call down the general path for a sample."""
+    def _demote(self) -> None:
         for caller in self._callers:
             self._handle.quick.pop(caller, None)
-        self._callers, self.due = set(), True
+        self._callers = set()
+
+    @property
+    def _last(self) -> float:
+        return self.ends[self.used - 1] if self.used else self._tally.last
+
+    def skip(self, start: float, end: float) -> None:
+        """The consumer took no step in this time, so it is left out of the open gap."""
+        if 0 < self._last <= start and end > self._skipped_to:
+            self._skipped += end - max(start, self._skipped_to)
+            self._skipped_to = end
+            self._demote()
+
+    def end_pass(self, moment: float) -> None:
+        """Count the consumer's time on the last element, which no later record will show."""
+        if self._last * NANO > self.words[layout.ENDED]:  # else it was exhausted already
+            self.words[layout.GAP] += int(max(moment - self._last - self._skipped, 0.0) * NANO)
+            self.words[layout.ENDED] = int(max(moment, self._last) * NANO) + 1
+
+    def pause(self) -> None:
+        """Make room, and send the next call down the general path for a sample."""
+        self._demote()
+        self.due = True
         # The hot path can't afford to time itself, so it is taken to cost what sizing does.
         self.words[layout.MEASURING] += int(max(self._promoted, 0) * self._sizing * NANO)
         if self._file.overwritten:
@@ -195,8 +187,9 @@ class LaneWriter:
             self.inners[i] = inner
         if m.rows != 1:
             self.rows[i] = m.rows - 1
-        if flags:
-            self.flags[i] = flags
+        if flags or self._skipped:
+            self.flags[i] = flags | int(self._skipped * NANO) << layout.FLAG_BITS
+            self._skipped = 0.0
         self.words[USED] = self.used = i + 1
         self._promoted -= 1
         if group:
@@ -230,6 +223,11 @@ class LaneWriter:
             first, *rest = known.values()
             self._findings = [first, *rest[-FINDINGS:]]
             self._file.write_json(("findings", *self._identity), self._findings)
+
+    def interrupted(self, start: float, end: float) -> None:
+        """Keep where Ctrl-C found the thread, since it may well have been stuck."""
+        index = -1 if self._slots else self.index[0]  # calls that overlap have other slots
+        self._file.write_json(("interrupted", *self._identity), [start, index, end])
 
     def _fold(self) -> None:
         """Move the full ring into the totals. An interrupted fold can be run again."""

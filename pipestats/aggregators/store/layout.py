@@ -45,6 +45,7 @@ Name = tuple[Any, ...]
     SELF,
     GAP,
     CLOSING,
+    ENDED,  # when the latest pass did
     SAMPLES,
     SAMPLED,
     CPU,
@@ -57,7 +58,7 @@ Name = tuple[Any, ...]
     BUFFER_FOUND,
     BUFFER_ROOM,
     WORDS,
-) = range(24)
+) = range(25)
 SLOT_AT = 8 * WORDS
 SLOT = struct.Struct("dq")  # when the call began (0 if there is none), and its index (or -1)
 SLOTS_PER_BLOCK = 64
@@ -68,6 +69,7 @@ SIZE, START, END, INNER, EXTRA_ROWS, FLAGS, COLUMNS = range(7)
 SMALL_RING, LARGE_RING = 256, 4096
 UNSIZED, SIZE_OFF = -1, -2
 FIRST, STARTUP = 1, 2  # flags: a pass's first element; part of the outermost stage's first
+FLAG_BITS = 2  # above them: the nanoseconds before the record that were no step of the consumer's
 
 CELL_BYTES = 32
 

@@ -14,6 +14,7 @@ from pipestats.aggregators.store import layout
 from pipestats.aggregators.store.layout import EPOCH, DamagedError, Name
 from pipestats.aggregators.store.tally import Tally
 from pipestats.stats import Buffer, Finding, GroupStats, InFlight, Lane, StageStats
+from pipestats.stats.histogram import NANO
 from pipestats.stats.stage import RECENT
 
 _WORDS = struct.Struct(f"{layout.WORDS}q")
@@ -32,6 +33,7 @@ class Contents:
     cells: dict[Name, tuple[int, ...]] = field(default_factory=dict)
     groups: list[tuple[int, str, str, GroupStats]] = field(default_factory=list)
     calls: list[InFlight] = field(default_factory=list)
+    interrupted: list[InFlight] = field(default_factory=list)  # as they were at that moment
     nonfinite: int = 0  # in all lanes, read or not
     root: tuple[float, str] | None = None
 
@@ -106,6 +108,9 @@ class Parser:
         for name, value in values.items():
             if name[0] in ("findings", "touched") and (tags is None or name[1] in tags):
                 contents.stages.append((name[1], value))
+            elif name[0] == "interrupted":
+                entry = (*name[1:], *values.get(("seat", name[2]), ("", 0)), 0, *value[:2])
+                contents.interrupted.append(self._call(entry, value[2], False))
         return contents
 
     def _value(self, name: Name, payload: bytes) -> Any:
@@ -154,6 +159,7 @@ class Parser:
             task,
             first=tally.first and tally.first + EPOCH,
             last=tally.last and tally.last + EPOCH,
+            ended=words[layout.ENDED] and words[layout.ENDED] / NANO + EPOCH,
             recent=_recent(ring, used, tally.last),
             elements=tally.latencies.count,
             busy_ns=tally.latencies.total + words[layout.BUSY],

@@ -60,6 +60,8 @@ class Tally(NamedTuple):
             own -= int(_sum(np.minimum(nested, latency, out=nested)))
         passes = startup = startup_self = startup_elements = 0
         if np.count_nonzero(flags := whole[layout.FLAGS]):
+            gap = np.maximum(gap - (flags >> layout.FLAG_BITS), 0)
+            flags = flags & (layout.FIRST | layout.STARTUP)
             first = (flags & layout.FIRST).astype(bool)
             gap[first] = 0
             passes = int(np.count_nonzero(first))
