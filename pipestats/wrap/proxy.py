@@ -256,7 +256,7 @@ def _build(cls: type, style: Style) -> type:
         },
     )
     for flag, kind in _PATTERNS.items():
-        if cls.__flags__ & flag:
+        if cls.__flags__ & flag and issubclass(cls, kind):
             kind.register(built)
     return built
 

@@ -109,6 +109,7 @@ def test_a_list_still_works_as_one(watch, stats):
     ],
 )
 @pytest.mark.parametrize("dtype", ["f8", "i4,f8"])
+@pytest.mark.filterwarnings("ignore:Setting the shape")
 def test_native_code_reads_and_shuffles_a_watched_array_rightly(use, dtype, watch):
     plain, array = (np.arange(8).reshape(4, 2).astype(dtype) for _ in range(2))
     np.testing.assert_equal(use(watch(array)), use(plain))
