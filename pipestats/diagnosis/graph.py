@@ -173,16 +173,19 @@ class Graph:
             return -1 - together
         if not self._may_receive(lanes):
             return math.inf
-        if from_loader:  # which isn't watched itself
+        if from_loader:  # which isn't watched itself, so only workers that never rest tell
             reads = kind in STREAMS and not figures.in_loader_worker(lanes[0])
-            return 1 - share if reads and (share := _at_work(tops, lanes)) > 0.5 else math.inf
-        inside = set(map(figures.process, tops)) <= set(map(figures.process, lanes))
-        # A bulk read's samples have no times of their own, but its pool works just while it lasts.
-        if inside and kind == "item" and min(_at_work(tops, lanes), _at_work(lanes, tops)) > 0.8:
+            share = max(_at_work(seat, lanes) for seat in grouped(tops, lambda a: a.seat).values())
+            return 1 - share if reads and share > 0.85 else math.inf
+        if kind == "item" and _serves_bulk_reads(tops, lanes):
             return -1.0
-        # What moved before the crew did has another feeder too, so only the times count.
         score = _mismatch(tops, lanes)
-        return math.inf if early and score > 0.25 else score
+        if not early:
+            return score
+        # It moved before the crew did, so it needs another feeder, and only the times count.
+        first, own = min(a.first for a in lanes), by_tag(tops + lanes)
+        others = [a for crew in self.crews for a in crew.tops if a.tag not in own and a.elements]
+        return score if score < 0.25 and any(a.first <= first for a in others) else math.inf
 
     def _may_receive(self, lanes: list[Lane]) -> bool:
         """Whether the stage's own time could be a wait on a queue."""
@@ -216,6 +219,18 @@ def _at_work(producers: list[Lane], consumers: list[Lane]) -> float:
     waits = figures.union(waits.clip(work[:, 0].min()))
     waited = figures.length(waits)
     return figures.common(figures.union(work), waits) / waited if waited else 0.0
+
+
+def _serves_bulk_reads(producers: list[Lane], consumers: list[Lane]) -> bool:
+    """A bulk read's samples have no times of their own, but its pool works only while it lasts."""
+    reader = max(consumers, key=lambda lane: lane.elements)
+    pool = [lane for lane in producers if figures.process(lane) == figures.process(reader)]
+    reads, work = reader.timeline, figures.timeline(pool)
+    ends = reads[:-1, 1][reads[1:, 0] - reads[:-1, 1] > 1e-6]
+    if not len(work) or not 0 < len(ends) < 0.7 * len(reads):
+        return False
+    running = ((work[:, :1] < ends) & (ends < work[:, 1:])).any(axis=0)
+    return bool(running.mean() < 0.1) and _at_work(pool, [reader]) > 0.8
 
 
 def _mismatch(producers: list[Lane], consumers: list[Lane]) -> float:

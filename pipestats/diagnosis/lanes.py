@@ -37,9 +37,12 @@ def elements(lanes: Iterable[Lane]) -> int:
 
 def since(lane: Lane, start: float) -> Lane:
     """A window's first element brings along the gap before it, which may be a long rest."""
+    if not lane.first < start < lane.last:
+        return lane
+    whole = len(lane.timeline) == lane.elements > 0
+    lane = replace(lane, first=float(lane.timeline[0, 1]) if whole else start)
     inside = max(int((lane.last - start) * 1e9) - lane.covered_ns, 0)
-    rested = lane.first < start < lane.last and lane.elements > 2
-    if rested and lane.gap_ns - inside > 3 * (inside + lane.covered_ns) / lane.elements:
+    if lane.elements > 2 and lane.gap_ns - inside > 3 * (inside + lane.covered_ns) / lane.elements:
         return replace(lane, gap_ns=inside)
     return lane
 

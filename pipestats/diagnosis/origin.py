@@ -16,24 +16,29 @@ def _predecessors(snapshot: Snapshot) -> dict[str, list[str]]:
     for lanes in grouped(snapshot.lanes, lambda lane: lane.host).values():
         graph = Graph(lanes)
         for tag, own in by_tag(graph.lanes).items():
-            before[tag] += reversed(_in_order(graph, graph.upstream(own)))
+            before[tag] += reversed(_in_order(snapshot, graph, graph.upstream(own)))
         # Of the stages that run one after another in one place, each may feed a later function.
         for row in grouped(graph.lanes, lambda lane: (lane.seat, lane.caller)).values():
-            order = _in_order(graph, row)
+            order = _in_order(snapshot, graph, row)
             for lane in row:
                 if lane.kind not in STREAMS:
                     before[lane.tag] += reversed(order[: order.index(lane.tag)])
     return before
 
 
-def _in_order(graph: Graph, lanes: list[Lane]) -> list[str]:
+def _in_order(snapshot: Snapshot, graph: Graph, lanes: list[Lane]) -> list[str]:
     """Not just by first call: a random augmentation may skip the first samples."""
     stages = by_tag(sorted(lanes, key=lambda lane: lane.first or float("inf")))
 
     def compare(one: str, other: str) -> int:
+        mine, theirs = (snapshot[tag].first_nonfinite for tag in (one, other))
+        if not mine or not theirs:
+            return 0
         places = {(b.seat, b.caller): b for b in stages[other]}
         pairs = [(a, places[a.seat, a.caller]) for a in stages[one] if (a.seat, a.caller) in places]
-        return sum(_lateness(graph, a, b) for a, b in pairs[:1])
+        # The findings must agree, since a stage that runs first may be handling the last element.
+        lateness = sum(_lateness(graph, a, b) for a, b in pairs[:1])
+        return lateness if lateness * (mine.time - theirs.time) > 0 else 0
 
     return sorted(stages, key=cmp_to_key(compare))
 

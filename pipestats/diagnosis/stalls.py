@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph
-from pipestats.stats import InFlight, Snapshot, text
+from pipestats.stats import InFlight, Snapshot, StageStats, text
 from pipestats.stats.values import LOOP_BLOCKED
 
 LEAST_SECONDS, MOST_SECONDS = 1.0, 60.0
@@ -76,7 +76,7 @@ def stuck(
     waiting = []
     for call in sorted(overdue, key=lambda call: -call.seconds):
         others = [other for other in suspects if other.seconds >= limit(call) / 2]
-        if any(_inside(other, call) or _behind(other, call, feeds) for other in others):
+        if any(_inside(other, call) or _behind(snapshot, other, call, feeds) for other in others):
             waiting.append(call)
         elif not _is_idle(snapshot, call, limit(call), loop_is_fine, roots):
             causes.append(call)
@@ -108,14 +108,18 @@ def _inside(inner: InFlight, outer: InFlight) -> bool:
     return nested and later
 
 
-def _behind(producer: InFlight, consumer: InFlight, feeds: set[tuple[str, str | None]]) -> bool:
+def _behind(
+    snapshot: Snapshot, producer: InFlight, consumer: InFlight, feeds: set[tuple[str, str | None]]
+) -> bool:
     if producer.tag == consumer.tag:
         return False
     if producer.consumer == consumer.tag or (producer.tag, consumer.tag) in feeds:
         return True
     # Where the times are too few or too thick, the stacks tell which of two waits for the other.
     receives = _RECEIVES.search(consumer.stack or "") and not _RECEIVES.search(producer.stack or "")
-    return bool(receives) and producer.caller is None and producer.consumer is None
+    made, taken = (snapshot.get(c.tag, StageStats()).elements for c in (producer, consumer))
+    fits = taken < 3 or 2 * made >= taken
+    return fits and bool(receives) and producer.caller is None and producer.consumer is None
 
 
 def _is_idle(
@@ -124,21 +128,21 @@ def _is_idle(
     """Held back by a queue, or a block around a loop, whose own stages tell."""
     if _PUTS.search(call.stack or "") or (loop_is_fine and _RECEIVES.search(call.stack or "")):
         return True
-    if LOOP_BLOCKED in (call.stack or "") and all(c.tag not in roots for c in snapshot.in_flight):
-        return True  # by the consumer's step
     lanes = [lane for lane in snapshot.lanes if lane.seat == call.seat]
+    consumed = {a.tag for a in lanes if a.tag in roots and a.task and a.kind in figures.STREAMS}
+    if LOOP_BLOCKED in (call.stack or "") and consumed - {c.tag for c in snapshot.in_flight}:
+        return True  # by the consumer's step
     kinds = {lane.kind for lane in lanes if lane.tag == call.tag}
     inside = [lane for lane in lanes if lane.tag != call.tag and lane.last >= call.started]
-    moving = any(snapshot.end - lane.last < limit for lane in inside)
+    moving = [lane for lane in inside if snapshot.end - lane.last < limit]
     if "span" not in kinds:
-        # Inside a stream's call, a function owes that an element, whatever moves within it.
+        # Inside a stream's call, a function owes an element. Reads are progress; retries aren't.
         wanted = {a.tag for a in lanes if a.kind not in ("call", "span")}
         owes = any(
             c.seat == call.seat and c.tag in wanted and c.started <= call.started
             for c in snapshot.in_flight
         )
-        loops = any(a.kind in figures.STREAMS and a.last > a.ended for a in inside)
-        return "call" in kinds and not owes and (moving or (loops and call.worker == "main"))
+        return "call" in kinds and any(a.tag in wanted or not owes for a in moving)
     # Without its stack, another process's span may as well be waiting on a queue.
     unknown = call.stack is None and call.worker != "main" and loop_is_fine
-    return moving or unknown or any(lane.kind in figures.STREAMS for lane in inside)
+    return bool(moving) or unknown or any(lane.kind in figures.STREAMS for lane in inside)

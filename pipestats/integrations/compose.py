@@ -2,7 +2,7 @@
 
 A copy of the dataset would miss `set_epoch` and every other change to the original, and stages
 that stayed would show in every other loader of the dataset, and in its pickle. Objects stay in
-place. Only functions, whose class can't be given a detour, are swapped for their stages.
+place. Only functions and native objects, which take no detour, are swapped for their stages.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any
 
-from pipestats.integrations.detour import Detour, can_detour, routes
+from pipestats.aggregators.seats import loader_worker
+from pipestats.integrations.detour import Detour, call_of
 from pipestats.notices import pass_signal
 from pipestats.stats.text import printable
 from pipestats.wrap.proxy import is_wrapper, unwrap
@@ -45,18 +46,15 @@ class Loan:
             if self._misses <= _MOST_MISSES:
                 plan.search(self._dataset)
             self._plan = plan
-        before = routes.stages
         try:
-            for detour in plan.detours.values():
-                detour.open()
-            routes.stages = plan.stages
+            for detour in plan.detours:
+                detour.open(plan.stages)
             for holder, key, _, stand_in in plan.swaps:
                 holder[key] = stand_in
             return function(*arguments)
         finally:
-            routes.stages = before
-            for detour in plan.detours.values():
-                detour.close()
+            for detour in plan.detours:
+                detour.close(plan.restores)
             for holder, key, original, stand_in in plan.swaps:
                 if _get(holder, key) is stand_in:
                     holder[key] = original
@@ -76,14 +74,18 @@ class _Plan:
 
     def __init__(self, make_stage: Callable[[Any, str], Any], taken: tuple[str, ...]) -> None:
         self.swaps: list[tuple[Any, Any, object, object]] = []
-        self.detours: dict[type, Detour] = {}
+        self.detours: set[Detour] = set()
+        self._calls: dict[type, object] = {}
+        # Changing a class empties its caches, and a worker does nothing but fetch.
+        self.restores = loader_worker() is None
         self.stages: dict[int, Any] = {}  # by the transform's id
         self._places: list[tuple[Any, Any, object]] = []
         self._make_stage, self._taken = make_stage, taken
         self._seen: set[int] = set()
 
     def is_current(self) -> bool:
-        return all(_get(holder, key) is value for holder, key, value in self._places)
+        in_place = all(_get(holder, key) is value for holder, key, value in self._places)
+        return in_place and all(call_of(cls) is call for cls, call in self._calls.items())
 
     def search(self, dataset: object) -> None:
         try:
@@ -93,7 +95,7 @@ class _Plan:
             pass_signal(error)
             found = False
         if not found:  # their time then counts as the dataset's own
-            self.swaps, self.detours, self.stages, self._places = [], {}, {}, []
+            self.swaps, self.detours, self._places = [], set(), []
 
     def _is_new(self, value: object) -> bool:
         known = id(value) in self._seen
@@ -132,8 +134,9 @@ class _Plan:
                 self._transform(vars(value), name, names)
         elif callable(value) and not isinstance(value, type):
             cls, function = type(value), value
-            if can_detour(cls):
-                function = MethodType(self.detours.setdefault(cls, Detour(cls)).call, value)
+            if call := call_of(cls):
+                function, self._calls[cls] = MethodType(call, value), call
+                self.detours.add(Detour.of(cls))
             if id(value) not in self.stages:
                 names[name := _name(value)] += 1
                 label = name if names[name] == 1 else f"{name}#{names[name]}"

@@ -5,56 +5,73 @@ A stand-in in a transform's place would fail `type(t) is Normalize`, and leak in
 
 from __future__ import annotations
 
-import threading
+import contextlib
+import inspect
+import weakref
+from threading import get_ident
+from types import FunctionType
 from typing import Any
 
-_HEAP, _IMMUTABLE = 1 << 9, 1 << 8  # type flags
+from pipestats.aggregators.seats import current_seat
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+Stages = dict[int, Any]  # by the object's id
+
+_detours: weakref.WeakValueDictionary[type, Detour] = weakref.WeakValueDictionary()
 
 
-class _Routes(threading.local):
-    stages: dict[int, Any] = {}  # noqa: RUF012 (by the object's id; replaced, and never changed)
-
-
-routes = _Routes()
-
-
-def can_detour(cls: type) -> bool:
-    return cls.__flags__ & (_HEAP | _IMMUTABLE) == _HEAP
+def call_of(cls: type) -> FunctionType | None:
+    """The plain Python function that a call of an instance runs, if it can be given a detour."""
+    if type(cls).__setattr__ is not type.__setattr__:  # as in pybind11
+        return None
+    for base in cls.__mro__:
+        call = vars(base).get("__call__")
+        if (call := call.own if type(call) is Detour else call) is not None:
+            plain = type(call) is FunctionType and not call.__code__.co_flags & _SUSPENDS
+            return call if plain else None
+    return None
 
 
 class Detour:
-    """While open, a class's `__call__`: the original, but for objects in this thread's `routes`."""
+    """While open, a class's `__call__`: the original, but for objects that have a stage."""
 
     def __init__(self, cls: type) -> None:
         self._cls = cls
-        self._own: Any = None  # the class's own `__call__`, if it doesn't inherit it
+        self.own: Any = None  # the class's own `__call__`, if it doesn't inherit it
+        self._fetches: dict[int, Stages] = {}  # by thread
 
-    def open(self) -> None:
-        own = vars(self._cls).get("__call__")
-        if type(own) is Detour:  # another thread's, which serves this one as well
-            self._own = own._own
-        else:
-            self._own = own
-            type.__setattr__(self._cls, "__call__", self)
+    @classmethod
+    def of(cls, transform_class: type) -> Detour:
+        return _detours.get(transform_class) or _detours.setdefault(
+            transform_class, cls(transform_class)
+        )
 
-    def close(self) -> None:
-        """Outside a fetch the class is as it was: torch.compile can't trace through this."""
-        if vars(self._cls).get("__call__") is self:
-            if self._own is None:
-                type.__delattr__(self._cls, "__call__")
+    def open(self, stages: Stages) -> None:
+        self._fetches[get_ident()] = stages
+        if (own := vars(self._cls).get("__call__")) is not self:
+            self.own = own
+            self._cls.__call__ = self  # type: ignore[method-assign,assignment]
+
+    def close(self, restore: bool) -> None:
+        """Without `restore`, the class keeps an idle detour, which torch.compile can't trace."""
+        self._fetches.pop(get_ident(), None)
+        if restore and not self._fetches and vars(self._cls).get("__call__") is self:
+            if self.own is not None:
+                self._cls.__call__ = self.own  # type: ignore[method-assign]
             else:
-                type.__setattr__(self._cls, "__call__", self._own)
+                with contextlib.suppress(AttributeError):  # another thread was quicker
+                    del self._cls.__call__
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        if type(instance) is self._cls and (stage := routes.stages.get(id(instance))) is not None:
-            return stage
-        return self._original(instance, owner)
-
-    def _original(self, instance: Any, owner: Any) -> Any:
-        if self._own is None:
-            return super(self._cls, owner if instance is None else instance).__call__  # type: ignore[arg-type]
-        bind = getattr(type(self._own), "__get__", None)
-        return bind(self._own, instance, owner) if bind else self._own
-
-    def call(self, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._original(instance, self._cls)(*args, **kwargs)
+        if type(instance) is self._cls:
+            mine = self._fetches.get(get_ident())
+            # A thread that isn't fetching may be one of the dataset's own pool.
+            for stages in list(self._fetches.values()) if mine is None else (mine,):
+                stage = stages.get(id(instance))
+                # A transform that calls itself on a sample's parts still makes one element.
+                if stage and current_seat().site.tag != stage._pipestats.probe.tag:
+                    return stage
+        if self.own is not None:
+            return self.own.__get__(instance, owner)
+        return super(self._cls, owner if instance is None else instance).__call__  # type: ignore[arg-type]

@@ -6,8 +6,8 @@ import contextlib
 import itertools
 import logging
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 from pipestats.aggregators import Aggregators, resolve, snapshot
 from pipestats.aggregators.seats import current_seat
@@ -36,26 +36,6 @@ class _Step:
         self.outputs: dict[str, Any] = {}
         self.left = False  # its loop was left by `break`, and it waits to be closed
         self.uncharged: float | None = None  # the mode's seconds, if it is to be left out of rates
-
-
-class _Steps(Generic[T]):
-    """What `Run.steps` returns. It learns of a `break` even while the user holds on to it."""
-
-    def __init__(self, run: Run, iterable: Iterable[T], mode: str, ds_id: str | None) -> None:
-        self._run = run
-        self._latest: list[_Step | None] = [None]
-        self._loop = run._loop(iterable, mode, ds_id, self._latest)
-        self.close = self._loop.close
-
-    def __next__(self) -> T:
-        return next(self._loop)
-
-    def __iter__(self) -> Iterator[T]:
-        try:
-            # Through `map`, so that a later loop can go on where this one stops.
-            yield from map(next, itertools.repeat(self._loop))
-        finally:
-            self._run._leave_step(self._latest[0])
 
 
 class Run:
@@ -191,11 +171,9 @@ class Run:
         """Yields the iterable's elements, each as a step, until the run stops."""
         self._check_step(mode, ds_id)
         check_iterable(iterable, ("__iter__", "__getitem__"))
-        return _Steps(self, iterable, mode, ds_id)
+        return self._loop(iterable, mode, ds_id)
 
-    def _loop(
-        self, iterable: Iterable[T], mode: str, ds_id: str | None, latest: list[_Step | None]
-    ) -> Generator[T, None, None]:
+    def _loop(self, iterable: Iterable[T], mode: str, ds_id: str | None) -> Iterator[T]:
         self._make_way(mode)
         self._check_loose_values(mode)
         if self.stop_reason is not None or (mode == "train" and self.should_stop):
@@ -203,7 +181,7 @@ class Run:
         self._pause_clock()
         self._switch(mode)
         self._skip(mode)
-        seat = current_seat()
+        seat, step = current_seat(), None
         seat.finished = None
         if is_wrapper(iterable) and (probe := iterable._pipestats.probe):  # type: ignore[attr-defined]
             self._consumes(mode, probe.tag)
@@ -214,7 +192,7 @@ class Run:
                 if seat.finished is not None:
                     self._drew_on(mode, seat.finished)
                     seat.finished = None
-                step = latest[0] = self._open(mode, ds_id)
+                step = self._open(mode, ds_id)
                 yield element
                 del element  # or it would stay in memory while the next is fetched
                 self._close(step)
@@ -225,17 +203,13 @@ class Run:
             if mode == "train" and self._ranks:
                 self._ranks.loop_ended()
         finally:
+            # This may be a finalizer, where a monitor's exception would be lost.
             seat.finished = None
-            if latest[0] in self._steps:
-                self._leave_step(latest[0])
+            if step in self._steps:
+                self._pause_clock()
+                step.left, self._rested[mode] = True, self._mark
             else:
                 self._resume_clock()
-
-    def _leave_step(self, step: _Step | None) -> None:
-        """It is closed later: this may be a finalizer, where a monitor's error would be lost."""
-        if step in self._steps and not step.left:
-            self._pause_clock()
-            step.left = True
 
     def _skip(self, mode: str) -> None:
         """Reports take the time between two elements for a step, unless they are told."""
@@ -352,7 +326,9 @@ class Run:
             self._untimed[mode] += 1
         elif not step.left:
             self._seconds[mode] += moment - self._mark
-        self._timed, self._mark, self._rested[mode] = mode, moment, moment
+        self._timed, self._mark = mode, moment
+        if not step.left:
+            self._rested[mode] = moment
         if mode != "train":
             self._skip("train")
         if self.mode != mode:
@@ -389,7 +365,7 @@ class Run:
 
     def _switch(self, mode: str) -> None:
         if mode != self.mode:
-            if self._steps and self._steps[-1].mode == self.mode:
+            if self._steps and self._steps[-1].mode == self.mode and not self._steps[-1].left:
                 self._rested[self.mode] = now()
             self.mode = mode
             self._tell("_switch", mode)

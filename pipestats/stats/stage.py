@@ -59,7 +59,6 @@ class Lane:
     host: str = ""  # set where several hosts' snapshots are merged
     first: float = 0.0  # when its first element was ready, in seconds since the epoch
     last: float = 0.0
-    ended: float = 0.0  # when its latest whole pass did
     recent: bytes = field(default=b"", repr=False)  # float64 start and end of the latest elements
     elements: int = 0
     busy_ns: int = 0  # in the stage, upstream included

@@ -102,6 +102,10 @@ class _Array(ndarray):
     """An array's stand-in is a real view of it, or numpy's shuffle would overwrite its rows."""
 
     __slots__ = ("_pipestats",)
+    _baseclass = ndarray  # what `numpy.ma` keeps its data as
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.view(ndarray).__reduce_ex__(protocol)
 
     def __array_finalize__(self, original: object) -> None:
         _set_class(self, _Array)  # what numpy makes from a stand-in is none

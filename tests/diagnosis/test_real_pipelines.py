@@ -191,3 +191,16 @@ def test_the_slower_of_two_producers_for_one_queue_is_found(agg):
         pool.map(fill, ("slow", "quick"), (0.08, 0.001))
         list(ps.watch((box.get() for _ in range(24)), "train", aggregator=agg))
     assert ps.report(agg).bottleneck == "slow"
+
+
+def test_a_pool_that_writes_what_the_loop_read_does_not_feed_it(agg):
+    class Samples(list):
+        def __getitem__(self, index):
+            time.sleep(0.02)
+
+    dataset = ps.watch(Samples(), "read", aggregator=agg)
+    save = ps.stage(lambda: time.sleep(0.024) or 1, "save", aggregator=agg)
+    with ThreadPoolExecutor(2) as pool:
+        for _ in ps.watch(map(dataset.__getitem__, range(20)), "train", aggregator=agg):
+            pool.submit(save)
+    assert ps.report(agg).bottleneck == "read"

@@ -415,7 +415,7 @@ def test_the_origin_may_be_a_stage_that_skips_the_first_samples(agg, clock, batc
         )
 
     jitter = stage("jitter", lambda x: math.nan if x == 21 else x)
-    scale = stage("scale", lambda x: math.nan if x == 2 else x)
+    scale = stage("scale", float)
     samples = (
         scale(jitter(n) if n in (1, 4, 5, 8, 11, 12, 16, 21, 22, 24) else n) for n in range(32)
     )
@@ -428,3 +428,29 @@ def test_workers_that_ran_ahead_show_no_rate_beyond_their_own():
     report = ps.report(snapshot_of(train, *worker("worker 0", 3, 7, 0)))
     rates = {row.tag: row.elements_per_second for row in report.stages}
     assert (rates["train"], rates["augment"]) == pytest.approx((200, 100), rel=0.01)
+
+
+def test_a_stage_that_handles_the_element_before_is_not_the_origin(agg, clock):
+    options = {"aggregator": agg, "on_nonfinite": "count"}
+    parse = ps.stage(
+        lambda n: clock.sleep(0.001) or (math.nan if n == 9 else n), "parse", **options
+    )
+    write = ps.stage(lambda x: clock.sleep(0.001) or x, "write", **options)
+    previous = None
+    for n in ps.watch(clock.paced(0.001, range(20)), "read", aggregator=agg):
+        if previous is not None:
+            write(previous)
+        previous = parse(n)
+    assert ps.report(agg).nonfinite_origin.tag == "parse"
+
+
+def test_an_epoch_may_end_by_a_break(agg, clock):
+    endless = ps.watch(clock.paced(0.008, itertools.count()), "train", aggregator=agg)
+    with ps.Run([], agg) as run:
+        for _ in run.epochs(3):
+            for n in run.steps(endless):
+                clock.sleep(0.002)
+                if n % 40 == 39:
+                    break
+            clock.sleep(100)
+    assert ps.report(agg).wait_fraction == pytest.approx(0.8, abs=0.001)

@@ -1,10 +1,12 @@
 import copy
 import functools
 import gc
+import inspect
 import multiprocessing
 import pickle
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -287,3 +289,25 @@ def test_a_mistake_or_the_off_switch_leaves_the_loader_alone(monkeypatch):
         instrument(loader, "t", on_nonfinite="yes")
     monkeypatch.setenv("PIPESTATS_DISABLE", "1")
     assert instrument(loader, "t") is loader and loader.dataset is dataset
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_native_transform(agg):
+    traced = torch.jit.trace(double, torch.ones(()))
+    assert read(agg, Numbers(traced)).tolist() == list(range(0, 20, 2))
+    assert counts(agg)["ScriptFunction"] == 10
+
+
+def test_a_transform_keeps_its_signature_and_counts_once_on_any_thread(agg):
+    class Nested:
+        def __call__(self, x, depth=0):
+            return self(x, depth - 1) if depth else x
+
+    class Pooled(Numbers):
+        def __getitem__(self, index):
+            assert list(inspect.signature(self.transform.__call__).parameters) == ["x", "depth"]
+            return pool.submit(self.transform, torch.tensor(index), 2).result()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert read(agg, Pooled(Nested())).tolist() == list(range(10))
+    assert counts(agg)["Nested"] == 10

@@ -163,23 +163,12 @@ def test_a_numpy_true_from_epoch_end_stops(agg):
         assert list(run.epochs(5)) == [0, 1]
 
 
-def test_a_break_is_seen_though_the_loop_is_still_held(agg):
-    with ps.Run([ps.TerminateOnNaN(mode="train")], agg) as run:
-        for _ in run.steps(range(3)):
-            evals = run.steps(range(5), mode="eval")
-            for _ in evals:
-                break
-            run.log(loss=float("nan"))
-    assert run.stop_reason.endswith("at train step 1")
-
-
-def test_a_loop_goes_on_after_a_break(agg):
-    with ps.Run([], agg) as run:
-        steps = run.steps(range(5))
-        assert next(steps) == 0
-        for _ in steps:
-            break
-        assert (list(steps), run.global_step) == ([2, 3, 4], 5)
+def test_a_loop_may_be_read_in_pieces(agg):
+    with ps.Run([ps.TerminateOnNaN()], agg) as run:
+        steps = run.steps(range(20))
+        while batches := list(itertools.islice(steps, 4)):
+            run.log(loss=float("nan") if batches[0] == 8 else 1.0)
+    assert run.stop_reason.endswith("at train step 12")
 
 
 def test_a_used_run_can_be_copied(agg):

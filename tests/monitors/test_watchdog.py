@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import multiprocessing
 import os
 import queue
@@ -218,16 +219,17 @@ def test_a_retry_loop_is_a_stall_where_an_element_is_owed(agg, clock, watch):
     assert [(stall.tag, stall.index) for stall in watch.stalls] == [("load", 1)]
 
 
-def test_a_function_around_a_loop_stalls_only_after_the_loop(agg, clock, watch):
-    @ps.stage("epoch", aggregator=agg)
-    def epoch():
-        for _ in ps.watch(range(2), "train", aggregator=agg):
-            wait_and_look(clock, watch, 15)
+def test_a_function_that_reads_a_stream_stalls_only_when_that_stops(agg, clock, watch):
+    rows = ps.watch(iter(lambda: wait_and_look(clock, watch, 1), 0), "rows", aggregator=agg)
+
+    @ps.stage("load", aggregator=agg)
+    def load(count):
+        list(itertools.islice(rows, count))
         assert not watch.stalls
         wait_and_look(clock, watch, 15)
 
-    epoch()
-    assert [stall.tag for stall in watch.stalls] == ["epoch"]
+    list(ps.watch(map(load, [30]), "train", aggregator=agg))
+    assert [stall.tag for stall in watch.stalls] == ["load"]
 
 
 def test_a_put_of_the_users_own_is_no_wait_on_a_queue(agg, clock, watch):

@@ -6,6 +6,7 @@ import inspect
 import io
 import itertools
 import operator
+import pickle
 import typing
 
 import numpy as np
@@ -119,6 +120,8 @@ def test_native_code_reads_and_shuffles_a_watched_array_rightly(use, dtype, watc
 def test_what_numpy_makes_of_a_watched_array_is_not_watched(watch, stats):
     made = np.asanyarray(watch(np.arange(4)), "f4")
     assert (list(made), made.sum(), type(made.sum())) == ([0, 1, 2, 3], 6, np.float32)
+    masked = np.ma.masked_invalid(watch(np.ones(2)))
+    assert b"pipestats" not in pickle.dumps((made, masked))
     assert stats().elements == 0
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from pipestats.aggregators.store import layout, system
 from pipestats.aggregators.store.layout import Name
+from pipestats.notices import pass_signal
 
 _CHUNK = 2**16  # a multiple of every system's mapping granularity
 _SPARE_FILES = 64  # kept for processes of their own role before any process may take them
@@ -100,6 +101,7 @@ class File:
             try:
                 chunk = self._map(size, more)
             except OSError as error:
+                pass_signal(error)
                 self._descriptor.close()
                 self._descriptor = None
                 self._on_failure(error)

@@ -39,11 +39,11 @@ class LaneWriter:
 
     # fmt: off
     __slots__ = (
-        "__weakref__", "_callers", "_file", "_findings", "_groups", "_handle", "_identity", "_lap",
-        "_promoted", "_ring", "_sizing", "_skipped", "_skipped_to", "_slots", "_tally", "abandoned",
-        "began", "capacity", "due", "ends", "flags", "fresh", "generation", "index", "inners",
-        "limit", "nested", "rows", "seen", "site", "sizes", "slot", "spare", "spent", "starts",
-        "used", "words",
+        "__weakref__", "_callers", "_ended", "_file", "_findings", "_groups", "_handle",
+        "_identity", "_lap", "_promoted", "_ring", "_sizing", "_skipped", "_skipped_to", "_slots",
+        "_tally", "abandoned", "began", "capacity", "due", "ends", "flags", "fresh", "generation",
+        "index", "inners", "limit", "nested", "rows", "seen", "site", "sizes", "slot", "spare",
+        "spent", "starts", "used", "words",
     )
     # fmt: on
 
@@ -63,6 +63,7 @@ class LaneWriter:
         self._findings: list[list[object]] = file.read_json(("findings", *identity), [])
         large = ("lane", layout.LARGE_RING, *identity) in file.blocks
         self._open(layout.LARGE_RING if large else layout.SMALL_RING)
+        self._ended = self._last  # the end of the last element of the latest pass to finish
         self.slot = Slot(file.blocks[("lane", self.capacity, *identity)][layout.SLOT_AT :])
         self.began, self.index = self.slot.began, self.slot.index
 
@@ -139,9 +140,9 @@ class LaneWriter:
 
     def end_pass(self, moment: float) -> None:
         """Count the consumer's time on the last element, which no later record will show."""
-        if self._last * NANO > self.words[layout.ENDED]:  # else it was exhausted already
+        if self._last > self._ended:  # an exhausted iterator may be asked again
+            self._ended = self._last
             self.words[layout.GAP] += int(max(moment - self._last - self._skipped, 0.0) * NANO)
-            self.words[layout.ENDED] = int(max(moment, self._last) * NANO) + 1
 
     def pause(self) -> None:
         """Make room, and send the next call down the general path for a sample."""

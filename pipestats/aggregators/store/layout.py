@@ -45,7 +45,6 @@ Name = tuple[Any, ...]
     SELF,
     GAP,
     CLOSING,
-    ENDED,  # when the latest pass did
     SAMPLES,
     SAMPLED,
     CPU,
@@ -58,7 +57,7 @@ Name = tuple[Any, ...]
     BUFFER_FOUND,
     BUFFER_ROOM,
     WORDS,
-) = range(25)
+) = range(24)
 SLOT_AT = 8 * WORDS
 SLOT = struct.Struct("dq")  # when the call began (0 if there is none), and its index (or -1)
 SLOTS_PER_BLOCK = 64

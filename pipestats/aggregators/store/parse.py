@@ -14,7 +14,6 @@ from pipestats.aggregators.store import layout
 from pipestats.aggregators.store.layout import EPOCH, DamagedError, Name
 from pipestats.aggregators.store.tally import Tally
 from pipestats.stats import Buffer, Finding, GroupStats, InFlight, Lane, StageStats
-from pipestats.stats.histogram import NANO
 from pipestats.stats.stage import RECENT
 
 _WORDS = struct.Struct(f"{layout.WORDS}q")
@@ -159,7 +158,6 @@ class Parser:
             task,
             first=tally.first and tally.first + EPOCH,
             last=tally.last and tally.last + EPOCH,
-            ended=words[layout.ENDED] and words[layout.ENDED] / NANO + EPOCH,
             recent=_recent(ring, used, tally.last),
             elements=tally.latencies.count,
             busy_ns=tally.latencies.total + words[layout.BUSY],

@@ -16,7 +16,7 @@ from pipestats.aggregators.store.file import File
 from pipestats.aggregators.store.handle import Handle
 from pipestats.aggregators.store.parse import Contents, open_slots
 from pipestats.aggregators.store.reader import Reader, Tags, assemble
-from pipestats.notices import warn
+from pipestats.notices import pass_signal, warn
 from pipestats.stats import Snapshot
 from pipestats.stats.text import printable, quoted
 
@@ -126,6 +126,7 @@ class Store:
             system.lock(self._directory.fileno(), shared=True)
 
     def _unwritable(self, error: OSError) -> None:
+        pass_signal(error)
         self.warn_once(
             "store",
             f"pipestats can't write to {printable(self.path or 'a file')}: {error.strerror}. "

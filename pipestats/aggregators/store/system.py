@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import faulthandler
 import os
@@ -104,23 +103,29 @@ def allocate(descriptor: int, offset: int, size: int) -> None:
         size -= os.write(descriptor, bytes(size))
 
 
-# Unlike `os`, these calls keep the GIL, which can take 5 ms to get back.
-_libc = ctypes.PyDLL(None) if sys.platform == "linux" else None
-_Line = ctypes.c_char * 96
+_libc: Any = None
+if sys.platform == "linux":
+    with contextlib.suppress(ImportError, OSError):  # not every Python has ctypes, or is dynamic
+        import ctypes
+
+        # Unlike `os`, its calls keep the GIL, which can take 5 ms to get back.
+        _libc, _Line = ctypes.PyDLL(None), ctypes.c_char * 96
 
 
 def starved_seconds() -> float | None:
     """How long this thread has been ready to run without a core, where the kernel tells."""
-    descriptor = _libc.open(b"/proc/thread-self/schedstat", os.O_CLOEXEC) if _libc else -1
-    if _libc is None or descriptor < 0:
+    if _libc is None:
         return None
+    # Opened and closed from within C loops, so that no signal handler's error comes between.
+    opened: list[int] = []
+    closing, line = map(_libc.close, opened), _Line()
     try:
-        _libc.read(descriptor, line := _Line(), 95)
-        return int(line.value.split()[1]) / 1e9
-    except (IndexError, ValueError):
-        return None
+        opened += map(_libc.open, [b"/proc/thread-self/schedstat"], [os.O_CLOEXEC])
+        _libc.read(opened[0], line, 95)
     finally:
-        _libc.close(descriptor)
+        _ = [*closing]
+    fields = line.value.split()
+    return int(fields[1]) / 1e9 if len(fields) == 3 else None
 
 
 _stack_files: dict[int, int] = {}  # by pid, so that a forked child makes its own
