@@ -17,7 +17,7 @@ from prometheus_client import CollectorRegistry, Histogram
 
 import pipestats as ps
 
-COUNT = 30_000
+COUNT = 3 * 4096  # whole laps of the ring; short rounds find the quiet moments of a shared machine
 ARRAY = np.zeros(256, np.float32)
 BYTES, ARRAYS = [bytes(1024)] * COUNT, [ARRAY] * COUNT
 DICTS = [{"image": ARRAY, "label": 3, "weight": 0.5, "name": "img/0137.png"}] * COUNT
@@ -119,7 +119,7 @@ def elements():
         "watch, array by index": lambda: drain(map(items.__getitem__, range(COUNT))),
         "watch, array, scanned": lambda: drain(ps.watch(ARRAYS, "scans", on_nonfinite="count")),
     }
-    times = best(rivals, 15)
+    times = best(rivals, 80)
     # Grain's cost for one stage is what timing adds to four more of them, divided by four.
     grain = {(timed, maps): grain_pipeline(timed, maps) for timed in (0, 1) for maps in (1, 5)}
     both = best(
@@ -127,7 +127,7 @@ def elements():
             **{key: lambda d=d: drain(d) for key, d in grain.items()},
             "unit": rivals["prometheus-client wrapper"],
         },
-        3,
+        15,
     )
     added = (both[1, 5] - both[0, 5] - both[1, 1] + both[0, 1]) / 4
     unit = times["prometheus-client wrapper"]
@@ -168,7 +168,7 @@ def steps():
                 run.log(loss=0.5)
 
     rivals = {"quiet": lambda: loop(10**9, BYTES), "polling": lambda: loop(1, data)}
-    times = best({**rivals, "unit": lambda: drain(ByHand(BYTES, observers))}, 5)
+    times = best({**rivals, "unit": lambda: drain(ByHand(BYTES, observers))}, 20)
     print(f"a step in which both monitors poll: {times['polling'] / 2000 * 1e6:.0f} us")
     return [
         ("a step of Run / prometheus-client wrapper's element", times["quiet"] / times["unit"], 4)

@@ -40,7 +40,7 @@ def footprint(agg):
         "descriptors": len(os.listdir("/proc/self/fd")),
         "files": len(files),
         "KiB on disk": sum(file.stat().st_size for file in files) / 1024,
-        "ms per snapshot": best({"": agg.snapshot}, 200)[""] * 1000,
+        "ms per snapshot": best({"": agg.snapshot}, 10_000)[""] * 1000,
     }
 
 

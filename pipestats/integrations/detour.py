@@ -58,7 +58,7 @@ class Detour:
         self._fetches.pop(get_ident(), None)
         if restore and not self._fetches and vars(self._cls).get("__call__") is self:
             if self.own is not None:
-                self._cls.__call__ = self.own  # type: ignore[method-assign]
+                self._cls.__call__ = self.own
             else:
                 with contextlib.suppress(AttributeError):  # another thread was quicker
                     del self._cls.__call__
