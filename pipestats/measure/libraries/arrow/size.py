@@ -17,13 +17,25 @@ from pipestats.measure.libraries.arrow import layout
 # Comparing schemas is quick, while hashing one or listing its types is not.
 _plans: list[tuple[Any, int, list[int]]] = []
 _MAX_PLANS = 16
+_PLAIN_TEXT = {
+    pa.StringArray: 32,
+    pa.BinaryArray: 32,
+    pa.LargeStringArray: 64,
+    pa.LargeBinaryArray: 64,
+}
 
 
 def table_size(table: Any) -> int:
     row_bits, varying = _plan(table.schema)
-    bits = row_bits * table.num_rows
+    rows = table.num_rows
+    bits = row_bits * rows
     for index in varying:
-        bits += _bits(layout.chunks_of(table.column(index)), offsets=True)
+        column = table.column(index)
+        width = _PLAIN_TEXT.get(type(column))
+        if width and rows and not column.null_count:  # the usual case, without the detours
+            bits += rows * width + 8 * layout.offset_span(column, width)
+        else:
+            bits += _bits(layout.chunks_of(column), offsets=True)
     return int(bits + 7) // 8
 
 
