@@ -52,17 +52,9 @@ def prepare(argv: list[str], is_module: bool) -> Callable[[], None]:
 def _forget_shadowed(folder: str) -> None:
     """The script's own `html.py` comes first, though pipestats has imported Python's."""
     for name in {name.partition(".")[0] for name in sys.modules} - {"__main__", "pipestats"}:
-        loaded, own = (
-            getattr(sys.modules.get(name), "__spec__", None),
-            PathFinder.find_spec(name, [folder]),
-        )
-        if (
-            loaded
-            and loaded.has_location
-            and own
-            and own.has_location
-            and own.origin != loaded.origin
-        ):
+        loaded = getattr(sys.modules.get(name), "__spec__", None)
+        specs = loaded, PathFinder.find_spec(name, [folder])
+        if len({os.path.realpath(str(s.origin)) for s in specs if s and s.has_location}) == 2:
             for inner in [inner for inner in sys.modules if inner.partition(".")[0] == name]:
                 del sys.modules[inner]
 

@@ -139,9 +139,8 @@ def straggling_host(loops: Mapping[str, Loop]) -> tuple[str, str] | None:
 
 def consumer(graph: Graph, loop: Loop, speedup: float, rival: str | None) -> Iterator[str]:
     yield f"A faster input gains at most {times(speedup)}."
-    if rival and figures.process(graph.roots[0]) in map(
-        figures.process, by_tag(graph.lanes)[rival]
-    ):
+    processes = {figures.process(lane) for lane in graph.lanes if lane.tag == rival}
+    if rival and figures.process(graph.roots[0]) in processes:
         yield (
             f"{quoted(rival)} computes on another thread much of the time. If it holds the GIL, "
             "it slows the loop's own work, and a process would serve it better."

@@ -80,3 +80,21 @@ def test_the_examples_slow_transform_is_named(home):
     report = ps.report(ps.Snapshot.from_json((home / "run.json").read_bytes()))
     assert (report.verdict, report.bottleneck) == ("input-bound", "loader/Denoise")
     assert str(report) in done.stderr
+
+
+def test_loaders_that_a_thread_reads_each_get_a_verdict(home):
+    source = """
+    import threading, time
+    from torch.utils.data import DataLoader
+
+    def read():
+        both = [DataLoader(range(n), collate_fn=lambda b: time.sleep(0.03) or b) for n in (20, 6)]
+        for loader in both:
+            list(loader)
+
+    threading.Thread(target=read).start()
+    """
+    write(home / "job.py", source)
+    said = " ".join(execute(*PIPESTATS, "run", "job.py").stderr.split())
+    assert said.startswith('INPUT-BOUND: "loader" waits')
+    assert said.endswith('It is input-bound, at "loader2/collate".')

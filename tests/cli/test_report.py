@@ -144,3 +144,29 @@ def test_a_closed_pipe_ends_it_quietly(home, saved):
     saved("run.json")
     done = execute(sys.executable, "-c", source)
     assert (done.returncode, done.stderr) == (141, "")
+
+
+def test_a_killed_program_names_the_worker_that_it_waited_for(cli, home, start):
+    job = start("""
+        import multiprocessing, os, pipestats as ps
+        reading, writing = os.pipe()
+
+        @ps.stage("fetch")
+        def fetch():
+            os.close(writing)
+            print("stuck", flush=True)
+            os.read(reading, 1)  # until the parent is gone
+            os._exit(1)
+
+        def batches():
+            worker = multiprocessing.get_context("fork").Process(target=fetch)
+            worker.start()
+            yield worker.join()
+
+        list(ps.watch(batches(), "train"))
+    """)
+    job.kill()
+    job.stdout.read()  # until the worker is gone too
+    job.wait()
+    heading = " ".join(cli("report", job.pid).out.split())
+    assert 'died in "train", waiting for "fetch" (' in heading
