@@ -15,7 +15,7 @@ CLOCK_USERS = (
     "pipestats.aggregators.memory",
     "pipestats.wrap.call",
     "pipestats.wrap.cursor",
-    "pipestats.monitors.run",
+    "pipestats.monitors.clock",
     "pipestats.monitors.rates",
     "pipestats.monitors.board",
 )

@@ -70,7 +70,7 @@ class RateMonitor(EveryN):
         if tag != self._tag and not totals.elements:  # it records into another aggregator
             tag = None
         seconds, untimed = (
-            (run._seconds[self._mode], run._untimed[self._mode]) if run else (now(), 0)
+            (run._clock.seconds[self._mode], run._clock.untimed[self._mode]) if run else (now(), 0)
         )
         reading = _Reading(tag, step, untimed, seconds, totals)
         before, self._reading = self._reading, reading

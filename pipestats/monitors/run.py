@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from pipestats.aggregators import Aggregators, resolve, snapshot
 from pipestats.aggregators.seats import current_seat
-from pipestats.aggregators.store.layout import now
 from pipestats.monitors import ranks
 from pipestats.monitors.base import BaseMonitor
 from pipestats.monitors.board import Board
+from pipestats.monitors.clock import StepClock
 from pipestats.notices import check_choice, check_integer, check_name
 from pipestats.stats import Snapshot
 from pipestats.wrap.proxy import is_wrapper
@@ -31,11 +31,11 @@ _DRAWN = 32  # the latest calls among which the loop's source is looked for
 class _Step:
     __slots__ = ("ds_id", "left", "mode", "number", "outputs", "uncharged")
 
-    def __init__(self, mode: str, ds_id: str | None, number: int) -> None:
+    def __init__(self, mode: str, ds_id: str | None, number: int, uncharged: float | None) -> None:
         self.mode, self.ds_id, self.number = mode, ds_id, number
         self.outputs: dict[str, Any] = {}
         self.left = False  # its loop was left by `break`, and it waits to be closed
-        self.uncharged: float | None = None  # the mode's seconds, if it is to be left out of rates
+        self.uncharged = uncharged  # the mode's seconds, if it is to be left out of rates
 
 
 class Run:
@@ -73,12 +73,8 @@ class Run:
         self._epoch: int | None = None
         self._epoch_outputs: dict[tuple[str, str | None], dict[str, Any]] = {}
         self._roots: dict[str, str] = {}  # the stage that each mode's loop consumes
-        self._seconds = dict.fromkeys(MODES, 0.0)  # in each mode's steps and their fetches
-        self._untimed = dict.fromkeys(MODES, 0)  # steps whose fetch wasn't timed: each loop's first
         self._streams: dict[str, str] = {}
-        self._timed: str | None = None  # whose time is running, and since when
-        self._mark = 0.0
-        self._rested: dict[str, float] = {}  # since when each mode has been out of its steps
+        self._clock = StepClock(MODES)
         self._wish: str | None = None  # a stop, and an error, that have yet to take effect
         self._error: Exception | None = None
         self._ranks = ranks.Agreement() if self._sync_ranks else None
@@ -153,13 +149,15 @@ class Run:
             self._close_epoch()
 
     def _begin_epoch(self, epoch: int) -> None:
-        self._epoch, self._timed = epoch, None
-        self._skip("train")
+        self._epoch = epoch
+        self._clock.stop()
+        self._clock.skip("train")
         self._tell("epoch_begin", epoch)
         self._settle(None)
 
     def _close_epoch(self) -> None:
-        epoch, self._epoch, self._timed = self._epoch, None, None
+        epoch, self._epoch = self._epoch, None
+        self._clock.stop()
         if epoch is not None:
             self._tell("epoch_end", epoch)
             self._epoch_outputs = {}
@@ -178,9 +176,9 @@ class Run:
         self._check_loose_values(mode)
         if self.stop_reason is not None or (mode == "train" and self.should_stop):
             return
-        self._pause_clock()
+        self._clock.pause(self._open_mode())
         self._switch(mode)
-        self._skip(mode)
+        self._clock.skip(mode)
         seat, step = current_seat(), None
         seat.finished = None
         if is_wrapper(iterable) and (probe := iterable._pipestats.probe):  # type: ignore[attr-defined]
@@ -206,15 +204,11 @@ class Run:
             # This may be a finalizer, where a monitor's exception would be lost.
             seat.finished = None
             if step in self._steps:
-                self._pause_clock()
-                step.left, self._rested[mode] = True, self._mark
+                self._clock.pause(self._open_mode())
+                self._clock.rest(mode)
+                step.left = True
             else:
-                self._resume_clock()
-
-    def _skip(self, mode: str) -> None:
-        """Reports take the time between two elements for a step, unless they are told."""
-        if mode in self._rested:
-            current_seat().skip(self._rested[mode], now())
+                self._clock.resume(self._open_mode())
 
     def _drew_on(self, mode: str, probes: deque[Any]) -> None:
         # Calls on the hot path don't show, so a stream that was seen before keeps its root.
@@ -291,17 +285,12 @@ class Run:
     def _open(self, mode: str, ds_id: str | None) -> _Step:
         if self._steps:
             self._make_way(mode)
-        timed = self._timed == mode
-        if not timed:
-            self._pause_clock()
-            self._timed = mode
+        uncharged = self._clock.begin_step(mode, self._open_mode())
         if self.mode != mode:
             self._switch(mode)
         self.ds_id = ds_id
         number = self._counts[mode] = self._counts[mode] + 1
-        step = _Step(mode, ds_id, number)
-        if not timed:
-            step.uncharged = self._seconds[mode]
+        step = _Step(mode, ds_id, number, uncharged)
         self._steps.append(step)
         for monitor in self._active:
             try:
@@ -320,17 +309,8 @@ class Run:
             return
         while steps[-1] is not step:
             self._close(steps[-1])
-        mode, number, moment = step.mode, step.number, now()
-        if step.uncharged is not None:
-            self._seconds[mode] = step.uncharged
-            self._untimed[mode] += 1
-        elif not step.left:
-            self._seconds[mode] += moment - self._mark
-        self._timed, self._mark = mode, moment
-        if not step.left:
-            self._rested[mode] = moment
-        if mode != "train":
-            self._skip("train")
+        mode, number = step.mode, step.number
+        self._clock.end_step(mode, step.uncharged, step.left)
         if self.mode != mode:
             self._switch(mode)
         self.ds_id, step.left = step.ds_id, False
@@ -353,20 +333,13 @@ class Run:
             steps.pop()
         self._settle(ranks.STEP if mode == "train" else None)
 
-    def _pause_clock(self) -> None:
-        """What passed since the last step belongs to no step, unless one is still open."""
-        moment = now()
-        if self._steps and self._steps[-1].mode == self._timed:
-            self._seconds[self._timed] += moment - self._mark
-        self._timed, self._mark = None, moment
-
-    def _resume_clock(self) -> None:
-        self._timed, self._mark = self._steps[-1].mode if self._steps else None, now()
+    def _open_mode(self) -> str | None:
+        return self._steps[-1].mode if self._steps else None
 
     def _switch(self, mode: str) -> None:
         if mode != self.mode:
-            if self._steps and self._steps[-1].mode == self.mode and not self._steps[-1].left:
-                self._rested[self.mode] = now()
+            if self._open_mode() == self.mode and not self._steps[-1].left:
+                self._clock.rest(self.mode)
             self.mode = mode
             self._tell("_switch", mode)
 
