@@ -65,6 +65,16 @@ def agg():
 
 
 @pytest.fixture
+def watch(agg):
+    return lambda source, tag="s", **options: ps.watch(source, tag, aggregator=agg, **options)
+
+
+@pytest.fixture
+def stats(agg):
+    return lambda tag="s": agg.snapshot()[tag]
+
+
+@pytest.fixture
 def script(tmp_path):
     """Runs source as a program of its own, with `tmp_path / "tmp"` as its temporary directory."""
 

@@ -66,11 +66,8 @@ class Relief:
             # A call that sleeps may wait for a core as it wakes, but the shortest one didn't.
             likely = min(wall - cpu * of_cpu, wall * shortest / mean if mean > 0 else wall)
             least = max(likely, wall - span * of_whole)
-        if self._holds_gil and len(times) and figures.process(lanes[0]) in _processes(beside):
+        same_process = figures.process(lanes[0]) in map(figures.process, beside)
+        if self._holds_gil and len(times) and same_process:
             alone = shortest - _SWITCH_NS if shortest > _SWITCH_NS else shortest
             least = min(least, wall * alone / mean if mean > 0 else 0.0)
         return max(min(cpu, wall), least)
-
-
-def _processes(lanes: list[Lane]) -> set[str]:
-    return set(map(figures.process, lanes))

@@ -165,7 +165,8 @@ class Graph:
     def _unlikeness(self, tops: list[Lane], lanes: list[Lane]) -> float:
         """Low where the stage `lanes` seems to read what `tops` make; infinite if it doesn't."""
         together, kind = figures.overlap(tops, lanes), lanes[0].kind
-        early = min(a.first for a in lanes) < min(a.first for a in tops) - _RESOLUTION
+        first = min(lane.first for lane in lanes)
+        early = first < min(a.first for a in tops) - _RESOLUTION
         from_loader = figures.in_loader_worker(tops[0])
         if together < -_RESOLUTION or (from_loader and early):
             return math.inf
@@ -183,7 +184,7 @@ class Graph:
         if not early:
             return score
         # It moved before the crew did, so it needs another feeder, and only the times count.
-        first, own = min(a.first for a in lanes), by_tag(tops + lanes)
+        own = by_tag(tops + lanes)
         others = [a for crew in self.crews for a in crew.tops if a.tag not in own and a.elements]
         return score if score < 0.25 and any(a.first <= first for a in others) else math.inf
 

@@ -6,15 +6,13 @@ A stand-in in a transform's place would fail `type(t) is Normalize`, and leak in
 from __future__ import annotations
 
 import contextlib
-import inspect
 import weakref
 from threading import get_ident
 from types import FunctionType
 from typing import Any
 
 from pipestats.aggregators.seats import current_seat
-
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+from pipestats.wrap.dispatch import is_plain_function
 
 Stages = dict[int, Any]  # by the object's id
 
@@ -28,8 +26,7 @@ def call_of(cls: type) -> FunctionType | None:
     for base in cls.__mro__:
         call = vars(base).get("__call__")
         if (call := call.own if type(call) is Detour else call) is not None:
-            plain = type(call) is FunctionType and not call.__code__.co_flags & _SUSPENDS
-            return call if plain else None
+            return call if is_plain_function(call) else None
     return None
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
-from typing import Any
+from types import FunctionType
+from typing import Any, TypeGuard
 
 
 def only_composes(function: Any) -> bool:
@@ -12,6 +14,12 @@ def only_composes(function: Any) -> bool:
     if module == "grain._src.python.dataset.dataset":
         return name.startswith(("MapDataset.", "IterDataset.", "_Dataset.")) and "._" not in name
     return module == "torch.utils.data.dataset" and name.endswith(".__add__")
+
+
+def is_plain_function(value: object) -> TypeGuard[FunctionType]:
+    """Whether it is Python code that does its work when called, unlike a generator or coroutine."""
+    suspends = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+    return type(value) is FunctionType and not value.__code__.co_flags & suspends
 
 
 def is_subset(dataset: Any) -> bool:

@@ -94,12 +94,7 @@ def _lengths(batch: Any, columns: bool) -> list[int]:
         return list(getattr(batch, "shape", ()))
     elif batch and isinstance(batch[0], str | bytes):
         return [len(batch)]
-    elif (
-        not columns
-        and batch
-        and all(type(part) is tuple for part in batch)
-        and type(batch) is tuple
-    ):
+    elif not columns and type(batch) is tuple and set(map(type, batch)) == {tuple}:
         return [len(batch[0]), *_lengths(batch[0], columns)]  # as `tuple(zip(*samples))` makes
     elif columns or isinstance(batch, tuple):
         parts = list(batch)

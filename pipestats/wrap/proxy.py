@@ -173,8 +173,7 @@ class _Method(_Attribute):
 
 def _ordinary(cls: type, name: str, value: Any) -> _Attribute:
     function = value.relay if type(value) is _Method else value
-    suspends = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-    plain = type(function) is types.FunctionType and not function.__code__.co_flags & suspends
+    plain = dispatch.is_plain_function(function)
     if plain and not name.startswith("_") and not dispatch.reads_callers_frame(function):
         return _Method(cls, name, function)
     return _Attribute(cls, name)

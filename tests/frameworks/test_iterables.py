@@ -25,16 +25,6 @@ pytestmark = [
 
 
 @pytest.fixture
-def watch(agg):
-    return lambda source, tag="s", **options: ps.watch(source, tag, aggregator=agg, **options)
-
-
-@pytest.fixture
-def stats(agg):
-    return lambda tag="s": agg.snapshot()[tag]
-
-
-@pytest.fixture
 def same(watch):
     """Runs `pipeline(wrap)` with and without `watch`, and returns what both gave."""
 
