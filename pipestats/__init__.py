@@ -3,6 +3,9 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from pipestats import adapters as _adapters  # noqa: F401 (importing it lists them)
+from pipestats import hooks as _hooks
+from pipestats import integrations as _integrations
 from pipestats.aggregators import (
     Accumulator,
     InMemoryAggregator,
@@ -25,11 +28,22 @@ from pipestats.wrap import (
 
 __version__ = "0.1.0"
 
+
+def _renderer() -> object:
+    from pipestats import render
+
+    return render
+
+
+_hooks.renderer = _renderer
+_hooks.on_default_store.append(_integrations.join_engine)
+
 # These load on first use: a worker process needs none of them.
-_LATER = ("diagnosis", "monitors", "prometheus")
+_LATER = ("diagnosis", "monitors", "export.prometheus")
 
 if _TYPE_CHECKING:
     from pipestats.diagnosis import Report, Stall
+    from pipestats.export.prometheus import PrometheusAggregator, push, serve, write_textfile
     from pipestats.monitors import (
         BaseMonitor,
         EveryN,
@@ -42,7 +56,6 @@ if _TYPE_CHECKING:
         Watchdog,
         report,
     )
-    from pipestats.prometheus import PrometheusAggregator, push, serve, write_textfile
 else:
 
     def __getattr__(name: str) -> object:

@@ -8,10 +8,12 @@ import numbers
 import os
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 MAX_NAME_LENGTH = 1000
+
+_said: set[str] = set()
 
 
 class PipestatsWarning(RuntimeWarning):
@@ -40,6 +42,19 @@ def warn(message: str) -> None:
             logging.getLogger("pipestats").warning("%s", message)
 
 
+@contextlib.contextmanager
+def private_api(library: str, otherwise: str) -> Iterator[None]:
+    """Around a use of a library's private names. If they have changed, it warns once."""
+    try:
+        yield
+    except (AttributeError, ImportError, LookupError, TypeError) as error:
+        pass_signal(error)
+        message = f"pipestats doesn't know this version of {library}, so {otherwise}."
+        if message not in _said:
+            _said.add(message)
+            warn(message)
+
+
 def pass_signal(error: Exception) -> None:
     """Raise the error again if a signal handler raised it: a timeout is no measuring failure."""
     if is_from_signal(error):
@@ -47,7 +62,7 @@ def pass_signal(error: Exception) -> None:
 
 
 def is_from_signal(error: BaseException) -> bool:
-    """A handler is known by its argument: the frame that it interrupted."""
+    """A signal handler's frame is known by holding the frame that it interrupted."""
     entry = error.__traceback__
     while entry and (inner := entry.tb_next):
         for value in inner.tb_frame.f_locals.values():

@@ -10,15 +10,8 @@ import pytest
 
 import pipestats as ps
 
-CLOCK_USERS = (
-    "pipestats.aggregators.store.layout",
-    "pipestats.aggregators.memory",
-    "pipestats.wrap.call",
-    "pipestats.wrap.cursor",
-    "pipestats.monitors.clock",
-    "pipestats.monitors.rates",
-    "pipestats.monitors.board",
-)
+# Every module that reads the clock must be loaded before a test replaces it.
+importlib.import_module("pipestats.monitors")
 
 
 class Clock:
@@ -49,14 +42,18 @@ class Clock:
             yield item
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    fake = Clock()
-    for module in list(map(importlib.import_module, CLOCK_USERS)):
-        monkeypatch.setattr(module, "now", fake)
+def use_clock(monkeypatch, fake):
+    for name, module in list(sys.modules.items()):
+        if name.startswith("pipestats.") and getattr(module, "now", None) is time.perf_counter:
+            monkeypatch.setattr(module, "now", fake)
     monkeypatch.setattr("pipestats.wrap.call.cpu_now", lambda: fake.cpu)
     monkeypatch.setattr("pipestats.wrap.call.starved_seconds", lambda: fake.starved)
     return fake
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return use_clock(monkeypatch, Clock())
 
 
 @pytest.fixture

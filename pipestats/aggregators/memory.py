@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from pipestats.aggregators.base import StatsAggregator
-from pipestats.aggregators.seats import current_seat
-from pipestats.aggregators.store import Store, attach, default_store
-from pipestats.aggregators.store.layout import ERRORS, now
+from pipestats.aggregators.recording import COUNTED, Delivery, write
+from pipestats.clock import now
 from pipestats.notices import check_integer, check_name
-from pipestats.stats import Measurement, Snapshot
+from pipestats.stats import Kind, Measurement, Snapshot
+from pipestats.store import LaneWriter, Store, attach, default_store, this_thread
 
 Aggregators = StatsAggregator | Sequence[StatsAggregator] | None
 
@@ -30,26 +30,34 @@ class InMemoryAggregator(StatsAggregator):
 
     def record(self, measurement: Measurement) -> None:
         m = measurement
-        for name in ("rows", "nan", "inf", "nulls", "failures"):
-            check_integer(name, getattr(m, name), 0)
+        for name in ("rows", *COUNTED):
+            if type(count := getattr(m, name)) is not bool:
+                check_integer(name, count, 0)
         if m.size_bytes is not None:
             check_integer("size_bytes", m.size_bytes, 0)
         if not (0 <= m.latency_seconds < 1e9 and 0 <= m.self_seconds < 1e9):
             raise ValueError("latency_seconds and self_seconds must be finite and not negative")
         if m.group is not None:
             check_name("group", m.group)
-        lane, end = self._lane(m.tag, m.scanned), now()
-        inner = max(m.latency_seconds - m.self_seconds, 0.0)
-        lane.record(end - m.latency_seconds, end, inner, 0, m)
+        call, end = this_thread().delivery, now()
+        timing = call.timing if call and call.tag == m.tag else None
+        # A wrapper's measurement keeps its place in the pipeline, unless its time was edited.
+        if timing and timing[1] - timing[0] == m.latency_seconds:
+            write(self._lane(m.tag, m.scanned, call), m, *timing)
+        else:
+            inner = max(m.latency_seconds - m.self_seconds, 0.0)
+            write(self._lane(m.tag, m.scanned, None), m, end - m.latency_seconds, end, inner, 0)
 
     def record_error(self, tag: str) -> None:
-        self._lane(tag, False).words[ERRORS] += 1
+        call = this_thread().delivery
+        self._lane(tag, False, call if call and call.tag == tag else None).count("errors", 1)
 
-    def _lane(self, tag: str, scans: bool) -> Any:
-        handle = self._store.handle(self._prefix, check_name("tag", tag), "call")
-        if scans:
+    def _lane(self, tag: str, scans: bool, call: Delivery | None) -> LaneWriter:
+        kind = call.kind if call else Kind.CALL
+        handle = self._store.handle(self._prefix, check_name("tag", tag), kind)
+        if scans and not handle.scans:
             handle.declare(scans)
-        return handle.lane(current_seat(), None, None, False)
+        return handle.lane(this_thread(), call.where) if call else handle.lane(this_thread())
 
     def snapshot(self) -> Snapshot:
         return self._store.snapshot()

@@ -93,8 +93,8 @@ def _speed(report: Report) -> float | None:
         return None
     hosts = grouped(report.snapshot.lanes, lambda lane: lane.host).values()
     roots = [lane for lanes in hosts for lane in Graph(lanes, report.root).roots]
-    seats = grouped(roots, lambda lane: (lane.host, lane.seat)).values()
-    longest = max(sum(lane.covered_ns + lane.gap_ns for lane in seat) for seat in seats)
+    workers = grouped(roots, lambda lane: lane.owner).values()
+    longest = max(sum(lane.covered_ns + lane.gap_ns for lane in worker) for worker in workers)
     rows = stage.rows * sum(lane.elements for lane in roots) / stage.elements
     return rows * NANO / longest if longest else None
 

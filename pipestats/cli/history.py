@@ -8,6 +8,7 @@ from typing import Any
 
 from pipestats.diagnosis import Report, diagnose
 from pipestats.diagnosis.rows import StageRow
+from pipestats.export.windows import Windows
 from pipestats.stats import Snapshot
 
 WINDOW_SECONDS = 10.0
@@ -35,27 +36,26 @@ class Frame:
 
 class History:
     def __init__(self, first: Snapshot) -> None:
-        self._snapshots = deque([first])
+        self._latest, self._windows = first, Windows(WINDOW_SECONDS, first=first)
         self._rates: dict[str, deque[float]] = {}
 
     def add(self, snapshot: Snapshot) -> None:
-        previous = self._snapshots[-1]
+        previous = self._latest
         if snapshot.end <= previous.end:  # the program has ended, and recorded nothing more
-            self._snapshots[-1] = replace(snapshot, end=previous.end)
+            self._latest = replace(snapshot, end=previous.end)
             return
         for tag, stage in snapshot.items():
             new = stage.elements - (previous[tag].elements if tag in previous else 0)
             rates = self._rates.setdefault(tag, deque(maxlen=_KEPT_RATES))
             rates.append(new / (snapshot.end - previous.end))
-        self._snapshots.append(snapshot)
-        while snapshot.end - self._snapshots[1].end >= WINDOW_SECONDS:
-            self._snapshots.popleft()
+        self._latest = snapshot
+        self._windows.keep(snapshot)
 
     def frame(self) -> Frame:
-        latest = self._snapshots[-1]
+        latest = self._latest
         # Only the whole run knows how long a call usually takes, so stalls come from there.
         whole = diagnose(latest)
-        window = replace(latest - self._snapshots[0], in_flight=())
+        window = replace(self._windows.last(WINDOW_SECONDS, latest), in_flight=())
         recent = diagnose(window)
         settled = whole.verdict != "stalled" and recent.verdict != "unknown"
         judged = recent if settled else whole

@@ -6,13 +6,12 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 
-from pipestats.aggregators.store import directory
-from pipestats.aggregators.store.reader import Reader, assemble
-from pipestats.cli.files import CommandError
+from pipestats.cli.files import CommandError, say
 from pipestats.stats import Snapshot, text
+from pipestats.store import Reader, assemble, store_directories
 
 
-class Source:
+class ProgramStore:
     """One aggregator of a program. They aren't merged, since a stage may record into several."""
 
     def __init__(self, path: str) -> None:
@@ -55,15 +54,20 @@ def _ended(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, end=max([snapshot.start, *moments]))
 
 
-def sources(skip: Iterable[str] = ()) -> list[Source]:
+def readable_stores(skip: Iterable[str] = ()) -> list[ProgramStore]:
     """Every readable store, oldest first."""
-    found = (Source(path) for path in set(directory.stores()).difference(skip))
+    found = [ProgramStore(path) for path in set(store_directories()).difference(skip)]
+    for problem in (
+        next(iter(one.problems.values())) for one in found if one.problems and not one.pid
+    ):
+        if not skip:  # `top` passes it from its second look on, and has said this already.
+            say(problem)
     return sorted((one for one in found if one.pid), key=lambda one: one.snapshot.start)
 
 
-def of_program(pid: int) -> list[Source]:
+def of_program(pid: int) -> list[ProgramStore]:
     """The stores of the program that this process is, or works for."""
-    everything = sources()
+    everything = readable_stores()
     matches = [source for source in everything if pid in source.pids]
     if not matches:
         raise CommandError(

@@ -74,13 +74,13 @@ def _waiting_for(snapshot: Snapshot, consumer: InFlight) -> str:
     feeding = [call for call in snapshot.in_flight if call.consumer == consumer.tag]
     if not feeding:
         return ""
-    seat = min(feeding, key=lambda call: call.started).seat
-    inner = max((c for c in snapshot.in_flight if c.seat == seat), key=lambda call: call.started)
+    owner = min(feeding, key=lambda call: call.started).owner
+    inner = max((c for c in snapshot.in_flight if c.owner == owner), key=lambda call: call.started)
     return f", waiting for {text.quoted(inner.tag)} ({text.printable(inner.worker)})"
 
 
 def _list(as_json: bool) -> int:
-    found = programs.sources()
+    found = programs.readable_stores()
     if as_json:
         entries = [
             {"pid": s.pid, "program": s.name, "running": s.alive, "tags": list(s.snapshot)}

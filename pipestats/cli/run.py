@@ -14,10 +14,11 @@ from dataclasses import replace
 import pipestats
 from pipestats.cli import files, script
 from pipestats.cli.files import CommandError, say
-from pipestats.cli.loaders import Loaders
-from pipestats.diagnosis import Report
+from pipestats.diagnosis import Report, diagnose
+from pipestats.hooks import adapters
+from pipestats.monitors.live import live_snapshot
 from pipestats.notices import disabled
-from pipestats.stats import Snapshot, text
+from pipestats.stats import Kind, Role, Snapshot, text
 
 _NOTHING = (
     "nothing was measured: the script read no torch DataLoader in its own process. "
@@ -43,8 +44,7 @@ def _measure(arguments: Namespace, save: str | None, html: str | None) -> None:
     # Exit hooks run last to first: the script's, then the report, then the store's removal.
     pipestats.default_aggregator()
     # Imported now: a class made in an exit hook makes Python forget that Ctrl-C ended the script.
-    importlib.import_module("pipestats.monitors")
-    importlib.import_module("pipestats.diagnosis.html")
+    importlib.import_module("pipestats.render")
     if arguments.port is not None:
         try:
             server = pipestats.serve(port=arguments.port)
@@ -52,27 +52,26 @@ def _measure(arguments: Namespace, save: str | None, html: str | None) -> None:
             cause = os.strerror(error.errno) if error.errno else error
             raise CommandError(f"can't serve on port {arguments.port}: {cause}") from None
         say(f"metrics at http://127.0.0.1:{server.port}/metrics")
-    loaders = Loaders({"on_nonfinite": "count" if arguments.nan else "off"})
-    loaders.install()
-    atexit.register(_finish, os.getpid(), loaders, arguments.root, save, html)
+    for adapter in adapters:
+        adapter.install({"on_nonfinite": "count" if arguments.nan else "off"})
+    atexit.register(_finish, os.getpid(), arguments.root, save, html)
     if arguments.watchdog:
         watchdog = pipestats.Watchdog(arguments.watchdog)
         watchdog.begin()
         atexit.register(watchdog.end)
 
 
-def _finish(
-    pid: int, loaders: Loaders, root: str | None, save: str | None, html: str | None
-) -> None:
+def _finish(pid: int, root: str | None, save: str | None, html: str | None) -> None:
     if os.getpid() != pid:  # a child that the script forked
         return
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
-    report = _report(loaders, root)
+    found = {tag: what for adapter in adapters for tag, what in adapter.found.items()}
+    report = _report(found, root)
     lines = ["", str(report)] if report.snapshot else text.wrap(f"pipestats: {_NOTHING}", "  ")
     if rank := _rank():
         lines.insert(1, f"rank {rank}:")
-    for sentence in _remarks(report, loaders, root):
+    for sentence in _remarks(report, found, root):
         lines += text.wrap(text.printable(sentence), "  ")
     for path, render in ((save, report.snapshot.to_json), (html, report.to_html)):
         try:
@@ -86,14 +85,14 @@ def _finish(
             print(*lines, sep="\n", file=sys.__stderr__, flush=True)
 
 
-def _report(loaders: Loaders, root: str | None) -> Report:
-    report = pipestats.report()
-    snapshot = _at_interrupt(report.snapshot)
+def _report(found: dict[str, str], root: str | None) -> Report:
+    snapshot = _at_interrupt(live_snapshot(pipestats.default_aggregator()))
     if root not in snapshot:
-        read = [known.tag for known in loaders.known if known.tag in snapshot]
-        busiest = max(read, key=lambda tag: snapshot[tag].latency_seconds.sum, default=None)
-        root = None if report.root else busiest  # the script reads it on a thread
-    return pipestats.report(snapshot, root=root)
+        main = any(a.owner.role == Role.MAIN and a.kind != Kind.SPAN for a in snapshot.lanes)
+        # Where the script reads on a thread, the diagnosis finds no root by itself.
+        read = [] if main or snapshot.run.root else [tag for tag in found if tag in snapshot]
+        root = max(read, key=lambda tag: snapshot[tag].latency_seconds.sum, default=None)
+    return diagnose(snapshot, root)
 
 
 def _at_interrupt(snapshot: Snapshot) -> Snapshot:
@@ -102,18 +101,20 @@ def _at_interrupt(snapshot: Snapshot) -> Snapshot:
         call
         for file in pipestats.default_aggregator()._store.read(tags=())
         for call in file.interrupted
-        if all(a.last < call.started + call.seconds for a in snapshot.lanes if a.seat == call.seat)
+        if all(
+            a.last < call.started + call.seconds for a in snapshot.lanes if a.owner == call.owner
+        )
     ]
     return replace(snapshot, in_flight=(*snapshot.in_flight, *calls))
 
 
-def _remarks(report: Report, loaders: Loaders, root: str | None) -> Iterator[str]:
+def _remarks(report: Report, found: dict[str, str], root: str | None) -> Iterator[str]:
     if root is not None and root not in report.snapshot:
         yield f"--root names no stage: {text.quoted(root)}."
-    for known in loaders.known if len(loaders.known) > 1 else ():
-        sentence = f"{text.quoted(known.tag)} is {known.description}."
-        if known.tag != report.root and known.tag in report.snapshot:
-            own = pipestats.report(replace(report.snapshot, in_flight=()), root=known.tag)
+    for tag, what in found.items() if len(found) > 1 else ():
+        sentence = f"{text.quoted(tag)} is {what}."
+        if tag != report.root and tag in report.snapshot:
+            own = pipestats.report(replace(report.snapshot, in_flight=()), root=tag)
             cause = f", at {text.quoted(own.bottleneck)}" if own.bottleneck else ""
             sentence += "" if own.verdict == "unknown" else f" It is {own.verdict}{cause}."
         yield sentence

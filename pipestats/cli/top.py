@@ -18,7 +18,7 @@ from rich.text import Text
 from pipestats.cli import programs, screen
 from pipestats.cli.files import CommandError
 from pipestats.cli.history import History
-from pipestats.cli.programs import Source
+from pipestats.cli.programs import ProgramStore
 
 _WAITING = "Waiting for a program that uses pipestats, such as `pipestats run train.py`."
 
@@ -27,15 +27,15 @@ class _Watched:
     """The programs on the screen. They may come and go."""
 
     def __init__(self, pid: int | None) -> None:
-        found = programs.sources() if pid is None else programs.of_program(pid)
+        found = programs.readable_stores() if pid is None else programs.of_program(pid)
         if pid is not None and not found[0].alive:
             raise CommandError(f"{found[0]} has died; `pipestats report {pid}` says where")
         self._pid = None if pid is None else found[0].pid
         self._met: set[str] = set()
-        self.shown: dict[Source, History] = {}
+        self.shown: dict[ProgramStore, History] = {}
         self._add(found)
 
-    def _add(self, found: list[Source]) -> None:
+    def _add(self, found: list[ProgramStore]) -> None:
         self._met.update(source.path for source in found)
         for source in found:
             if source.alive and self._pid in (None, source.pid):
@@ -48,7 +48,7 @@ class _Watched:
             if source.alive:
                 source.refresh()
                 history.add(source.snapshot)
-        self._add(programs.sources(skip=self._met))
+        self._add(programs.readable_stores(skip=self._met))
 
     def draw(self, width: int, height: int | None = None) -> RenderableType:
         parts: list[RenderableType] = []

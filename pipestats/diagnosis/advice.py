@@ -9,11 +9,20 @@ from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.blame import Blame, Loop
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import by_tag, elements
-from pipestats.stats import Finding, Lane, Snapshot, text
+from pipestats.stats import Finding, Kind, Lane, Snapshot, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.text import percent, printable, quoted
 
-_MOST_GAIN = 100
+_MOST_GAIN = 100  # A larger gain would rest on a few microseconds.
+_MOSTLY = 0.5  # Above this share, a sentence may say that time goes mostly to something.
+_ONE_CORE = 0.75, 1.15  # Threads whose CPU shares add up to this take turns on one core.
+_STARVED, _WANTS_CPU = 0.25, 0.6  # A crowded stage's wait for a core, and that with its CPU time.
+_CPU_BOUND, _WAITING = 0.7, 0.3  # Between these CPU shares, the cause isn't clear.
+_LEAST_ELEMENTS = 3  # Fewer say nothing of a worker's or a loop's pace.
+_SLOW_WORKER, _SLOW_HOST = 1.75, 1.5  # Healthy peers differ by less than these factors.
+_HOST_DELAY = 0.2  # A host straggles only if it loses this share of a step.
+_LARGE_PART = 0.3  # A stage with this share of the loop's own work is worth naming.
+_COSTLY_STARTUP = 0.1  # Start-up that takes this share of the time is worth a remedy.
 
 
 def times(gain: float) -> str:
@@ -25,44 +34,44 @@ def gain(graph: Graph, bottleneck: str, speedup: float, limit: str | None) -> st
     sentence = (
         f"Fixing {quoted(bottleneck)} gains at most {times(speedup)}; then {then} is the limit."
     )
-    if speedup > _MOST_GAIN:  # the figure would rest on a few microseconds
+    if speedup > _MOST_GAIN:
         sentence = f"Nearly all of this loop's time goes into {quoted(bottleneck)}."
-    elif graph.roots[0].kind == "loader":
+    elif graph.roots[0].kind == Kind.LOADER:
         sentence += " If a GPU works on while the loop waits, the gain is smaller."
     return sentence
 
 
 def remedy(graph: Graph, blame: Blame, tag: str) -> Iterator[str]:
     lanes = by_tag(graph.lanes)[tag]
-    if blame.unwrapped[tag] > blame.shares[tag] / 2:
-        crew = blame.saturated[tag]
-        busy = max(map(blame.utilization, crew.seats))
-        suspect = "collate_fn" if lanes[0].kind == "loader" else "the code around those stages"
+    if blame.unwrapped[tag] > blame.shares[tag] * _MOSTLY:
+        pool = blame.saturated[tag]
+        busy = max(map(blame.utilization, pool.workers))
+        suspect = "collate_fn" if lanes[0].kind == Kind.LOADER else "the code around those stages"
         yield (
             f"The workers behind {quoted(tag)} spend only {percent(busy)} of their time in "
             f"stages. The rest is unwrapped code or the hand-over: wrap {suspect} with stage()."
         )
         return
-    if lanes[0].kind == "loader" and graph.feeders(tag):
+    if lanes[0].kind == Kind.LOADER and graph.pools_behind(tag):
         yield (
             "This time goes into taking batches over from the workers. Let each batch hold a few "
             "large tensors, rather than many small ones or Python objects."
         )
         return
     yield from _cpu(graph, lanes)
-    if lanes[0].kind == "call" and any(lane.tag == tag for lane in graph.inputs[1:]):
+    if lanes[0].kind == Kind.CALL and any(lane.tag == tag for lane in graph.inputs[1:]):
         yield "It counts as input. If it is the loop's own work, time it with span() instead."
-    if lanes[0].kind == "loader":
+    if lanes[0].kind == Kind.LOADER:
         inside = (
-            "collate_fn" if graph.upstream(lanes) else "the dataset with watch(), and collate_fn"
+            "collate_fn" if graph.producers(lanes) else "the dataset with watch(), and collate_fn"
         )
         yield f"This time is in unwrapped code. To look inside, wrap {inside} with stage()."
-    elif lanes[0].kind == "prefetch" and not graph.feeders(tag):
+    elif lanes[0].kind == Kind.PREFETCH and not graph.pools_behind(tag):
         yield f"This is a wait for what {quoted(tag)} reads: wrap that with watch() to look inside."
-    for crew in graph.crews:
-        if not crew.consumer and figures.overlap(crew.tops, lanes) > 0:
-            beside = crew.tops[0].tag
-            if beside != tag and max(map(blame.utilization, crew.seats)) > 0.5:
+    for pool in graph.pools:
+        if not pool.consumer and figures.overlap(pool.outermost, lanes) > 0:
+            beside = pool.outermost[0].tag
+            if beside != tag and max(map(blame.utilization, pool.workers)) > _MOSTLY:
                 yield (
                     f"{quoted(beside)} is busy meanwhile, but doesn't seem to feed it. If it does, "
                     "wrap the reading end of their queue."
@@ -71,23 +80,23 @@ def remedy(graph: Graph, blame: Blame, tag: str) -> Iterator[str]:
 
 def _cpu(graph: Graph, lanes: list[Lane]) -> Iterator[str]:
     cpu, place = figures.cpu_share(lanes), printable(figures.where(lanes))
-    in_loop = any(lane.seat == root.seat for lane in lanes for root in graph.roots)
-    threads = figures.threads(lanes)
+    in_loop = any(lane.owner == root.owner for lane in lanes for root in graph.roots)
+    threads, starved = figures.threads(lanes), contention.starved_share(graph, lanes)
     if lanes[0].task:
         yield "It is awaited: run more of its calls at once, or make each quicker."
-    elif cpu is None or (graph.feeders(lanes[0].tag) and cpu < 0.5):
+    elif cpu is None or (graph.pools_behind(lanes[0].tag) and cpu < _MOSTLY):
         return
-    elif threads > 1 and 0.75 <= cpu * threads <= 1.15:
+    elif threads > 1 and _ONE_CORE[0] <= cpu * threads <= _ONE_CORE[1]:
         yield f"Its {place} share one core's worth of CPU, as under the GIL: use processes."
-    elif (starved := contention.starved_share(graph, lanes)) >= 0.25 and cpu + starved >= 0.6:
+    elif starved >= _STARVED and cpu + starved >= _WANTS_CPU:
         yield (
             f"It is CPU-bound, and waits for a free core {percent(starved)} of its time, so more "
             "workers won't help. Make it cheaper, or give the job more cores."
         )
-    elif cpu >= 0.7:
+    elif cpu >= _CPU_BOUND:
         more = "move it to worker processes" if in_loop or threads > 1 else "add workers"
         yield f"It is CPU-bound in {place} ({percent(cpu)} CPU): {more}, or make it cheaper."
-    elif cpu <= 0.3:
+    elif cpu <= _WAITING:
         more = "overlap it with prefetch() or workers" if in_loop else "add workers"
         yield f"It mostly waits ({percent(cpu)} CPU), as for I/O or a lock: {more}."
     else:
@@ -108,13 +117,13 @@ def _outlier(values: Mapping[str, float], factor: float) -> tuple[str, float] | 
 
 def straggling_worker(graph: Graph, tag: str) -> tuple[str, str] | None:
     """The worker, and the sentence."""
-    seats = figures.grouped(by_tag(graph.lanes)[tag], lambda lane: lane.seat).values()
+    workers = figures.grouped(by_tag(graph.lanes)[tag], lambda lane: lane.owner).values()
     pace = {
         lanes[0].worker: figures.self_per_element(lanes) or 0.0
-        for lanes in seats
-        if elements(lanes) >= 3
+        for lanes in workers
+        if elements(lanes) >= _LEAST_ELEMENTS
     }
-    if not (found := _outlier(pace, 1.75)):
+    if not (found := _outlier(pace, _SLOW_WORKER)):
         return None
     worker, usual = found
     return worker, (
@@ -127,9 +136,9 @@ def straggling_host(loops: Mapping[str, Loop]) -> tuple[str, str] | None:
     loops = {host: loop for host, loop in loops.items() if loop.steps > 0}
     for verb, part in (("waits for data", "wait"), ("works", "work")):
         pace = {host: getattr(loop, part) / loop.steps / NANO for host, loop in loops.items()}
-        if found := _outlier(pace, 1.5):
+        if found := _outlier(pace, _SLOW_HOST):
             host, usual = found
-            if pace[host] - usual > 0.2 * loops[host].steady / loops[host].steps / NANO:
+            if pace[host] - usual > _HOST_DELAY * loops[host].steady / loops[host].steps / NANO:
                 return host, (
                     f"{printable(host)} straggles: it {verb} {text.duration(pace[host])} per "
                     f"step, against {text.duration(usual)} on the others."
@@ -152,7 +161,7 @@ def consumer(graph: Graph, loop: Loop, speedup: float, rival: str | None) -> Ite
         )
     inside = by_tag(lane for lane in graph.siblings if not any(lane is a for a in graph.inputs))
     busy = {tag: sum(lane.covered_ns for lane in lanes) for tag, lanes in inside.items()}
-    if busy and (most := max(busy.values())) > 0.3 * loop.work:
+    if busy and (most := max(busy.values())) > _LARGE_PART * loop.work:
         tag = max(busy, key=busy.__getitem__)
         yield f"{quoted(tag)} takes {percent(min(most / loop.work, 1))} of the loop's own time."
     else:
@@ -160,10 +169,12 @@ def consumer(graph: Graph, loop: Loop, speedup: float, rival: str | None) -> Ite
 
 
 def startup(graph: Graph, loop: Loop) -> Iterator[str]:
-    if loop.passes > loop.seats and loop.startup > 0.1 * loop.total:
+    if loop.passes > loop.threads and loop.startup > _COSTLY_STARTUP * loop.total:
         cure = "do that work once, outside __iter__"
-        if graph.roots[0].kind == "loader" and graph.feeders(graph.roots[0].tag):
-            workers = [lane for crew in graph.feeders(graph.roots[0].tag) for lane in crew.tops]
+        if graph.roots[0].kind == Kind.LOADER and graph.pools_behind(graph.roots[0].tag):
+            workers = [
+                lane for pool in graph.pools_behind(graph.roots[0].tag) for lane in pool.outermost
+            ]
             # A worker's first read by index counts as a pass, so few passes mean that it stayed.
             stay = all(a.kind not in figures.STREAMS and a.passes < loop.passes for a in workers)
             cure = "make epochs longer" if stay else "try persistent_workers=True"
@@ -205,12 +216,12 @@ def unseen(snapshot: Snapshot) -> Iterator[str]:
 
 
 def other_loops(graph: Graph, loop: Loop) -> Iterator[str]:
-    seats, known = {lane.seat for lane in graph.roots}, by_tag(graph.inputs)
+    workers, known = {lane.owner for lane in graph.roots}, by_tag(graph.inputs)
     others = by_tag(
         lane
         for lane in graph.lanes
-        if lane.seat in seats and lane.kind in figures.STREAMS and lane.tag not in known
-        if graph.is_outermost(lane) and not lane.task and lane.elements > 2
+        if lane.owner in workers and lane.kind in figures.STREAMS and lane.tag not in known
+        if graph.is_outermost(lane) and not lane.task and lane.elements >= _LEAST_ELEMENTS
     )
     if others:
         names = ", ".join(map(quoted, list(others)[:3]))

@@ -10,11 +10,18 @@ import numpy as np
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.contention import Relief, cpu_time, outside_cpu
-from pipestats.diagnosis.graph import Crew, Graph
+from pipestats.diagnosis.graph import Graph, Pool
 from pipestats.diagnosis.lanes import by_tag, cpu_share, elements, steady_busy, steady_self
 from pipestats.stats import Lane
+from pipestats.stats.histogram import NANO
 
-_NO_GAIN = 1.15
+_NO_GAIN = 1.15  # A smaller speed-up can't be told from noise.
+LEAST_PERIOD = 1e-4  # No fix is taken to leave less than this share of the time.
+_SATURATED = 0.7  # A worker with this share of the busiest one's utilization is busy too.
+_CANDIDATES, _LEAST_SHARE = 3, 0.1  # So many stages, with so much of the wait, may be to blame.
+_PAUSED = 1.5  # Steps that add up to this many times their median's worth include pauses.
+_CUT_TIMELINE = 99  # A timeline with more elements may have lost its beginning.
+_OUT_OF_STEP = 0.1  # A pool with this share of its work outside the waits runs ahead.
 _DEEPEST = 20  # queues behind queues
 
 LOOP = None  # as a limit: the loop's own work, not a stage
@@ -30,7 +37,7 @@ class Loop:
     closing: float
     steps: int
     passes: int
-    seats: int
+    threads: int
 
     @classmethod
     def of(cls, graph: Graph) -> Loop:
@@ -45,7 +52,7 @@ class Loop:
             sum(lane.closing_ns for lane in graph.inputs),
             elements(roots) - passes,
             passes,
-            len({lane.seat for lane in roots}) or 1,
+            len({lane.owner for lane in roots}) or 1,
         )
 
     @property
@@ -67,66 +74,71 @@ class Blame:
     def __init__(self, graph: Graph, loop: Loop) -> None:
         self._graph, self._loop = graph, loop
         self.shares: Any = Counter()  # of the wait, by tag
-        self.unwrapped: Any = Counter()  # the part of a tag's share that no feeder explains
-        self.saturated: dict[str, Crew] = {}  # by consumer
+        self.unwrapped: Any = Counter()  # the part of a tag's share that no producer explains
+        self.saturated: dict[str, Pool] = {}  # by consumer
         self._pauses = _pauses(graph, loop)
         chain = graph.chain(graph.inputs)
         total = sum(map(steady_self, chain))
         if total:
             self._spread(chain, 1 / total, ())
 
-    def _spread(self, chain: list[Lane], weight: float, path: tuple[Crew, ...]) -> None:
+    def _spread(self, chain: list[Lane], weight: float, path: tuple[Pool, ...]) -> None:
         for tag, lanes in by_tag(chain).items():
-            own, crews = sum(map(steady_self, lanes)) * weight, self._crews(tag, path)
-            waiting = own * _waiting_share(lanes) if crews else 0.0
+            own, pools = sum(map(steady_self, lanes)) * weight, self._pools(tag, path)
+            waiting = own * _waiting_share(lanes) if pools else 0.0
             self.shares[tag] += own - waiting
             if not waiting:
                 continue
-            crew = max(crews, key=lambda crew: self._explained(crew, lanes))
-            explained = self._explained(crew, lanes)
+            pool = max(pools, key=lambda pool: self._explained(pool, lanes))
+            explained = self._explained(pool, lanes)
             self.shares[tag] += waiting * (1 - explained)
             self.unwrapped[tag] += waiting * (1 - explained)
-            self.saturated[tag] = crew
+            self.saturated[tag] = pool
             # Workers that a straggler holds back are idle, and not to blame.
-            most = max(map(self.utilization, crew.seats))
-            busy = [a for seat in crew.seats if self.utilization(seat) >= 0.7 * most for a in seat]
+            most = max(map(self.utilization, pool.workers))
+            busy = [
+                a
+                for worker in pool.workers
+                if self.utilization(worker) >= _SATURATED * most
+                for a in worker
+            ]
             behind = self._graph.chain(busy)
             if total := sum(map(steady_self, behind)):
-                self._spread(behind, waiting * explained / total, (*path, crew))
+                self._spread(behind, waiting * explained / total, (*path, pool))
 
-    def _crews(self, tag: str, path: tuple[Crew, ...]) -> list[Crew]:
-        crews = self._graph.feeders(tag) if len(path) < _DEEPEST else []
-        return [crew for crew in crews if crew not in path and crew not in self._elsewhere(tag)]
+    def _pools(self, tag: str, path: tuple[Pool, ...]) -> list[Pool]:
+        pools = self._graph.pools_behind(tag) if len(path) < _DEEPEST else []
+        return [pool for pool in pools if pool not in path and pool not in self._elsewhere(tag)]
 
-    def _elsewhere(self, tag: str) -> list[Crew]:
-        """Crews already charged under another stage; following them again could be endless."""
-        return [crew for consumer, crew in self.saturated.items() if consumer != tag]
+    def _elsewhere(self, tag: str) -> list[Pool]:
+        """Pools already charged under another stage; following them again could be endless."""
+        return [pool for consumer, pool in self.saturated.items() if consumer != tag]
 
-    def _span(self, seat: list[Lane]) -> float:
+    def _span(self, worker: list[Lane]) -> float:
         """The time in which the worker could have worked: not between epochs, and not before."""
-        active = max(steady_busy(lane) + lane.gap_ns for lane in seat)
+        active = max(steady_busy(lane) + lane.gap_ns for lane in worker)
         loop = self._loop
-        return max(min(active, loop.total / loop.seats), sum(map(steady_busy, seat)), 1)
+        return max(min(active, loop.total / loop.threads), sum(map(steady_busy, worker)), 1)
 
-    def utilization(self, seat: list[Lane]) -> float:
-        busy = sum(map(steady_busy, seat))
-        return busy / max(self._span(seat) - self._pauses, busy, 1)
+    def utilization(self, worker: list[Lane]) -> float:
+        busy = sum(map(steady_busy, worker))
+        return busy / max(self._span(worker) - self._pauses, busy, 1)
 
-    def _explained(self, crew: Crew, consumers: list[Lane]) -> float:
-        """The part of the consumer's wait that the crew's stages account for."""
-        busiest = max(crew.seats, key=self.utilization)
+    def _explained(self, pool: Pool, consumers: list[Lane]) -> float:
+        """The part of the consumer's wait that the pool's stages account for."""
+        busiest = max(pool.workers, key=self.utilization)
         waited = sum(map(steady_self, consumers)) * _waiting_share(consumers)
-        waited /= len({lane.seat for lane in consumers})
+        waited /= len({lane.owner for lane in consumers})
         # Work that took a tenth of the wait can't explain it, however busy its worker was.
-        enough = sum(lane.covered_ns for lane in crew.tops) / waited if waited else 1.0
-        return min(max(self.utilization(busiest), _lockstep(crew, consumers)), enough, 1.0)
+        enough = sum(lane.covered_ns for lane in pool.outermost) / waited if waited else 1.0
+        return min(max(self.utilization(busiest), _lockstep(pool, consumers)), enough, 1.0)
 
     def bottleneck(self) -> str:
         """The largest share, unless fixing it gains nothing while another's would.
 
         That happens beside a saturated thread, above all one that holds the GIL.
         """
-        tags = [tag for tag, share in self.shares.most_common(3) if share >= 0.1]
+        tags = [tag for tag, share in self.shares.most_common(_CANDIDATES) if share >= _LEAST_SHARE]
         largest: str = self.shares.most_common(1)[0][0]
         if self.gain(largest)[0] > _NO_GAIN:
             return largest
@@ -138,10 +150,10 @@ class Blame:
         """The speed-up if `fixed` took no time, and the stage (or LOOP) that is then the limit."""
         graph, loop = self._graph, self._loop
         stages = by_tag(graph.lanes)
-        self._fixed, self._relief = fixed, Relief(graph, stages[fixed], loop.steady / loop.seats)
+        self._fixed, self._relief = fixed, Relief(graph, stages[fixed], loop.steady / loop.threads)
         self._limits: list[tuple[float, str | None]] = []
         # Workers that run only while the loop waits take nothing from the loop's own work.
-        in_step = any(_lockstep(crew, stages[tag]) for tag, crew in self.saturated.items())
+        in_step = any(_lockstep(pool, stages[tag]) for tag, pool in self.saturated.items())
         work = loop.work if in_step else _least_work(graph, loop, self._relief)
         chain = graph.chain(graph.inputs)
         # Measuring goes on after the fix, and is part of the wait.
@@ -150,22 +162,22 @@ class Blame:
         times[LOOP] = (work + overhead) / loop.steady
         self._limits.append(_total(times))
         period, limit = max(self._limits, key=lambda entry: entry[0])
-        return 1 / min(max(period, 1e-4), 1.0), limit
+        return 1 / min(max(period, LEAST_PERIOD), 1.0), limit
 
-    def _after(self, chain: list[Lane], span: float, path: tuple[Crew, ...]) -> dict[Any, float]:
+    def _after(self, chain: list[Lane], span: float, path: tuple[Pool, ...]) -> dict[Any, float]:
         """Each stage's time on one thread after the fix, as a share of today's period."""
         times: dict[Any, float] = Counter()  # type: ignore[assignment]
         for tag, lanes in by_tag(chain).items():
-            own, crews = sum(map(steady_self, lanes)), self._crews(tag, path)
-            waiting = own * _waiting_share(lanes) if crews else 0.0
+            own, pools = sum(map(steady_self, lanes)), self._pools(tag, path)
+            waiting = own * _waiting_share(lanes) if pools else 0.0
             if tag != self._fixed:
                 cpu, lengths = cpu_time(lanes), np.diff(figures.timeline(lanes)).ravel()
                 times[tag] += self._relief.least(lanes, own - waiting, cpu, lengths, span) / span
-            # A crew downstream of the saturated one only seems to be in step with the consumer.
+            # A pool downstream of the saturated one only seems to be in step with the consumer.
             together, cause = [], self.saturated.get(tag)
-            for crew in crews:
-                period, limit = self._crew_after(crew, tag, (*path, crew))
-                if cause and _lockstep(cause, lanes) and _lockstep(crew, lanes):
+            for pool in pools:
+                period, limit = self._pool_after(pool, tag, (*path, pool))
+                if cause and _lockstep(cause, lanes) and _lockstep(pool, lanes):
                     together.append((period, limit))
                 else:
                     self._limits.append((period, limit))
@@ -174,23 +186,25 @@ class Blame:
                 times[limit] += min(period, waiting / span)
         return times
 
-    def _crew_after(self, crew: Crew, tag: str, path: tuple[Crew, ...]) -> tuple[float, str | None]:
-        """The crew's period after the fix. Work is taken to spread evenly over its workers."""
+    def _pool_after(self, pool: Pool, tag: str, path: tuple[Pool, ...]) -> tuple[float, str | None]:
+        """The pool's period after the fix. Work is taken to spread evenly over its workers."""
         loop = self._loop
         # Not just the time in which they worked: they may have run ahead, and finished early.
-        span = max(sum(map(self._span, crew.seats)), len(crew.seats) * loop.steady / loop.seats)
-        times = self._after(self._graph.chain(crew.tops), span, path)
+        span = max(
+            sum(map(self._span, pool.workers)), len(pool.workers) * loop.steady / loop.threads
+        )
+        times = self._after(self._graph.chain(pool.outermost), span, path)
         if tag != self._fixed:
-            for seat in crew.seats:
-                times[tag] += outside_cpu(self._graph, seat, self._span(seat)) / span
+            for worker in pool.workers:
+                times[tag] += outside_cpu(self._graph, worker, self._span(worker)) / span
         return _total(times)
 
 
 def gain_without_input(graph: Graph, loop: Loop) -> tuple[float, str | None]:
     """The speed-up if the input took no time, and the stage that slows the loop's own work."""
-    stages = by_tag(graph.chain(top for crew in graph.crews for top in crew.tops))
+    stages = by_tag(graph.chain(top for pool in graph.pools for top in pool.outermost))
     if rival := max(stages, key=lambda tag: cpu_time(stages[tag]), default=None):
-        relief = Relief(graph, stages[rival], loop.steady / loop.seats)
+        relief = Relief(graph, stages[rival], loop.steady / loop.threads)
         if 0 < (work := _least_work(graph, loop, relief)) * _NO_GAIN < loop.work:
             return loop.steady / work, rival
     return loop.steady / loop.work, None
@@ -211,11 +225,11 @@ def _pauses(graph: Graph, loop: Loop) -> float:
     """The loop's time in rare long steps, such as an eval, during which any worker runs dry."""
     gaps = _gaps(graph)
     usual = (
-        float(np.sort(gaps)[len(gaps) // 2]) * 1e9 * (loop.steps + loop.passes)
+        float(np.sort(gaps)[len(gaps) // 2]) * NANO * (loop.steps + loop.passes)
         if len(gaps)
         else loop.work
     )
-    return (loop.work - usual) / loop.seats if loop.work > 1.5 * usual else 0.0
+    return (loop.work - usual) / loop.threads if loop.work > _PAUSED * usual else 0.0
 
 
 def _total(times: dict[Any, float]) -> tuple[float, str | None]:
@@ -226,19 +240,21 @@ def _waiting_share(lanes: list[Lane]) -> float:
     return 1 - (cpu_share(lanes) or 0)
 
 
-def _lockstep(crew: Crew, consumers: list[Lane]) -> float:
-    """Where the crew works only while it is waited for, the part of that wait which it fills."""
-    work, waits = figures.timeline(crew.tops), figures.timeline(consumers)
+def _lockstep(pool: Pool, consumers: list[Lane]) -> float:
+    """Where the pool works only while it is waited for, the part of that wait which it fills."""
+    work, waits = figures.timeline(pool.outermost), figures.timeline(consumers)
     if not len(work) or not len(waits):
         return 0.0
     start = max(
-        waits[:, 0].min(), *(a.timeline[0, 0] for a in crew.tops if len(a.timeline) > 99), 0
+        waits[:, 0].min(),
+        *(a.timeline[0, 0] for a in pool.outermost if len(a.timeline) > _CUT_TIMELINE),
+        0,
     )
     work, waits = (figures.union(times.clip(start, waits[-1, 1])) for times in (work, waits))
     worked, waited = figures.length(work), figures.length(waits)
     both = figures.common(work, waits)
     period = waits[-1, 1] - start
     # A consumer that waits nearly all the time overlaps everything, in step or not.
-    if not both or worked - both > 0.1 * worked * (1 - waited / period):
+    if not both or worked - both > _OUT_OF_STEP * worked * (1 - waited / period):
         return 0.0
     return both / waited

@@ -8,26 +8,29 @@ from pipestats.diagnosis.lanes import by_tag, cpu_share, steady_busy, steady_sel
 from pipestats.stats import Lane
 
 _SWITCH_NS = 5e6  # how long a waking thread waits for the GIL behind a busy one
+_CPU_MARGIN = 1.1  # A stage's CPU share comes from samples, and may be this much higher.
+_BUSY = 0.2  # A stage that computes for less of the run's duration is in nobody's way.
+_COMPETES = 0.4  # A stage that wants more of a core than this competes with other threads.
 
 
 def cpu_time(lanes: list[Lane]) -> float:
     return sum(map(steady_self, lanes)) * (cpu_share(lanes) or 0)
 
 
-def outside_cpu(graph: Graph, tops: list[Lane], span: float) -> float:
+def outside_cpu(graph: Graph, outermost: list[Lane], span: float) -> float:
     """The CPU time that a thread surely spent in no stage."""
-    sampled = sum(lane.thread_ns for lane in tops)
-    cpu = span * sum(lane.thread_cpu_ns for lane in tops) / sampled if sampled else 0.0
-    for lanes in by_tag(graph.chain(tops)).values():
+    sampled = sum(lane.thread_ns for lane in outermost)
+    cpu = span * sum(lane.thread_cpu_ns for lane in outermost) / sampled if sampled else 0.0
+    for lanes in by_tag(graph.chain(outermost)).values():
         share = cpu_share(lanes)
-        cpu -= sum(map(steady_self, lanes)) * (1 if share is None else min(1.1 * share, 1))
-    return min(max(cpu, 0.0), max(span - sum(map(steady_busy, tops)), 0.0))
+        cpu -= sum(map(steady_self, lanes)) * (1 if share is None else min(_CPU_MARGIN * share, 1))
+    return min(max(cpu, 0.0), max(span - sum(map(steady_busy, outermost)), 0.0))
 
 
 def _starvation(graph: Graph, lanes: list[Lane]) -> tuple[float, float]:
     """These lanes' threads' wait for a core, against their whole time and their CPU time."""
-    seats = {lane.seat for lane in lanes}
-    threads = [lane for lane in graph.lanes if lane.seat in seats]
+    workers = {lane.owner for lane in lanes}
+    threads = [lane for lane in graph.lanes if lane.owner in workers]
     starved = sum(lane.thread_starved_ns for lane in threads)
     whole, cpu = sum(a.thread_ns for a in threads), sum(a.thread_cpu_ns for a in threads)
     return (starved / whole, starved / cpu) if whole and cpu else (0.0, 0.0)
@@ -44,11 +47,10 @@ class Relief:
 
     def __init__(self, graph: Graph, rivals: list[Lane], duration: float) -> None:
         self._graph, self._rivals = graph, rivals
-        # A stage that computes for little of the run's `duration` is in nobody's way.
-        busy = cpu_time(rivals) > 0.2 * duration
+        busy = cpu_time(rivals) > _BUSY * duration
         wanted = (cpu_share(rivals) or 0) + starved_share(graph, rivals)
-        self._holds_gil = busy and wanted * figures.threads(rivals) > 0.4
-        self._takes_cores = busy and wanted > 0.4
+        self._holds_gil = busy and wanted * figures.threads(rivals) > _COMPETES
+        self._takes_cores = busy and wanted > _COMPETES
 
     def least(
         self, lanes: list[Lane], wall: float, cpu: float, times: figures.Intervals, span: float
@@ -58,7 +60,7 @@ class Relief:
         `times` are recent lengths of its calls, the shortest of which waited for the GIL once at
         most.
         """
-        beside = [rival for rival in self._rivals if rival.seat != lanes[0].seat]
+        beside = [rival for rival in self._rivals if rival.owner != lanes[0].owner]
         least, mean = wall, float(times.mean()) * 1e9 if len(times) else 0.0
         shortest = max(float(times.min()) * 1e9, 0.0) if len(times) else 0.0
         if beside and self._takes_cores:

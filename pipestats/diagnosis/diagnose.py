@@ -8,17 +8,20 @@ from typing import Any
 
 from pipestats.diagnosis import advice, origin, stalls
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis.blame import Blame, Loop, gain_without_input
+from pipestats.diagnosis.blame import LEAST_PERIOD, Blame, Loop, gain_without_input
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.report import Report, Verdict
 from pipestats.diagnosis.rows import rows
-from pipestats.stats import InFlight, Snapshot, text
+from pipestats.stats import InFlight, Kind, Role, Snapshot, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.text import percent, quoted
 
 INPUT_BOUND = 0.2  # the least share of its time that an input-bound loop waits
-_LEAST_STEPS = 2
-_LEAST_RESTARTS = 5
+_LEAST_STEPS = 2  # A pace takes this many steps after start-up to tell.
+_LEAST_RESTARTS = 5  # This many passes of one element each are a habit.
+_NOTABLE = 0.05  # A smaller share of the time is left out of the headline and the verdict.
+_EACH_EPOCH, _ONCE = 0.5, 0.75  # Start-up that takes these shares of the time sets the verdict.
+_LONG_WAIT = 1.0  # A loop that has waited this many seconds since a worker's death needs it.
 
 
 @dataclass
@@ -63,7 +66,7 @@ def diagnose(
     causes, waiting = stalls.stuck(snapshot, limit)
     # A call that is overdue behind one that isn't yet: the inner one is still the place to look.
     if waiting and all(call.dead for call in causes):
-        least = min(map(limit, waiting)) / 2
+        least = min(map(limit, waiting)) * stalls.SUSPECT
         causes = stalls.stuck(snapshot, lambda call: min(limit(call), least))[0]
     found = tuple(map(stalls.Stall.of, causes))
     sentences = [f"{stall}." for stall in found]
@@ -106,9 +109,11 @@ def _holds_up(call: InFlight, snapshot: Snapshot, graph: Graph) -> bool:
     """A worker's death is history once the loop has gone on and is waiting for nothing."""
     if not call.dead:
         return True
-    in_loop = call.worker == "main" or any(lane.seat == call.seat for lane in graph.roots)
+    in_loop = call.owner.role == Role.MAIN or any(lane.owner == call.owner for lane in graph.roots)
     failed = any(snapshot[lane.tag].errors for lane in graph.roots)
-    waits = any(c.tag == graph.root and (c.dead or c.seconds > 1) for c in snapshot.in_flight)
+    waits = any(
+        c.tag == graph.root and (c.dead or c.seconds > _LONG_WAIT) for c in snapshot.in_flight
+    )
     return waits or failed or in_loop
 
 
@@ -128,8 +133,8 @@ def _pace(graph: Graph, loop: Loop) -> Pace:
         more = "Let the loop run for more elements in one pass."
         return Pace("unknown", f"{root} has produced too few elements to judge", [more])
     headline = f"{root} waits for data {percent(loop.wait_fraction)} of the time"
-    if loop.passes and loop.startup > 0.05 * loop.total:
-        each = " each epoch" if loop.passes > loop.seats else ""
+    if loop.passes and loop.startup > _NOTABLE * loop.total:
+        each = " each epoch" if loop.passes > loop.threads else ""
         headline += f" (start-up {text.duration(loop.startup / loop.passes / NANO)}{each})"
     if loop.wait_fraction < INPUT_BOUND:
         speedup, rival = gain_without_input(graph, loop)
@@ -159,9 +164,9 @@ def _start_up_bound(graph: Graph, loop: Loop) -> Pace | None:
     Start-up that is paid once says little about a longer run, unless it is a stage's own work.
     """
     chain, edges = graph.chain(graph.inputs), loop.startup + loop.closing
-    queued = any(lane.kind == "loader" or graph.feeders(lane.tag) for lane in chain)
-    needed = 0.5 if loop.passes > loop.seats else 1 if queued else 0.75
-    steadily_waits = loop.wait_fraction >= INPUT_BOUND and loop.wait > 0.05 * edges
+    queued = any(lane.kind == Kind.LOADER or graph.pools_behind(lane.tag) for lane in chain)
+    needed = _EACH_EPOCH if loop.passes > loop.threads else 1 if queued else _ONCE
+    steadily_waits = loop.wait_fraction >= INPUT_BOUND and loop.wait > _NOTABLE * edges
     if steadily_waits or loop.steps < _LEAST_STEPS or edges <= needed * loop.total:
         return None
     when = "before its first element" if loop.startup > loop.closing else "after its last element"
@@ -170,7 +175,7 @@ def _start_up_bound(graph: Graph, loop: Loop) -> Pace | None:
 
 def _restart_bound(graph: Graph, loop: Loop) -> Pace | None:
     """Each pass gives one element, as in `next(iter(loader))`, so its whole wait is start-up."""
-    if loop.steps >= _LEAST_STEPS or loop.passes < _LEAST_RESTARTS * loop.seats:
+    if loop.steps >= _LEAST_STEPS or loop.passes < _LEAST_RESTARTS * loop.threads:
         return None
     total = sum(lane.last - lane.first for lane in graph.roots) * NANO + loop.startup / loop.passes
     if not loop.startup >= INPUT_BOUND * total > 0:
@@ -183,7 +188,7 @@ def _waiting_at_edges(graph: Graph, loop: Loop, whole: float, how: str) -> Pace:
     for lane in graph.chain(graph.inputs):
         times[lane.tag] += lane.self_ns
     (tag, most), total = times.most_common(1)[0], sum(times.values()) or 1
-    speedup = whole / max(whole - most, whole * 1e-4)
+    speedup = whole / max(whole - most, whole * LEAST_PERIOD)
     waits = (loop.total - loop.work) / whole
     return Pace(
         "input-bound",

@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from pipestats.stats import Lane
+from pipestats.stats import Kind, Lane, Role
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     Intervals = NDArray[np.float64]
 
-STREAMS = ("iterator", "loader", "prefetch")
+STREAMS = (Kind.ITERATOR, Kind.LOADER, Kind.PREFETCH)
+_FEW_ELEMENTS = 2  # So few tell nothing of the usual pace.
+_REST_STEPS = 3  # A gap as long as this many steps is a rest, and no step.
+_TYPICAL_SAMPLES = 3  # Sampled calls that are this many times shorter than the mean are untypical.
+_MOSTLY_SAMPLED = 0.5  # Samples that cover this share of the time are typical in any case.
 
 K = TypeVar("K")
 
@@ -42,8 +46,9 @@ def since(lane: Lane, start: float) -> Lane:
     whole = len(lane.timeline) == lane.elements > 0
     lane = replace(lane, first=float(lane.timeline[0, 1]) if whole else start)
     inside = max(int((lane.last - start) * 1e9) - lane.covered_ns, 0)
-    if lane.elements > 2 and lane.gap_ns - inside > 3 * (inside + lane.covered_ns) / lane.elements:
-        return replace(lane, gap_ns=inside)
+    rest, step = lane.gap_ns - inside, (inside + lane.covered_ns) / max(lane.elements, 1)
+    if lane.elements > _FEW_ELEMENTS and rest > _REST_STEPS * step:
+        return replace(lane, counts=lane.counts | {"gap_ns": inside})
     return lane
 
 
@@ -54,7 +59,7 @@ def steady_busy(lane: Lane) -> int:
 
 def steady_self(lane: Lane) -> float:
     """Self time without start-up, with overlapping calls counted once."""
-    shutdown = lane.closing_ns if lane.kind in ("loader", "prefetch") else 0
+    shutdown = lane.closing_ns if lane.kind in (Kind.LOADER, Kind.PREFETCH) else 0
     own = max(lane.self_ns - lane.startup_self_ns - shutdown, 0)
     return own * min(lane.covered_ns / lane.busy_ns, 1.0) if lane.busy_ns else 0.0
 
@@ -73,37 +78,34 @@ def cpu_share(lanes: Sequence[Lane]) -> float | None:
     own = sum(map(steady_self, lanes))
     if not sampled or not samples:
         return None
-    # A stage that is quick but for rare long waits is sampled seldom, and mostly when quick.
-    if sampled < own / 2 and sampled / samples < own / max(elements(lanes), 1) / 3:
+    # A stage that is brief but for rare long waits is sampled seldom, and mostly when brief.
+    mean = own / max(elements(lanes), 1)
+    if sampled < own * _MOSTLY_SAMPLED and sampled / samples < mean / _TYPICAL_SAMPLES:
         return None
     return min(sum(lane.cpu_ns for lane in lanes) / sampled, 1.0)
 
 
 def where(lanes: Sequence[Lane]) -> str:
     """Such as "main", "worker 0" or "2 workers"."""
-    seats = {(lane.host, lane.seat): lane.worker for lane in lanes}
-    names = set(seats.values())
+    workers = {lane.owner: lane.worker for lane in lanes}
+    names = set(workers.values())
     if len(names) <= 1:
         return next(iter(names), "")
     one_process = len({process(lane) for lane in lanes}) == 1
-    return f"{len(seats)} {'threads' if one_process else 'workers'}"
+    return f"{len(workers)} {'threads' if one_process else 'workers'}"
 
 
 def process(lane: Lane) -> str:
-    return lane.seat.partition("/")[0]
+    return lane.owner.process
 
 
 def threads(lanes: Sequence[Lane]) -> float:
     """How many threads of one process run these lanes, on average."""
-    return len({lane.seat for lane in lanes}) / len(set(map(process, lanes)))
-
-
-def own_name(lane: Lane) -> str:
-    return lane.worker.removeprefix(f"{lane.host}/") if lane.host else lane.worker
+    return len({lane.owner for lane in lanes}) / len(set(map(process, lanes)))
 
 
 def in_loader_worker(lane: Lane) -> bool:
-    return own_name(lane).removeprefix("worker ").isdigit()
+    return lane.owner.role == Role.LOADER
 
 
 def overlap(a: Sequence[Lane], b: Sequence[Lane]) -> float:

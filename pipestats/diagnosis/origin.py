@@ -7,7 +7,7 @@ from functools import cmp_to_key
 
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import STREAMS, by_tag, grouped, timeline
-from pipestats.stats import Finding, Lane, Snapshot
+from pipestats.stats import Finding, Kind, Lane, Snapshot
 
 
 def _predecessors(snapshot: Snapshot) -> dict[str, list[str]]:
@@ -16,9 +16,9 @@ def _predecessors(snapshot: Snapshot) -> dict[str, list[str]]:
     for lanes in grouped(snapshot.lanes, lambda lane: lane.host).values():
         graph = Graph(lanes)
         for tag, own in by_tag(graph.lanes).items():
-            before[tag] += reversed(_in_order(snapshot, graph, graph.upstream(own)))
+            before[tag] += reversed(_in_order(snapshot, graph, graph.producers(own)))
         # Of the stages that run one after another in one place, each may feed a later function.
-        for row in grouped(graph.lanes, lambda lane: (lane.seat, lane.caller)).values():
+        for row in grouped(graph.lanes, lambda lane: (lane.owner, lane.caller)).values():
             order = _in_order(snapshot, graph, row)
             for lane in row:
                 if lane.kind not in STREAMS:
@@ -34,8 +34,10 @@ def _in_order(snapshot: Snapshot, graph: Graph, lanes: list[Lane]) -> list[str]:
         mine, theirs = (snapshot[tag].first_nonfinite for tag in (one, other))
         if not mine or not theirs:
             return 0
-        places = {(b.seat, b.caller): b for b in stages[other]}
-        pairs = [(a, places[a.seat, a.caller]) for a in stages[one] if (a.seat, a.caller) in places]
+        places = {(b.owner, b.caller): b for b in stages[other]}
+        pairs = [
+            (a, places[a.owner, a.caller]) for a in stages[one] if (a.owner, a.caller) in places
+        ]
         # The findings must agree, since a stage that runs first may be handling the last element.
         lateness = sum(_lateness(graph, a, b) for a, b in pairs[:1])
         return lateness if lateness * (mine.time - theirs.time) > 0 else 0
@@ -45,11 +47,11 @@ def _in_order(snapshot: Snapshot, graph: Graph, lanes: list[Lane]) -> list[str]:
 
 def _lateness(graph: Graph, a: Lane, b: Lane) -> int:
     """Above 0 if `a` runs after `b` within an element of the stage around or before them."""
-    beside = [c for c in graph.lanes if c.seat == a.seat and c is not a and c is not b]
+    beside = [c for c in graph.lanes if c.owner == a.owner and c is not a and c is not b]
     frames = [c for c in beside if c.tag == a.caller] or [
         c for c in beside if c.caller == a.caller and c.kind in STREAMS
     ]
-    if not frames or a.kind != "call" or b.kind != "call":
+    if not frames or a.kind != Kind.CALL or b.kind != Kind.CALL:
         return 0
     bounds = timeline(frames[:1])[:, 1]
     spans: list[dict[int, tuple[float, float]]] = [{}, {}]
@@ -93,6 +95,6 @@ def stage_before(snapshot: Snapshot, tag: str) -> tuple[str | None, str | None]:
     for other in _ancestors(tag, _predecessors(snapshot)):
         if snapshot[other].scans:
             return other, unscanned
-        if any(lane.kind != "span" for lane in snapshot[other].lanes):
+        if any(lane.kind != Kind.SPAN for lane in snapshot[other].lanes):
             unscanned = unscanned or other
     return None, unscanned

@@ -9,7 +9,7 @@ from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.blame import Loop
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import by_tag, elements
-from pipestats.stats import Lane, Snapshot
+from pipestats.stats import Kind, Lane, Snapshot
 from pipestats.stats.histogram import NANO
 
 
@@ -32,7 +32,7 @@ def rows(
 ) -> list[StageRow]:
     found: dict[str, StageRow] = {}
     stages = by_tag(graph.lanes)
-    fed = {id(lane) for lanes in stages.values() for lane in graph.upstream(lanes)}
+    fed = {id(lane) for lanes in stages.values() for lane in graph.producers(lanes)}
     others = [lane for lane in graph.lanes if id(lane) not in fed and lane.tag != graph.root]
     starts = [*by_tag(graph.inputs).values(), *by_tag(others).values(), *stages.values()]
     for start in starts:
@@ -45,9 +45,9 @@ def rows(
             tag = lanes[0].tag
             if tag in found:
                 continue
-            upstream = graph.upstream(lanes)
+            producers = graph.producers(lanes)
             everywhere = stages[tag]
-            if seconds and any(crew.tops[0].tag == tag for crew in graph.crews):
+            if seconds and any(pool.outermost[0].tag == tag for pool in graph.pools):
                 # Workers run ahead of a short loop, but no faster than they can.
                 seconds = max(seconds, *(figures.steady_busy(lane) / NANO for lane in lanes))
             found[tag] = StageRow(
@@ -55,15 +55,15 @@ def rows(
                 consumer,
                 depth,
                 figures.where(everywhere),
-                _elements_in(graph.upstream(everywhere)),
+                _elements_in(graph.producers(everywhere)),
                 elements(everywhere),
                 elements(lanes) / seconds if seconds else None,
                 figures.self_per_element(everywhere),
                 figures.cpu_share(everywhere),
                 shares.get(tag),
             )
-            feeders = by_tag(sorted(upstream, key=lambda lane: -lane.first)).values()
-            pending += [(feeder, tag, depth + 1, seconds) for feeder in feeders]
+            ordered = by_tag(sorted(producers, key=lambda lane: -lane.first)).values()
+            pending += [(producer, tag, depth + 1, seconds) for producer in ordered]
     return [*found.values(), *(StageRow(tag) for tag in snapshot if tag not in found)]
 
 
@@ -71,17 +71,17 @@ def _loop_seconds(loop: Loop) -> float:
     """How long all the elements would have taken at the steady pace."""
     if loop.steps < 1:
         return 0.0
-    return loop.steady * (loop.steps + loop.passes) / loop.steps / loop.seats / NANO
+    return loop.steady * (loop.steps + loop.passes) / loop.steps / loop.threads / NANO
 
 
 def _seconds(lanes: list[Lane]) -> float:
     return max(lane.covered_ns + lane.gap_ns for lane in lanes) / NANO
 
 
-def _elements_in(upstream: list[Lane]) -> int | None:
-    sources = [lane for lane in upstream if lane.kind not in ("call", "span")]
+def _elements_in(producers: list[Lane]) -> int | None:
+    sources = [lane for lane in producers if lane.kind not in (Kind.CALL, Kind.SPAN)]
     if sources:
         return elements(sources)
     # Functions that are applied in turn all see the same elements.
-    functions = by_tag(lane for lane in upstream if lane.kind == "call")
+    functions = by_tag(lane for lane in producers if lane.kind == Kind.CALL)
     return max(map(elements, functions.values()), default=None)

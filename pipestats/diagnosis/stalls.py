@@ -8,10 +8,13 @@ from dataclasses import dataclass, replace
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph
-from pipestats.stats import InFlight, Snapshot, StageStats, text
+from pipestats.stats import InFlight, Kind, Role, Snapshot, StageStats, Worker, text
 from pipestats.stats.values import LOOP_BLOCKED
 
-LEAST_SECONDS, MOST_SECONDS = 1.0, 60.0
+LEAST_SECONDS, MOST_SECONDS = 1.0, 60.0  # The limit that is worked out lies between these.
+_TIMES_MEDIAN, _TIMES_LONGEST = 10, 2  # A stuck call is this much longer than earlier ones.
+SUSPECT = 0.5  # A call that has taken this share of another's limit may be what that waits for.
+_FEW_TAKEN, _MOST_FANOUT = 3, 2  # Past so few elements, a consumer yields at most so many of each.
 
 _LIBRARY = r'[/\\](?:queues?|threading|multiprocessing.\w+|futures.\w+)\.py", line \d+, in '
 _PUTS = re.compile(_LIBRARY + r"put\b")
@@ -48,7 +51,8 @@ def usual_limit(snapshot: Snapshot, call: InFlight) -> float:
     if not stage or not stage.elements:
         return LEAST_SECONDS
     latency = stage.latency_seconds
-    return min(max(LEAST_SECONDS, 10 * latency.quantile(0.5), 2 * latency.max), MOST_SECONDS)
+    usual = _TIMES_MEDIAN * latency.quantile(0.5), _TIMES_LONGEST * latency.max
+    return min(max(LEAST_SECONDS, *usual), MOST_SECONDS)
 
 
 def stuck(
@@ -63,19 +67,19 @@ def stuck(
         return causes, []
     hosts = figures.grouped(snapshot.lanes, lambda lane: lane.host).values()
     graphs = [Graph(lanes, snapshot.run.root) for lanes in hosts]
-    crews = [crew for graph in graphs for crew in graph.crews if crew.consumer]
-    feeds = {(lane.tag, crew.consumer) for crew in crews for lane in crew.tops}
-    loops = {lane.seat for graph in graphs for lane in graph.roots if lane.elements}
+    pools = [pool for graph in graphs for pool in graph.pools if pool.consumer]
+    feeds = {(lane.tag, pool.consumer) for pool in pools for lane in pool.outermost}
+    loops = {lane.owner for graph in graphs for lane in graph.roots if lane.elements}
     roots = {graph.root for graph in graphs}
-    loop_is_fine = bool(loops) and not any(call.seat in loops for call in overdue)
+    loop_is_fine = bool(loops) and not any(call.owner in loops for call in overdue)
     # A call that began a little later is waited for until it passes its own limit.
     oldest = {
-        (c.tag, c.seat, c.caller, c.consumer): c for c in sorted(calls, key=lambda c: c.seconds)
+        (c.tag, c.owner, c.caller, c.consumer): c for c in sorted(calls, key=lambda c: c.seconds)
     }
     suspects = [call for call in oldest.values() if not call.dead]
     waiting = []
     for call in sorted(overdue, key=lambda call: -call.seconds):
-        others = [other for other in suspects if other.seconds >= limit(call) / 2]
+        others = [other for other in suspects if other.seconds >= limit(call) * SUSPECT]
         if any(_inside(other, call) or _behind(snapshot, other, call, feeds) for other in others):
             waiting.append(call)
         elif not _is_idle(snapshot, call, limit(call), loop_is_fine, roots):
@@ -85,23 +89,23 @@ def stuck(
 
 def _with_dataset_indices(snapshot: Snapshot) -> list[InFlight]:
     """A function inside a dataset's `__getitem__` takes the dataset's index, as in a finding."""
-    kinds = {(lane.seat, lane.tag, lane.kind) for lane in snapshot.lanes}
-    items: dict[tuple[str, bool], InFlight] = {}
+    kinds = {(lane.owner, lane.tag, lane.kind) for lane in snapshot.lanes}
+    items: dict[tuple[Worker, bool], InFlight] = {}
     calls = []
     for call in sorted(
         snapshot.in_flight, key=lambda call: (call.started, call.caller is not None)
     ):
-        item = items.get((call.seat, call.dead))
-        if (call.seat, call.tag, "item") in kinds:
-            items[call.seat, call.dead] = call
-        elif item and item.index is not None and (call.seat, call.tag, "call") in kinds:
+        item = items.get((call.owner, call.dead))
+        if (call.owner, call.tag, Kind.ITEM) in kinds:
+            items[call.owner, call.dead] = call
+        elif item and item.index is not None and (call.owner, call.tag, Kind.CALL) in kinds:
             call = replace(call, index=item.index)
         calls.append(call)
     return calls
 
 
 def _inside(inner: InFlight, outer: InFlight) -> bool:
-    nested = inner.seat == outer.seat and outer.tag in (inner.caller, inner.consumer)
+    nested = inner.owner == outer.owner and outer.tag in (inner.caller, inner.consumer)
     later = inner.started > outer.started or (
         inner.started == outer.started and inner.tag != outer.tag
     )
@@ -115,34 +119,35 @@ def _behind(
         return False
     if producer.consumer == consumer.tag or (producer.tag, consumer.tag) in feeds:
         return True
-    # Where the times are too few or too thick, the stacks tell which of two waits for the other.
+    # Where the times are too few or too dense, the stacks tell which of two waits for the other.
     receives = _RECEIVES.search(consumer.stack or "") and not _RECEIVES.search(producer.stack or "")
     made, taken = (snapshot.get(c.tag, StageStats()).elements for c in (producer, consumer))
-    fits = taken < 3 or 2 * made >= taken
+    fits = taken < _FEW_TAKEN or _MOST_FANOUT * made >= taken
     return fits and bool(receives) and producer.caller is None and producer.consumer is None
 
 
 def _is_idle(
     snapshot: Snapshot, call: InFlight, limit: float, loop_is_fine: bool, roots: set[str | None]
 ) -> bool:
-    """Held back by a queue, or a block around a loop, whose own stages tell."""
+    """Whether it only waits on a queue, or encloses a loop whose own stages would show a stall."""
     if _PUTS.search(call.stack or "") or (loop_is_fine and _RECEIVES.search(call.stack or "")):
         return True
-    lanes = [lane for lane in snapshot.lanes if lane.seat == call.seat]
+    lanes = [lane for lane in snapshot.lanes if lane.owner == call.owner]
     consumed = {a.tag for a in lanes if a.tag in roots and a.task and a.kind in figures.STREAMS}
     if LOOP_BLOCKED in (call.stack or "") and consumed - {c.tag for c in snapshot.in_flight}:
-        return True  # by the consumer's step
+        return True  # The consumer's step is what blocks the event loop.
     kinds = {lane.kind for lane in lanes if lane.tag == call.tag}
     inside = [lane for lane in lanes if lane.tag != call.tag and lane.last >= call.started]
     moving = [lane for lane in inside if snapshot.end - lane.last < limit]
-    if "span" not in kinds:
-        # Inside a stream's call, a function owes an element. Reads are progress; retries aren't.
-        wanted = {a.tag for a in lanes if a.kind not in ("call", "span")}
-        owes = any(
-            c.seat == call.seat and c.tag in wanted and c.started <= call.started
+    if Kind.SPAN not in kinds:
+        # Reads from a stream are progress. Calls of a function are too, unless a stream's own call
+        # has started and has not returned: then they may be retries.
+        wanted = {a.tag for a in lanes if a.kind not in (Kind.CALL, Kind.SPAN)}
+        pending = any(
+            c.owner == call.owner and c.tag in wanted and c.started <= call.started
             for c in snapshot.in_flight
         )
-        return "call" in kinds and any(a.tag in wanted or not owes for a in moving)
+        return Kind.CALL in kinds and any(a.tag in wanted or not pending for a in moving)
     # Without its stack, another process's span may as well be waiting on a queue.
-    unknown = call.stack is None and call.worker != "main" and loop_is_fine
+    unknown = call.stack is None and call.owner.role != Role.MAIN and loop_is_fine
     return bool(moving) or unknown or any(lane.kind in figures.STREAMS for lane in inside)

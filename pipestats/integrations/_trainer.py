@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
+from pipestats.adapters.torch.batches import first_length
 from pipestats.monitors import BaseMonitor, Run
-from pipestats.notices import check_name, disabled, pass_signal, warn
-from pipestats.wrap import loaders
+from pipestats.notices import check_name, disabled, warn
 from pipestats.wrap.options import checked
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.proxy import is_wrapper
+from pipestats.wrap.watch import kind_of
+from pipestats.wrap.wrapper import is_wrapper
 
 TAG = "train_loader"
 
@@ -29,7 +30,7 @@ class Driver:
 
     @property
     def active(self) -> bool:
-        return self.run._entered
+        return self.run.is_open
 
     @property
     def stopped(self) -> bool:
@@ -37,45 +38,39 @@ class Driver:
 
     def begin(self, steps_done: int = 0) -> None:
         self.end(InterruptedError())  # not every trainer tells a callback that training failed
-        self.run.__enter__()
-        self.run._counts["train"] = steps_done
+        self.run.open(steps_done)
 
     def end(self, error: BaseException | None = None) -> None:
         self.undo.close()
         if self.active:
-            self.run.__exit__(None, error, None)
+            self.run.close(error)
 
     def begin_epoch(self, epoch: int) -> None:
         if self.active:
             with self.ending_on_error():
-                self.run._close_epoch()
-                self.run._begin_epoch(epoch)
+                self.run.begin_epoch(epoch)
 
     def end_epoch(self) -> None:
         if self.active:
             with self.ending_on_error():
-                self.run._close_steps()
-                self.run._close_epoch()
+                self.run.end_epoch()
 
     def begin_step(self, mode: str = "train", ds_id: str | None = None) -> None:
         if self.active:
             with self.ending_on_error():
-                self._step = self.run._open(mode, ds_id)
+                self._step = self.run.begin_step(mode, ds_id)
 
     def end_step(self, outputs: Mapping[str, Any] | None) -> None:
         step, self._step = self._step, None
         if self.active and step:
             with self.ending_on_error():
                 self.run.log(**{str(name): value for name, value in (outputs or {}).items()})
-                self.run._close(step)
+                self.run.end_step(step)
 
     def log_epoch(self, mode: str, values: Mapping[str, Any]) -> None:
         if self.active and values:
             with self.ending_on_error():
-                self.run._close_steps()
-                self.run._switch(mode)
-                self.run.ds_id = None
-                self.run.log(**values)
+                self.run.log_epoch(mode, values)
 
     @contextlib.contextmanager
     def ending_on_error(self) -> Iterator[None]:
@@ -98,24 +93,16 @@ class Driver:
             probe = source._pipestats.probe
         else:
             tag = f"{self._tag}_{number}" if number else self._tag
-            probe = Probe(tag, "loader" if loaders.is_loader(loader) else "iterator", self._options)
+            probe = Probe(tag, kind_of(loader), self._options)
         if not number:
-            self.run._consumes("train", probe.tag)
+            self.run.consumes("train", probe.tag)
         return None if is_wrapper(loader) else probe
 
 
 def counting_rows(iterator: Any) -> Any:
     """For a watched iterator of batches that has no sampler to ask for their lengths."""
-    iterator._pipestats.count_rows = _rows
+    iterator._pipestats.count_rows = first_length
     return iterator
-
-
-def _rows(batch: Any, position: int) -> int | None:
-    try:
-        return loaders._lengths(batch, columns=True)[0]
-    except Exception as error:
-        pass_signal(error)
-        return None
 
 
 def find_in_callers(cls: type, missing: str) -> Any:

@@ -9,20 +9,16 @@ from typing import Any, NamedTuple
 
 from pipestats.aggregators import Aggregators, StatsAggregator, readable
 from pipestats.aggregators.memory import store_behind
-from pipestats.aggregators.store import Store
-from pipestats.aggregators.store.parse import Contents
-from pipestats.aggregators.store.reader import assemble
 from pipestats.diagnosis import Report
 from pipestats.monitors import ranks, report
 from pipestats.stats import Snapshot
+from pipestats.store import Contents, Store, assemble
 
 __all__ = ["gather"]
 
-_NO_RANK = "launcher"
-
 
 class _Rank(NamedTuple):
-    name: str
+    rank: int
     store: tuple[str, str] | None  # host and directory
     pids: tuple[int, ...]  # its own, and its fork server's
 
@@ -44,30 +40,31 @@ def gather(aggregator: Aggregators = None, *, root: str | None = None, group: An
         dist.all_gather_object(values, value, group)
         return values
 
-    me = _describe(f"rank {dist.get_rank()}", store_behind(source))
+    me = _describe(dist.get_rank(), store_behind(source))
     sharers = [other for other in everyones(me) if me.store and other.store == me.store]
     parts = everyones(_share(source, me, sharers))
     return report(Snapshot.merged(parts), root=root)
 
 
-def _describe(name: str, store: Store | None) -> _Rank:
+def _describe(rank: int, store: Store | None) -> _Rank:
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
     pids = os.getpid(), getattr(server, "_forkserver_pid", None) or os.getpid()
-    return _Rank(name, (socket.gethostname(), store.path) if store and store.path else None, pids)
+    return _Rank(rank, (socket.gethostname(), store.path) if store and store.path else None, pids)
 
 
 def _share(source: StatsAggregator, me: _Rank, sharers: list[_Rank]) -> Snapshot:
     """This rank's part of the whole, in which nothing is another's too."""
     store = store_behind(source)
     if store is None or len(sharers) < 2:
-        return source.snapshot().on_host(me.name)
+        return source.snapshot().on_host(socket.gethostname(), me.rank)
     # Ranks that one program spawned have one store. Workers' files change hands, so the first
     # rank alone reads those, and deals them out by parent.
-    owners = {pid: rank.name for rank in sharers for pid in rank.pids}
-    files: dict[str, list[Contents]] = {}
+    owners = {pid: one.rank for one in sharers for pid in one.pids}
+    files: dict[int | None, list[Contents]] = {}
     for file in store.read():
-        name = owners.get(file.process.get("pid", 0))
-        if name == me.name or (name is None and me == sharers[0]):
-            name = name or owners.get(file.process.get("parent", 0), _NO_RANK)
-            files.setdefault(name, []).append(file)
-    return Snapshot.merged([assemble(found, None).on_host(name) for name, found in files.items()])
+        rank = owners.get(file.process.get("pid", 0))
+        if rank == me.rank or (rank is None and me == sharers[0]):
+            rank = owners.get(file.process.get("parent", 0)) if rank is None else rank
+            files.setdefault(rank, []).append(file)
+    hosts = {rank: "launcher" if rank is None else socket.gethostname() for rank in files}
+    return Snapshot.merged([assemble(files[n], None).on_host(hosts[n], n) for n in files])

@@ -9,8 +9,8 @@ import keras
 
 from pipestats.integrations._trainer import TAG, Driver, counting_rows, find_in_callers
 from pipestats.monitors import BaseMonitor
-from pipestats.notices import warn
-from pipestats.wrap.watch import stand_in
+from pipestats.notices import private_api, warn
+from pipestats.wrap.watch import wrap_iterable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -42,10 +42,11 @@ class PipestatsCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if keras.backend.backend() != "torch":
             warn(f"pipestats: only Keras' torch back end is supported, so {_UNMEASURED}.")
             return
-        from keras.src.trainers.epoch_iterator import EpochIterator
+        with private_api("Keras", _UNMEASURED):
+            from keras.src.trainers.epoch_iterator import EpochIterator
 
-        if epochs := find_in_callers(EpochIterator, _UNMEASURED):
-            self._watch(epochs)
+            if epochs := find_in_callers(EpochIterator, _UNMEASURED):
+                self._watch(epochs)
 
     def _watch(self, epochs: Any) -> None:
         """Whatever `fit` was given, Keras reads it through a loader, often one of its own."""
@@ -55,7 +56,7 @@ class PipestatsCallback(keras.callbacks.Callback):  # type: ignore[misc]
             loader = get_loader()
             if (probe := self._driver.probe(loader)) is None:
                 return loader
-            return counting_rows(iter(stand_in(loader, probe)))
+            return counting_rows(iter(wrap_iterable(loader, probe)))
 
         epochs._get_iterator = watched
 

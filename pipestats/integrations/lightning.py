@@ -9,7 +9,8 @@ from lightning.pytorch import Callback
 
 from pipestats.integrations._trainer import TAG, Driver
 from pipestats.monitors import BaseMonitor
-from pipestats.wrap.watch import stand_in
+from pipestats.notices import private_api
+from pipestats.wrap.watch import wrap_iterable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -35,7 +36,10 @@ class PipestatsCallback(Callback):  # type: ignore[misc]
         self._validation_names: set[str] = set()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._driver.begin(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+        done = trainer.global_step
+        with private_api("Lightning", "a resumed run's steps count from its `global_step`"):
+            done = trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        self._driver.begin(done)
         self._driver.undo.callback(self._restore)
         self._watch(trainer)  # a resumed epoch has no `on_train_epoch_start`
 
@@ -43,6 +47,7 @@ class PipestatsCallback(Callback):  # type: ignore[misc]
         self._watch(trainer)  # the loaders may have been loaded anew
         self._driver.begin_epoch(trainer.current_epoch)
 
+    @private_api("Lightning", "the training loader isn't measured: wrap it with watch()")
     def _watch(self, trainer: Any) -> None:
         """Wrap the loaders that Lightning really reads: for DDP it has rebuilt the user's."""
         combined = trainer.fit_loop._combined_loader
@@ -53,10 +58,10 @@ class PipestatsCallback(Callback):  # type: ignore[misc]
             if probe is None:
                 continue
             self._replaced = [combined, combined.flattened]
-            current[number] = stand_in(loader, probe)
+            current[number] = wrap_iterable(loader, probe)
             if begun and begun.iterators:
                 begun.iterables = current
-                begun.iterators[number] = stand_in(begun.iterators[number], probe)
+                begun.iterators[number] = wrap_iterable(begun.iterators[number], probe)
         combined.flattened = current
 
     def _restore(self) -> None:
@@ -78,7 +83,8 @@ class PipestatsCallback(Callback):  # type: ignore[misc]
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._driver.active:
-            self._before_validation = dict(trainer._logger_connector._callback_metrics)
+            with private_api("Lightning", "training's metrics may be logged as validation's"):
+                self._before_validation = dict(trainer._logger_connector._callback_metrics)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0

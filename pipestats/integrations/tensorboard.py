@@ -13,11 +13,12 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import HistogramProto, Summary
 
+from pipestats.export.windows import Windows
 from pipestats.monitors import Run
-from pipestats.monitors.board import number
 from pipestats.monitors.rates import RateMonitor
+from pipestats.monitors.recorder import number
 from pipestats.notices import warn
-from pipestats.stats import Histogram, Snapshot
+from pipestats.stats import Histogram
 from pipestats.stats.text import printable
 
 __all__ = ["SummarySaver"]
@@ -41,14 +42,13 @@ class SummarySaver(RateMonitor):
             raise ValueError("logdir must not be empty")
         self._logdir = os.fspath(logdir)
         self._writer: Any = None
-        self._previous: Snapshot | None = None
 
     def begin(self, max_steps: int | None = None) -> None:
         os.makedirs(self._logdir, exist_ok=True)
         super().begin(max_steps)
         # Not SummaryWriter: once a write has failed in its thread, its queue blocks the caller.
         prefix, suffix = os.path.join(self._logdir, "events"), f".{os.urandom(4).hex()}"
-        self._writer, self._previous = EventsWriter(prefix, suffix), None
+        self._writer, self._windows = EventsWriter(prefix, suffix), Windows()
 
     def step_end(self, step: int, outputs: dict[str, Any]) -> bool | None:
         self._outputs = outputs  # any step may be the last, which `end` writes
@@ -93,8 +93,8 @@ class SummarySaver(RateMonitor):
 
     def _stages(self) -> Iterator[Any]:
         snapshot = self._source().snapshot()
-        previous, self._previous = self._previous, snapshot
-        window = None if previous is None else snapshot - previous
+        window = self._windows.last(0, snapshot) if self._windows.kept[-1].end else None
+        self._windows.keep(snapshot)
         for tag, stage in snapshot.items():
             for name in ("size_bytes", "latency_seconds"):
                 if (histogram := getattr(stage, name)).count:
@@ -117,9 +117,9 @@ def _proto(histogram: Histogram) -> Any:
     """TensorBoard spreads a count from the limit before it, so each gap needs an empty bucket."""
     limits: list[float] = []
     counts: list[int] = []
-    dense = histogram._dense()
+    dense = histogram.dense()
     for bucket in np.flatnonzero(dense).tolist():
-        low, high = histogram._bounds(bucket)
+        low, high = histogram.bounds(bucket)
         if limits and not dense[bucket - 1]:
             limits.append((low - 1) / histogram.scale)
             counts.append(0)

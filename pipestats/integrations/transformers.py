@@ -9,8 +9,9 @@ from transformers import Trainer, TrainerCallback
 
 from pipestats.integrations._trainer import TAG, Driver, counting_rows, find_in_callers
 from pipestats.monitors import BaseMonitor
-from pipestats.wrap.proxy import unwrap
-from pipestats.wrap.watch import stand_in
+from pipestats.notices import private_api
+from pipestats.wrap.watch import wrap_iterable
+from pipestats.wrap.wrapper import unwrap
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -47,6 +48,7 @@ class PipestatsCallback(TrainerCallback):  # type: ignore[misc]
                 self._probe = probe
                 self._observe(trainer, "get_batch_samples", self._get_batch_samples)
 
+    @private_api("Transformers", "the training loader or the loss isn't seen")
     def _observe(self, trainer: Any, name: str, observer: Callable[..., Any]) -> None:
         method = getattr(trainer, name)
         if name in vars(trainer):
@@ -75,7 +77,7 @@ class PipestatsCallback(TrainerCallback):  # type: ignore[misc]
         self, method: Callable[..., Any], /, epoch_iterator: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if unwrap(self._batches) is not epoch_iterator:
-            self._batches = counting_rows(stand_in(epoch_iterator, self._probe))
+            self._batches = counting_rows(wrap_iterable(epoch_iterator, self._probe))
         return method(self._batches, *args, **kwargs)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

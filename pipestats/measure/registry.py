@@ -60,7 +60,7 @@ RULES = _Rules()
 
 
 def _find_rule(cls: type) -> Rule:
-    if any("_pipestats_proxy" in vars(base) for base in cls.__mro__):
+    if any("_pipestats_wrapper" in vars(base) for base in cls.__mro__):
         return LAZY
     rule = _library_rule(cls) or python.rule_for(cls)
     for base in cls.__mro__:

@@ -67,7 +67,7 @@ class _ScanWalk(Walk[Found]):
         values = parts.values
         if len(values) >= _BULK and _uniform_and_finite(values):
             return CLEAN
-        tally = None
+        summed = None
         for index, value in enumerate(values):
             cls = type(value)
             try:
@@ -79,9 +79,9 @@ class _ScanWalk(Walk[Found]):
             except Exception as error:
                 found = NonFinite(unscanned=failure(value, error).cause)
             if found is not CLEAN:
-                tally = tally or _Tally(parts)
-                tally.add(index, found)
-        return CLEAN if tally is None else tally.total()
+                summed = summed or _ContainerScan(parts)
+                summed.add(index, found)
+        return CLEAN if summed is None else summed.total()
 
 
 def _uniform_and_finite(values: Collection[Any]) -> bool:
@@ -91,7 +91,7 @@ def _uniform_and_finite(values: Collection[Any]) -> bool:
     return cls is not float or isfinite(sum(values))
 
 
-class _Tally:
+class _ContainerScan:
     """Sums one container's findings, keeping only those that may supply the path."""
 
     __slots__ = ("inf", "kept", "located", "nan", "nulls", "parts", "unscanned")

@@ -101,7 +101,7 @@ class BaseMonitor:
 
     def _event(self, name: str, count: int = 1) -> None:
         if self.run:
-            self.run._board.event(type(self).__name__, name, count)
+            self.run._recorder.event(type(self).__name__, name, count)
 
     def _act(self, action: Action, event: str, error: Exception, argument: object) -> bool:
         """Do what `action=` asks. Returns whether to stop."""

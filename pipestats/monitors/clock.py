@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from pipestats.aggregators.seats import current_seat
-from pipestats.aggregators.store.layout import now
+from pipestats.clock import now
+from pipestats.store import this_thread
 
 
 class StepClock:
@@ -39,11 +39,11 @@ class StepClock:
         self._timed = mode
         return self.seconds[mode]
 
-    def end_step(self, mode: str, uncharged: float | None, left: bool) -> None:
+    def end_step(self, mode: str, rewind_to: float | None, left: bool) -> None:
         """A step that was `left` by a `break` has had its time already."""
         moment = now()
-        if uncharged is not None:
-            self.seconds[mode] = uncharged
+        if rewind_to is not None:
+            self.seconds[mode] = rewind_to
             self.untimed[mode] += 1
         elif not left:
             self.seconds[mode] += moment - self._mark
@@ -59,4 +59,4 @@ class StepClock:
     def skip(self, mode: str) -> None:
         """Reports take the time between two elements for a step, unless they are told."""
         if mode in self._rested:
-            current_seat().skip(self._rested[mode], now())
+            this_thread().skip(self._rested[mode], now())

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from pipestats.aggregators import Aggregators, readable
+from pipestats.aggregators import Aggregators, StatsAggregator, readable
 from pipestats.diagnosis import Report, diagnose
-from pipestats.diagnosis.stalls import usual_limit
+from pipestats.diagnosis.stalls import SUSPECT, usual_limit
 from pipestats.notices import check_number
 from pipestats.stats import InFlight, Snapshot
 from pipestats.wrap.stacks import stack_of
@@ -35,12 +35,17 @@ def report(
     if isinstance(snapshot, Snapshot):
         return diagnose(snapshot, root, stall_after)
     live = readable(aggregator if snapshot is None else snapshot)
-    taken = live.snapshot()
+    return diagnose(live_snapshot(live, stall_after), root, stall_after)
+
+
+def live_snapshot(aggregator: StatsAggregator, stall_after: float | None = None) -> Snapshot:
+    """A snapshot with the stacks of what is stuck."""
+    taken = aggregator.snapshot()
 
     def limit(call: InFlight) -> float:
         return stall_after or usual_limit(taken, call)
 
-    return diagnose(with_stacks(taken, limit, lambda call: stack_of(call, live)), root, stall_after)
+    return with_stacks(taken, limit, lambda call: stack_of(call, aggregator))
 
 
 def with_stacks(
@@ -51,8 +56,10 @@ def with_stacks(
     limits = [limit(call) for call in calls if call.seconds >= limit(call)]
     if not limits:
         return snapshot
-    callers = {(call.seat, call.caller) for call in calls if call.seconds >= min(limits) / 2}
-    old = [c for c in calls if c.seconds >= min(limits) / 2 and (c.seat, c.tag) not in callers]
+    callers = {(call.owner, call.caller) for call in calls if call.seconds >= min(limits) * SUSPECT}
+    old = [
+        c for c in calls if c.seconds >= min(limits) * SUSPECT and (c.owner, c.tag) not in callers
+    ]
     recursive = [c for c in calls if c.caller == c.tag][-1:]
     stacks = {id(call): stack(call) for call in (old + recursive)[:_MOST_STACKS]}
     found = (replace(call, stack=stacks.get(id(call))) for call in snapshot.in_flight)

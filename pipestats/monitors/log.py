@@ -6,8 +6,8 @@ import logging
 import sys
 from typing import Any
 
-from pipestats.monitors.board import number
 from pipestats.monitors.rates import RateMonitor
+from pipestats.monitors.recorder import number
 from pipestats.stats import text
 
 logger = logging.getLogger("pipestats")

@@ -73,7 +73,7 @@ class NaNMonitor(EveryN):
         source = self._source()
         store, total = store_behind(source), -1
         if store and not store.sources:  # the counters alone are much quicker to read
-            total = sum(file.nonfinite for file in store.read(tags=()))
+            total = sum(file.total("nan", "inf") for file in store.read(tags=()))
             if total == self._total:
                 return False
         snapshot, first = source.snapshot(), self._total is None

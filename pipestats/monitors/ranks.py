@@ -6,6 +6,8 @@ its first position beyond. That needs no waiting, so it can't hang, however unev
 
 While the ranks keep step, they *vote* first, with a small all-reduce on a CPU group of their own.
 Then nobody has gone on before the gate is closed, and in most steps nobody has to ask the store.
+Both are needed: the gate alone would often train one more step after a NaN loss, and the vote alone
+would fail where the ranks take different numbers of steps.
 """
 
 from __future__ import annotations
@@ -61,7 +63,7 @@ class Agreement:
             return reason  # a Run that doesn't train may well be on this rank alone
         try:
             reason = self._decide(self._gate or self._meet(), occasion, reason)
-        except RuntimeError as error:
+        except (RuntimeError, AttributeError) as error:  # torch's way to its store is private.
             self._failed = True
             if occasion != LEAVE:  # by then the rank that serves the store may have finished
                 warn(

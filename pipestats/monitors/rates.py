@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pipestats.aggregators import InMemoryAggregator
 from pipestats.aggregators.memory import poll
-from pipestats.aggregators.store.layout import now
+from pipestats.clock import now
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import steady_busy
 from pipestats.monitors.base import EveryN

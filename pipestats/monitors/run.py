@@ -6,36 +6,36 @@ import contextlib
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pipestats.aggregators import Aggregators, resolve, snapshot
-from pipestats.aggregators.seats import current_seat
 from pipestats.monitors import ranks
 from pipestats.monitors.base import BaseMonitor
-from pipestats.monitors.board import Board
 from pipestats.monitors.clock import StepClock
+from pipestats.monitors.recorder import RunRecorder
 from pipestats.notices import check_choice, check_integer, check_name
-from pipestats.stats import Snapshot
-from pipestats.wrap.proxy import is_wrapper
+from pipestats.stats import Kind, Snapshot
+from pipestats.store import this_thread
 from pipestats.wrap.watch import check_iterable
+from pipestats.wrap.wrapper import is_wrapper
 
 logger = logging.getLogger("pipestats")
 
 T = TypeVar("T")
 
 MODES = ("train", "eval", "test", "infer")
-_DRAWN = 32  # the latest calls among which the loop's source is looked for
+_KEPT_CALLS = 32  # the latest calls among which the loop's source is looked for
 
 
-class _Step:
-    __slots__ = ("ds_id", "left", "mode", "number", "outputs", "uncharged")
+class Step:
+    __slots__ = ("ds_id", "left", "mode", "number", "outputs", "rewind_to")
 
-    def __init__(self, mode: str, ds_id: str | None, number: int, uncharged: float | None) -> None:
+    def __init__(self, mode: str, ds_id: str | None, number: int, rewind_to: float | None) -> None:
         self.mode, self.ds_id, self.number = mode, ds_id, number
         self.outputs: dict[str, Any] = {}
         self.left = False  # its loop was left by `break`, and it waits to be closed
-        self.uncharged = uncharged  # the mode's seconds, if it is to be left out of rates
+        self.rewind_to = rewind_to  # the mode's seconds, if it is to be left out of rates
 
 
 class Run:
@@ -43,6 +43,9 @@ class Run:
 
     Under torch.distributed the ranks agree, after each training step, on whether to stop; pass
     `sync_ranks=False` where not every rank has a Run.
+
+    A trainer's callback drives it with `open`, `close`, `begin_epoch`, `end_epoch`, `begin_step`,
+    `end_step`, `log`, `log_epoch`, `consumes` and `is_open`.
     """
 
     def __init__(
@@ -59,7 +62,7 @@ class Run:
         resolve(aggregator)
         self.monitors, self.aggregator = given, aggregator
         self.max_steps = None if max_steps is None else check_integer("max_steps", max_steps, 0)
-        self._sync_ranks, self._entered = sync_ranks, False
+        self._sync_ranks, self.is_open = sync_ranks, False
         self._reset()
 
     def _reset(self) -> None:
@@ -67,15 +70,15 @@ class Run:
         self.mode = "train"  # of the step that monitors are being called for, or the latest
         self.ds_id: str | None = None
         self._active: list[BaseMonitor] = []
-        self._board = Board(self.aggregator)
-        self._steps: list[_Step] = []
+        self._recorder = RunRecorder(self.aggregator)
+        self._steps: list[Step] = []
         self._counts = dict.fromkeys(MODES, 0)
         self._epoch: int | None = None
         self._epoch_outputs: dict[tuple[str, str | None], dict[str, Any]] = {}
         self._roots: dict[str, str] = {}  # the stage that each mode's loop consumes
         self._streams: dict[str, str] = {}
         self._clock = StepClock(MODES)
-        self._wish: str | None = None  # a stop, and an error, that have yet to take effect
+        self._pending_stop: str | None = None  # a stop, and an error, that have yet to take effect
         self._error: Exception | None = None
         self._ranks = ranks.Agreement() if self._sync_ranks else None
 
@@ -93,11 +96,18 @@ class Run:
         return snapshot(self.aggregator)
 
     def __enter__(self) -> Run:
-        if self._entered:
+        return self.open()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(error)
+
+    def open(self, steps_done: int = 0) -> Run:
+        """`steps_done` is the number of training steps before a checkpoint that is resumed."""
+        if self.is_open:
             raise RuntimeError("this Run is already open")
         self._reset()
-        self._entered, chief = True, ranks.rank() == 0
-        current_seat().finished = deque(maxlen=_DRAWN)  # for a loop that uses `step()`
+        self.is_open, chief = True, ranks.rank() == 0
+        this_thread().finished = deque(maxlen=_KEPT_CALLS)  # for a loop that uses `step()`
         try:
             for monitor in self.monitors:
                 if chief or monitor.run_on_all_workers:
@@ -105,11 +115,12 @@ class Run:
                     monitor.begin(self.max_steps)
                     self._active.append(monitor)
         except BaseException as error:
-            self.__exit__(None, error, None)
+            self.close(error)
             raise
+        self._counts["train"] = steps_done
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         if error is not None:
             self._ranks = None  # the others may be waiting for us in an all-reduce of their own
         try:
@@ -121,9 +132,9 @@ class Run:
         finally:
             self._switch("train" if self._counts["train"] else self.mode)
             self._tell("end", self)
-            self._entered, self._active, current_seat().finished = False, [], None
+            self.is_open, self._active, this_thread().finished = False, [], None
         raised_here, self._error = self._error, None
-        self.stop_reason = self.stop_reason or self._wish
+        self.stop_reason = self.stop_reason or self._pending_stop
         if raised_here and error is None:
             raise raised_here
         if raised_here and not isinstance(raised_here, type(error)):
@@ -139,21 +150,24 @@ class Run:
 
     def _epochs(self, numbers: Iterable[int]) -> Iterator[int]:
         for epoch in numbers:
-            self._close_steps()
-            self._close_epoch()
-            if self.should_stop or not self._entered:
+            self.end_epoch()
+            if self.should_stop or not self.is_open:
                 return
-            self._begin_epoch(epoch)
+            self.begin_epoch(epoch)
             yield epoch
-            self._close_steps()
-            self._close_epoch()
+            self.end_epoch()
 
-    def _begin_epoch(self, epoch: int) -> None:
+    def begin_epoch(self, epoch: int) -> None:
+        self._close_epoch()
         self._epoch = epoch
         self._clock.stop()
         self._clock.skip("train")
         self._tell("epoch_begin", epoch)
         self._settle(None)
+
+    def end_epoch(self) -> None:
+        self._close_steps()
+        self._close_epoch()
 
     def _close_epoch(self) -> None:
         epoch, self._epoch = self._epoch, None
@@ -172,37 +186,37 @@ class Run:
         return self._loop(iterable, mode, ds_id)
 
     def _loop(self, iterable: Iterable[T], mode: str, ds_id: str | None) -> Iterator[T]:
-        self._make_way(mode)
+        self._close_blocking_steps(mode)
         self._check_loose_values(mode)
         if self.stop_reason is not None or (mode == "train" and self.should_stop):
             return
         self._clock.pause(self._open_mode())
         self._switch(mode)
         self._clock.skip(mode)
-        seat, step = current_seat(), None
-        seat.finished = None
+        state, step = this_thread(), None
+        state.finished = None
         if is_wrapper(iterable) and (probe := iterable._pipestats.probe):  # type: ignore[attr-defined]
-            self._consumes(mode, probe.tag)
+            self.consumes(mode, probe.tag)
         else:  # through `enumerate` or a progress bar, the first fetch shows what it draws on
-            seat.finished = deque(maxlen=_DRAWN)
+            state.finished = deque(maxlen=_KEPT_CALLS)
         try:
             for element in iterable:
-                if seat.finished is not None:
-                    self._drew_on(mode, seat.finished)
-                    seat.finished = None
-                step = self._open(mode, ds_id)
+                if state.finished is not None:
+                    self._find_root(mode, state.finished)
+                    state.finished = None
+                step = self.begin_step(mode, ds_id)
                 yield element
                 del element  # or it would stay in memory while the next is fetched
-                self._close(step)
+                self.end_step(step)
                 if self.stop_reason is not None or (mode == "train" and self.should_stop):
                     return
-                if not self._entered:
+                if not self.is_open:
                     return
             if mode == "train" and self._ranks:
                 self._ranks.loop_ended()
         finally:
             # This may be a finalizer, where a monitor's exception would be lost.
-            seat.finished = None
+            state.finished = None
             if step in self._steps:
                 self._clock.pause(self._open_mode())
                 self._clock.rest(mode)
@@ -210,12 +224,12 @@ class Run:
             else:
                 self._clock.resume(self._open_mode())
 
-    def _drew_on(self, mode: str, probes: deque[Any]) -> None:
+    def _find_root(self, mode: str, probes: deque[Any]) -> None:
         # Calls on the hot path don't show, so a stream that was seen before keeps its root.
-        stream = next((probe.tag for probe in reversed(probes) if probe.kind != "call"), None)
+        stream = next((probe.tag for probe in reversed(probes) if probe.kind != Kind.CALL), None)
         if probes and (mode not in self._roots or stream not in (None, self._streams.get(mode))):
             self._streams[mode] = stream or ""
-            self._consumes(mode, probes[-1].tag)
+            self.consumes(mode, probes[-1].tag)
 
     def _check_loose_values(self, mode: str) -> None:
         """Without epochs, what is logged between steps would be overwritten unseen."""
@@ -224,9 +238,10 @@ class Run:
             self._epoch_outputs = {}
             self._settle(None)
 
-    def _consumes(self, mode: str, tag: str) -> None:
+    def consumes(self, mode: str, tag: str) -> None:
+        """Note that the loop of this mode reads the stage `tag`."""
         if self._roots.get(mode) != tag and (mode == "train" or "train" not in self._roots):
-            self._board.root(tag)
+            self._recorder.root(tag)
         self._roots[mode] = tag
 
     @contextlib.contextmanager
@@ -236,33 +251,40 @@ class Run:
         if mode == "train" and self._counts[mode] == self.max_steps:
             raise ValueError(f"a step would pass max_steps={self.max_steps}: check run.should_stop")
         self._check_loose_values(mode)
-        if mode == "train" and (seat := current_seat()).finished is not None:
-            self._drew_on(mode, seat.finished)
-            seat.finished = None
-        step = self._open(mode, ds_id)
+        if mode == "train" and (state := this_thread()).finished is not None:
+            self._find_root(mode, state.finished)
+            state.finished = None
+        step = self.begin_step(mode, ds_id)
         try:
             yield step.number
         except BaseException:
             step.left = True
             raise
-        self._close(step)
+        self.end_step(step)
 
     def log(self, /, **values: Any) -> None:
         """Add to the open step's outputs or, between steps, to the epoch's."""
         self._check_open()
         steps = self._steps
         if steps and steps[-1].left:
-            self._make_way(None)
+            self._close_blocking_steps(None)
         if steps:
             mode, outputs = steps[-1].mode, steps[-1].outputs
         else:
             mode, outputs = self.mode, self._epoch_outputs.setdefault((self.mode, self.ds_id), {})
         outputs.update(values)
         for name in values:
-            self._board.value(mode, name, values[name])
+            self._recorder.value(mode, name, values[name])
+
+    def log_epoch(self, mode: str, values: Mapping[str, Any]) -> None:
+        """End the open steps, and add to the epoch's outputs for this mode."""
+        self._close_steps()
+        self._switch(mode)
+        self.ds_id = None
+        self.log(**values)
 
     def _check_open(self) -> None:
-        if not self._entered:
+        if not self.is_open:
             raise RuntimeError("the Run isn't open: use it as `with Run(...) as run:`")
 
     def _check_step(self, mode: str, ds_id: str | None) -> None:
@@ -271,26 +293,26 @@ class Run:
         if ds_id is not None:
             check_name("ds_id", ds_id)
 
-    def _make_way(self, mode: str | None) -> None:
+    def _close_blocking_steps(self, mode: str | None) -> None:
         """Close the steps that a new one of this mode can't be nested in."""
         for step in self._steps:
             if step.left or step.mode == mode:
-                self._close(step)
+                self.end_step(step)
                 return
 
     def _close_steps(self) -> None:
         if self._steps:
-            self._close(self._steps[0])
+            self.end_step(self._steps[0])
 
-    def _open(self, mode: str, ds_id: str | None) -> _Step:
+    def begin_step(self, mode: str, ds_id: str | None) -> Step:
         if self._steps:
-            self._make_way(mode)
-        uncharged = self._clock.begin_step(mode, self._open_mode())
+            self._close_blocking_steps(mode)
+        rewind_to = self._clock.begin_step(mode, self._open_mode())
         if self.mode != mode:
             self._switch(mode)
         self.ds_id = ds_id
         number = self._counts[mode] = self._counts[mode] + 1
-        step = _Step(mode, ds_id, number, uncharged)
+        step = Step(mode, ds_id, number, rewind_to)
         self._steps.append(step)
         for monitor in self._active:
             try:
@@ -303,18 +325,18 @@ class Run:
             step.left = False
         return step
 
-    def _close(self, step: _Step) -> None:
+    def end_step(self, step: Step) -> None:
         steps = self._steps
         if step not in steps:
             return
         while steps[-1] is not step:
-            self._close(steps[-1])
+            self.end_step(steps[-1])
         mode, number = step.mode, step.number
-        self._clock.end_step(mode, step.uncharged, step.left)
+        self._clock.end_step(mode, step.rewind_to, step.left)
         if self.mode != mode:
             self._switch(mode)
         self.ds_id, step.left = step.ds_id, False
-        self._board.step(mode)
+        self._recorder.step(mode)
         try:
             # Written out, since `_tell` would double the cost of a step.
             for monitor in self._active:
@@ -356,9 +378,9 @@ class Run:
     def _stop_for(self, monitor: BaseMonitor) -> None:
         reason = monitor._reason or f"asked to stop at {self.mode} step {self._counts[self.mode]}"
         monitor._reason = None
-        if self._wish is None:
-            self._wish = f"{type(monitor).__name__}: {reason}"
-            logger.warning("pipestats: stopping. %s", self._wish)
+        if self._pending_stop is None:
+            self._pending_stop = f"{type(monitor).__name__}: {reason}"
+            logger.warning("pipestats: stopping. %s", self._pending_stop)
 
     def _settle(self, occasion: int | None) -> None:
         """Let a stop or an error take effect. Among ranks, only where they all can hear of it."""
@@ -366,11 +388,11 @@ class Run:
             if occasion is None:
                 return
             error = f"{type(self._error).__name__}: {self._error}" if self._error else None
-            self.stop_reason = self._ranks.agree(occasion, self._wish or error)
+            self.stop_reason = self._ranks.agree(occasion, self._pending_stop or error)
             if self.stop_reason is None:  # they may have agreed on a later step
                 return
-        elif self._wish:
-            self.stop_reason = self.stop_reason or self._wish
+        elif self._pending_stop:
+            self.stop_reason = self.stop_reason or self._pending_stop
         if self._error:
             raised, self._error = self._error, None
             raise raised

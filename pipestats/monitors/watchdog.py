@@ -25,11 +25,11 @@ logger = logging.getLogger("pipestats")
 
 _LONGEST_PAUSE = 0.4
 
-Key = tuple[str, str, float]
+Key = tuple[object, str, float]
 
 
 def _key(call: InFlight) -> Key:
-    return call.seat, call.tag, call.started
+    return call.owner.id, call.tag, call.started
 
 
 class Watchdog(BaseMonitor):
@@ -137,7 +137,9 @@ class _Watch:
 
     def _log_end(self, call: InFlight, seconds: float) -> None:
         lanes = poll(self._source, [call.tag]).get(call.tag, StageStats()).lanes
-        moved = any(a.seat == call.seat and (a.last > call.started or a.closing_ns) for a in lanes)
+        moved = any(
+            a.owner == call.owner and (a.last > call.started or a.closing_ns) for a in lanes
+        )
         logger.warning(
             "pipestats: %s (%s) %s after about %s",
             text.quoted(call.tag),

@@ -1,7 +1,5 @@
-"""Statistics as Prometheus metrics: served, pushed, written to a file, or in your own registry."""
+"""The released import path of `pipestats.export.prometheus`."""
 
-from pipestats.prometheus.aggregator import PrometheusAggregator
-from pipestats.prometheus.publish import push, write_textfile
-from pipestats.prometheus.server import serve
+from pipestats.export.prometheus import PrometheusAggregator, push, serve, write_textfile
 
 __all__ = ["PrometheusAggregator", "push", "serve", "write_textfile"]

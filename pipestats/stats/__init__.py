@@ -4,6 +4,7 @@ from pipestats.stats.histogram import Histogram
 from pipestats.stats.snapshot import Snapshot
 from pipestats.stats.stage import Buffer, GroupStats, Lane, StageStats
 from pipestats.stats.values import Finding, InFlight, Measurement, NonFiniteError, RunStats
+from pipestats.stats.worker import Kind, Role, Worker
 
 __all__ = [
     "Buffer",
@@ -11,10 +12,13 @@ __all__ = [
     "GroupStats",
     "Histogram",
     "InFlight",
+    "Kind",
     "Lane",
     "Measurement",
     "NonFiniteError",
+    "Role",
     "RunStats",
     "Snapshot",
     "StageStats",
+    "Worker",
 ]

@@ -1,130 +1,95 @@
-"""Snapshot JSON: the dataclasses' fields by name, checked against their types when read."""
+"""Values to and from what JSON holds: fields go by name, and are checked against their types."""
 
 from __future__ import annotations
 
 import functools
-import json
+import inspect
 import math
 import typing
-from dataclasses import MISSING, fields, is_dataclass
-from typing import Any, TypeVar
+from dataclasses import fields, is_dataclass
+from enum import EnumMeta
+from typing import Any
 
 import numpy as np
 
-from pipestats.stats.histogram import NANO, Histogram
-from pipestats.stats.stage import StageStats
-from pipestats.stats.text import printable
-
-FORMAT = "pipestats-snapshot"
-VERSION = 1
-
-T = TypeVar("T")
-
-_ARRAYS = {"counts": int, "recent": float}  # `bytes` fields, and what they hold
-_NON_FINITE = ("nan", "inf", "-inf")  # JSON has no such numbers; only a logged value may be one
+_ARRAYS: dict[str, Any] = {"counts": int, "recent": float}  # What each `bytes` field holds.
+_NON_FINITE = ("nan", "inf", "-inf")  # JSON has no such numbers, so they are written as text.
 _LARGEST = 2**96
 
-
-def dumps(value: Any) -> str:
-    body = {"format": FORMAT, "version": VERSION, **encode(value)}
-    return json.dumps(body, allow_nan=False, separators=(",", ":"))
-
-
-def encode(value: Any, name: str = "") -> Any:
-    """Turn values into what `json.dumps` takes."""
-    if is_dataclass(value):
-        return {f.name.lstrip("_"): encode(getattr(value, f.name), f.name) for f in fields(value)}
-    if isinstance(value, dict):
-        return {key: encode(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [encode(item) for item in value]
-    if isinstance(value, bytes):
-        return np.frombuffer(value, np.int64 if _ARRAYS[name] is int else np.float64).tolist()
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def loads(text: str | bytes, cls: type[T]) -> T:
-    if not isinstance(text, str | bytes | bytearray):
-        raise TypeError(f"text must be JSON as str or bytes, not {type(text).__name__}")
-    try:
-        if not isinstance(text, str):
-            text = text.decode(json.detect_encoding(text))
-    except UnicodeDecodeError:
-        raise ValueError("not a pipestats snapshot: it is not text, or is cut short") from None
-    text = text.lstrip("\ufeff").strip()
-    if not text:
-        raise ValueError("the snapshot is empty")
-    try:
-        body = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if FORMAT in text[:200] or f'{{"format":"{FORMAT}'.startswith(text):
-            raise ValueError(f"the snapshot is truncated or damaged: {error}") from None
-        raise ValueError("not a pipestats snapshot: it is not JSON") from None
-    if not isinstance(body, dict) or body.get("format") != FORMAT:
-        raise ValueError(f'not a pipestats snapshot: it is JSON without "format": "{FORMAT}"')
-    version = body.get("version")
-    if type(version) is int and version > VERSION:
-        raise ValueError(
-            f"the snapshot has format version {version}, newer than this pipestats reads "
-            f"(up to {VERSION}): upgrade pipestats"
-        )
-    try:
-        if version != VERSION:
-            raise ValueError("it has no valid format version")
-        return decode(body, cls, "snapshot")  # type: ignore[no-any-return]
-    except (ValueError, OverflowError) as error:
-        raise ValueError(f"the snapshot is damaged: {printable(str(error))}") from None
+# A field of this type takes any number. A plain `float` is finite and not negative.
+AnyFloat = typing.NewType("AnyFloat", float)
 
 
 @functools.cache
-def _hints(cls: type) -> dict[str, Any]:
-    return typing.get_type_hints(cls)
+def _fields(cls: type) -> dict[str, tuple[Any, bool]]:
+    """For a dataclass or named tuple, each field's type and whether it has a default."""
+    names = [f.name for f in fields(cls)] if is_dataclass(cls) else getattr(cls, "_fields", ())
+    if not names:
+        return {}
+    hints, parameters = typing.get_type_hints(cls), inspect.signature(cls).parameters
+    return {n: (hints[n], parameters[n].default is not inspect.Parameter.empty) for n in names}
+
+
+def encode(value: Any, name: str = "") -> Any:
+    """Turn a value into what `json.dumps` takes."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, bytes):
+        return np.frombuffer(value, np.dtype(f"{_ARRAYS[name].__name__}64")).tolist()
+    if isinstance(value, dict):
+        return {key: encode(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return [encode(item) for item in value]
+    return value.encode() if hasattr(value, "encode") else encode_fields(value)
+
+
+def encode_fields(value: Any) -> dict[str, Any]:
+    cls: type = type(value)
+    return {name.lstrip("_"): encode(getattr(value, name), name) for name in _fields(cls)}
 
 
 def decode(value: Any, kind: Any, where: str) -> Any:
     """Rebuild a value of type `kind`, or raise a ValueError that says `where` it is wrong."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if is_dataclass(kind) and isinstance(value, dict):
-        return _decode_fields(value, kind, where)
-    if origin is dict and isinstance(value, dict):
-        return {
-            decode(key, str, where): decode(item, arguments[1], f"{where}.{key}")
-            for key, item in value.items()
-        }
-    if origin is tuple and isinstance(value, list):
-        return tuple(decode(item, arguments[0], where) for item in value)
-    if type(None) in arguments:
-        if value is None or (type(value) is int and str in arguments and int in arguments):
-            return value
-        return decode(
-            value, str if type(value) is str and str in arguments else arguments[0], where
-        )
-    if kind is float and where.startswith("snapshot.run.values"):
-        if type(value) in (int, float) or value in _NON_FINITE:
-            return float(value)
-    elif kind in (int, float):
+    if kind in (int, float):
         if type(value) in (int, kind) and 0 <= value < (_LARGEST if kind is int else _LARGEST**2):
             return kind(value)
     elif type(value) is kind:
         return value
+    elif kind is AnyFloat and (type(value) in (int, float) or value in _NON_FINITE):
+        return float(value)
+    elif isinstance(kind, EnumMeta) and value in list(kind):
+        return kind(value)
+    elif origin is dict and isinstance(value, dict):
+        load = getattr(arguments[1], "load", lambda _, item, at: decode(item, arguments[1], at))
+        return {key: load(key, item, f"{where}.{key}") for key, item in value.items()}
+    elif origin is tuple and isinstance(value, list):
+        return tuple(decode(item, arguments[0], where) for item in value)
+    elif type(None) in arguments:
+        if value is None or (type(value) is int and str in arguments and int in arguments):
+            return value
+        is_text = type(value) is str and str in arguments
+        return decode(value, str if is_text else arguments[0], where)
+    elif origin is None and isinstance(kind, type) and _fields(kind):
+        return decode_fields(value, kind, where)
     raise ValueError(f"{where} has a wrong type or value")
 
 
-def _decode_fields(value: dict[str, Any], cls: Any, where: str) -> Any:
+def decode_fields(value: Any, cls: type, where: str) -> Any:
+    """A field that the JSON lacks takes its default, so adding one needs no migration."""
+    if not isinstance(value, dict):
+        raise ValueError(f"{where} has a wrong type or value")
     found = {}
-    for spec in fields(cls):
-        name = spec.name.lstrip("_")
-        item = value.get(name, MISSING)
-        if item is MISSING:
-            raise ValueError(f"{where} lacks {name}")
-        if name in _ARRAYS:
-            items = decode(item, tuple[_ARRAYS[name], ...], f"{where}.{name}")  # type: ignore[valid-type]
-            if name == "recent" and len(items) % 2:
-                raise ValueError(f"{where}.recent has a start without an end")
-            found[name] = np.array(items, np.int64 if name == "counts" else np.float64).tobytes()
+    for field, (kind, has_default) in _fields(cls).items():
+        name = field.lstrip("_")
+        if name not in value:
+            if not has_default:
+                raise ValueError(f"{where} lacks {name}")
+        elif kind is bytes:
+            items = decode(value[name], tuple[_ARRAYS[name], ...], f"{where}.{name}")  # type: ignore[valid-type]
+            found[field] = np.array(items, f"{_ARRAYS[name].__name__}64").tobytes()
         else:
-            found[spec.name] = decode(item, _hints(cls)[spec.name], f"{where}.{name}")
-    result = cls(**found)
-    if cls is StageStats and (result.size_bytes.scale, result.latency_seconds.scale) != (1, NANO):
-        raise ValueError(f"{where} has a histogram in the wrong unit")
-    return result.check() if cls is Histogram else result
+            found[field] = decode(value[name], kind, f"{where}.{name}")
+    return cls(**found)

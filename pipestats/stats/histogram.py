@@ -141,21 +141,21 @@ class Histogram:
         rank = math.ceil(q * self.count - 1e-9)
         if rank <= 1 or rank == self.count:
             return self.min if rank <= 1 else self.max
-        low, high = self._bounds(int(self._dense().cumsum().searchsorted(rank)))
+        low, high = self.bounds(int(self.dense().cumsum().searchsorted(rank)))
         return self._scaled(2 * low * high / (low + high) if low < high else low)
 
     def at_most(self, bounds: Sequence[int]) -> list[int]:
         """How many samples are at most each bound: exact for bounds of six significant bits."""
-        counts: list[int] = self._dense().cumsum()[[bucket_of(b) for b in bounds]].tolist()
+        counts: list[int] = self.dense().cumsum()[[bucket_of(b) for b in bounds]].tolist()
         return counts
 
-    def _dense(self) -> NDArray[np.int64]:
+    def dense(self) -> NDArray[np.int64]:
         counts = np.zeros(BUCKETS, np.int64)
         at = bucket_of(self.lowest)
         counts[at : at + len(self.counts) // 8] = np.frombuffer(self.counts, np.int64)
         return counts
 
-    def _bounds(self, bucket: int) -> tuple[int, int]:
+    def bounds(self, bucket: int) -> tuple[int, int]:
         low = int(_UPPER[bucket - 1]) + 1 if bucket else 0
         high = int(_UPPER[bucket]) if bucket < BUCKETS - 1 else self.highest
         return max(low, self.lowest), min(high, self.highest)
@@ -169,7 +169,7 @@ class Histogram:
         """What came since `earlier`. Its extremes are bucket bounds."""
         if not earlier.count:
             return self
-        counts = self._dense() - earlier._dense()
+        counts = self.dense() - earlier.dense()
         if counts.min() < 0:
             raise ValueError("it holds samples that the later one lacks")
         used = np.flatnonzero(counts)
@@ -180,8 +180,8 @@ class Histogram:
             self.scale,
             self.count - earlier.count,
             self.total - earlier.total,
-            self._bounds(first)[0],
-            self._bounds(last)[1],
+            self.bounds(first)[0],
+            self.bounds(last)[1],
             max(self.squares - earlier.squares, 0.0),
             counts[first : last + 1].tobytes(),
         )

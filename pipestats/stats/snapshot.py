@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from pipestats.stats import codec, document
 from pipestats.stats.stage import Lane, StageStats
 from pipestats.stats.table import table
-from pipestats.stats.text import quoted
+from pipestats.stats.text import printable, quoted
 from pipestats.stats.values import InFlight, RunStats
+from pipestats.stats.worker import Worker
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,21 +66,28 @@ class Snapshot(Mapping[str, StageStats]):
             run,
         )
 
-    def on_host(self, host: str) -> Snapshot:
-        """The snapshot with `host` before each worker's name, to merge with other hosts'."""
+    def on_host(self, host: str, rank: int | None = None) -> Snapshot:
+        """The snapshot as that of one host or rank, to merge with the others'."""
+        origin = Worker(host, rank).origin
+
+        def rename(worker: str) -> str:
+            return f"{origin}/{worker}"
+
+        def move(part: Any, **more: Any) -> Any:
+            owner = part.owner._replace(host=host, rank=rank)
+            return replace(part, owner=owner, worker=rename(part.worker), **more)
+
         stages = {
             tag: replace(
                 stage,
-                lanes=tuple(
-                    replace(a, host=host, worker=f"{host}/{a.worker}") for a in stage.lanes
-                ),
-                findings=tuple(replace(f, worker=f"{host}/{f.worker}") for f in stage.findings),
+                lanes=tuple(map(move, stage.lanes)),
+                sections={name: one.renamed(rename) for name, one in stage.sections.items()},
             )
             for tag, stage in self.items()
         }
         # A pid means nothing on another host.
-        calls = (replace(c, worker=f"{host}/{c.worker}", pid=0, thread=0) for c in self.in_flight)
-        return replace(self, _stages=stages, in_flight=tuple(calls))
+        calls = tuple(move(call, pid=0, thread=0) for call in self.in_flight)
+        return replace(self, _stages=stages, in_flight=calls)
 
     def __add__(self, other: Snapshot) -> Snapshot:
         return self.merged([self, other]) if isinstance(other, Snapshot) else NotImplemented
@@ -94,31 +104,25 @@ class Snapshot(Mapping[str, StageStats]):
                     "`later - earlier` needs two snapshots of one aggregator, in that order: "
                     f"under {quoted(tag)}, {error}"
                 ) from None
-        buried = {(call.seat, call.started) for call in earlier.in_flight if call.dead}
-        calls = tuple(c for c in self.in_flight if (c.seat, c.started) not in buried)
+        buried = {(call.owner.id, call.started) for call in earlier.in_flight if call.dead}
+        calls = tuple(c for c in self.in_flight if (c.owner.id, c.started) not in buried)
         run = self.run.combined(earlier.run, -1)
         start = min(max(earlier.end, self.start), self.end)
         return Snapshot(stages, start, self.end, calls, self.live_workers, run)
 
     def to_json(self) -> str:
-        from pipestats.stats import codec
-
-        return codec.dumps(self)
+        return document.dumps(codec.encode(self))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Snapshot:
         """Read what `to_json` wrote. Anything else is a ValueError that names the cause."""
-        from pipestats.stats import codec
-
-        snapshot = codec.loads(text, cls)
-        for tag, stage in snapshot.items():
-            if {part.tag for part in stage.lanes} | {f.tag for f in stage.findings} not in (
-                set(),
-                {tag},
-            ):
-                raise ValueError(
-                    f"the snapshot is damaged: {quoted(tag)} holds another tag's figures"
-                )
+        body = document.loads(text)
+        try:
+            snapshot: Snapshot = codec.decode(body, cls, "snapshot")
+            for tag, stage in snapshot.items():
+                stage.check(tag)
+        except (ValueError, OverflowError) as error:
+            raise ValueError(f"the snapshot is damaged: {printable(str(error))}") from None
         return snapshot
 
     def __str__(self) -> str:

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from pipestats.stats.counters import LaneCounters, StageCounters, since, summed
 from pipestats.stats.histogram import NANO, Histogram
+from pipestats.stats.sections import Findings, Section, Touched
+from pipestats.stats.text import quoted
 from pipestats.stats.values import Finding
+from pipestats.stats.worker import Kind, Worker
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MAX_GROUPS = 100
 OTHER_GROUP = "other"
-RECENT = 256  # elements of each lane that a snapshot keeps for the timeline
-FINDINGS = 16  # the latest findings that a stage keeps, beside its first
+RECENT = 256  # A snapshot keeps this many elements of each lane, for the timeline.
+_NO_SIZES, _NO_LATENCIES = Histogram(), Histogram(NANO)
 
-T = TypeVar("T")
+S = TypeVar("S", bound=Section)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,12 @@ class GroupStats:
     elements: int = 0
     rows: int = 0
     size_bytes: int = 0
+
+    def __add__(self, other: GroupStats) -> GroupStats:
+        return GroupStats(**summed((vars(self), vars(other))))
+
+    def __sub__(self, earlier: GroupStats) -> GroupStats:
+        return GroupStats(**since(vars(self), vars(earlier)))
 
 
 @dataclass(frozen=True)
@@ -45,42 +54,42 @@ class Buffer:
         return self.found / self.room if self.room else 0.0
 
 
-@dataclass(slots=True)
-class Lane:
+@dataclass(frozen=True, init=False)
+class Lane(LaneCounters):
     """How one worker ran one stage for one caller: the evidence that a report rests on."""
 
     tag: str
-    seat: str  # a thread's id; the successor of a finished thread or process takes it over
-    worker: str  # a name for people: "main", "worker 0", a thread's or process's name
-    kind: str  # "iterator", "loader", "prefetch", "item", "call" or "span"
-    caller: str | None = None  # the stage that it ran inside, on the same thread or task
-    consumer: str | None = None  # the stage that its thread or task works for, where known
-    task: bool = False  # ran under asyncio, so calls may overlap
-    host: str = ""  # set where several hosts' snapshots are merged
-    first: float = 0.0  # when its first element was ready, in seconds since the epoch
-    last: float = 0.0
-    recent: bytes = field(default=b"", repr=False)  # float64 start and end of the latest elements
-    elements: int = 0
-    busy_ns: int = 0  # in the stage, upstream included
-    covered_ns: int = 0  # the same, with overlapping calls counted once
-    self_ns: int = 0
-    gap_ns: int = 0  # between elements of a pass: the consumer's time
-    passes: int = 0
-    startup_ns: int = 0  # the part of `busy_ns` before each pass's first element
-    startup_self_ns: int = 0  # the part of `self_ns` before the outermost stage's first element
-    startup_elements: int = 0  # the elements that this part went into
-    closing_ns: int = 0  # the part of `busy_ns` after each pass's last element
-    samples: int = 0  # calls whose CPU time was read, their self time, and the CPU's part of it
-    sampled_ns: int = 0
-    cpu_ns: int = 0
-    thread_ns: int = 0  # from one sample to the next, in stages or not, and the CPU's part of it
-    thread_cpu_ns: int = 0
-    thread_starved_ns: int = 0  # the part in which the thread was ready to run, but had no core
-    measuring_ns: int = 0
+    owner: Worker
+    worker: str  # The owner's name for people: "main", "worker 0", a thread's or a process's name.
+    kind: Kind
+    caller: str | None  # The stage that it ran inside, on the same thread or task.
+    consumer: str | None  # The stage that its thread or task works for, where that is known.
+    task: bool  # It ran under asyncio, so its calls may overlap.
+    first: float  # When its first element was ready, in seconds since the epoch.
+    last: float
+    recent: bytes = field(repr=False)  # The latest elements' starts and ends, as float64.
+
+    # fmt: off
+    def __init__(
+        self, tag: str, owner: Worker, worker: str, kind: Kind, caller: str | None = None,
+        consumer: str | None = None, task: bool = False, first: float = 0.0, last: float = 0.0,
+        recent: bytes = b"", counts: Mapping[str, int] | None = None, **counters: int,
+    ) -> None:
+        self._fill(
+            counts, counters, tag=tag, owner=owner, worker=worker, kind=kind, caller=caller,
+            consumer=consumer, task=task, first=first, last=last, recent=recent,
+        )
+    # fmt: on
+
+    seat = property(lambda self: f"{self.owner.process}/{self.owner.thread}")  # A released name.
+
+    @property
+    def host(self) -> str:
+        return self.owner.origin
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return self.host, self.seat, self.kind, self.caller, self.consumer, self.task
+        return self.owner.id, self.kind, self.caller, self.consumer, self.task
 
     @property
     def timeline(self) -> NDArray[np.float64]:
@@ -88,39 +97,54 @@ class Lane:
         return np.frombuffer(self.recent, np.float64).reshape(-1, 2)
 
     def __add__(self, other: Lane) -> Lane:
-        if not other.elements or not self.elements:
-            return _combined(self if self.elements else other, (self, other), _LANE_COUNTERS)
-        early, late = sorted((self, other), key=lambda lane: lane.last)
-        recent = (early.recent + late.recent)[-16 * RECENT :]
-        first = min(self.first, other.first)
-        return _combined(late, (self, other), _LANE_COUNTERS, first=first, recent=recent)
+        early, late = sorted((self, other), key=lambda lane: (bool(lane.elements), lane.last))
+        return replace(
+            late,
+            counts=summed((self.counts, other.counts)),
+            first=min(early.first, late.first) if early.elements else late.first,
+            recent=(early.recent + late.recent)[-16 * RECENT :],
+        )
 
     def __sub__(self, earlier: Lane) -> Lane:
         new = self.timeline[self.timeline[:, 1] > earlier.last]
-        first = max(self.first, earlier.last)
-        return _less(self, earlier, _LANE_COUNTERS, first=first, recent=new.tobytes())
+        counts, first = since(self.counts, earlier.counts), max(self.first, earlier.last)
+        return replace(self, counts=counts, first=first, recent=new.tobytes())
 
 
-@dataclass(frozen=True)
-class StageStats:
-    """Everything recorded under one tag."""
+@dataclass(frozen=True, init=False)
+class StageStats(StageCounters):
+    """Everything recorded under one tag. Its counters, such as `rows`, are attributes too."""
 
-    rows: int = 0
-    errors: int = 0  # exceptions that the pipeline raised through the stage
-    unsized: int = 0  # elements left out of `size_bytes` because a part could not be sized
-    nan: int = 0
-    inf: int = 0
-    nulls: int = 0
-    unscanned: int = 0  # elements that the scan could not cover whole
-    failures: int = 0  # exceptions from `size=`, `rows=`, `key=`, `by=` or an aggregator
-    size_bytes: Histogram = field(default_factory=Histogram)
-    latency_seconds: Histogram = field(default_factory=lambda: Histogram(NANO))
-    scans: bool = False  # whether `nan`, `inf` and `nulls` are being counted
-    findings: tuple[Finding, ...] = ()  # the first and the latest, oldest first
-    groups: dict[str, GroupStats] = field(default_factory=dict)
-    buffer: Buffer | None = None
-    lanes: tuple[Lane, ...] = field(default=(), repr=False)
-    touched: tuple[str, ...] = ()  # attributes read from the wrapper before it saw an element
+    size_bytes: Histogram
+    latency_seconds: Histogram
+    scans: bool  # Whether `nan`, `inf` and `nulls` are being counted.
+    groups: dict[str, GroupStats]
+    sections: dict[str, Section]
+    lanes: tuple[Lane, ...] = field(repr=False)
+
+    # fmt: off
+    def __init__(
+        self, *, size_bytes: Histogram = _NO_SIZES, latency_seconds: Histogram = _NO_LATENCIES,
+        scans: bool = False, groups: dict[str, GroupStats] | None = None,
+        sections: dict[str, Section] | None = None, lanes: tuple[Lane, ...] = (),
+        findings: tuple[Finding, ...] = (), touched: tuple[str, ...] = (),
+        buffer: Buffer | None = None, counts: Mapping[str, int] | None = None, **counters: int,
+    ) -> None:
+        sections = dict(sections or {})
+        if findings or touched:
+            sections |= {Findings.name: Findings(findings), Touched.name: Touched(touched)}
+        if buffer:
+            counters |= {f"buffer_{name}": count for name, count in vars(buffer).items()}
+        self._fill(
+            counts, counters, size_bytes=size_bytes, latency_seconds=latency_seconds, scans=scans,
+            groups=groups or {}, sections=sections, lanes=lanes,
+        )
+    # fmt: on
+
+    def section(self, cls: type[S]) -> S:
+        """The stage's section of this class, or an empty one."""
+        found = self.sections.get(cls.name)
+        return found if isinstance(found, cls) else cls.merged([])
 
     @property
     def elements(self) -> int:
@@ -130,6 +154,20 @@ class StageStats:
     def self_seconds(self) -> float:
         """Time in the stage less that of stages nested in it, failed and final calls included."""
         return sum(lane.self_ns for lane in self.lanes) / NANO
+
+    @property
+    def buffer(self) -> Buffer | None:
+        if not any(lane.kind == Kind.PREFETCH for lane in self.lanes):
+            return None
+        return Buffer(self.buffer_size, self.buffer_capacity, self.buffer_found, self.buffer_room)
+
+    @property
+    def touched(self) -> tuple[str, ...]:
+        return self.section(Touched).names
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self.section(Findings).items
 
     @property
     def first_nonfinite(self) -> Finding | None:
@@ -144,25 +182,24 @@ class StageStats:
         if len(parts) == 1:
             return parts[0]
         lanes: dict[object, Lane] = {}
-        groups: dict[str, list[GroupStats]] = {}
+        groups: dict[str, GroupStats] = {}
+        sections: dict[str, list[Section]] = {}
         for part in parts:
             for lane in part.lanes:
                 known = lanes.get(lane.identity)
                 lanes[lane.identity] = known + lane if known else lane
             for name, group in part.groups.items():
-                groups.setdefault(name, []).append(group)
-        buffers = [part.buffer for part in parts if part.buffer]
-        sums: list[Any] = [sum(column) for column in zip(*map(_stage_counters, parts), strict=True)]
+                groups[name] = groups.get(name, GroupStats()) + group
+            for name, section in part.sections.items():
+                sections.setdefault(name, []).append(section)
         return cls(
-            *sums,
-            size_bytes=Histogram.merged([part.size_bytes for part in parts], 1),  # type: ignore[misc]
+            counts=summed(part.counts for part in parts),
+            size_bytes=Histogram.merged([part.size_bytes for part in parts], 1),
             latency_seconds=Histogram.merged([part.latency_seconds for part in parts], NANO),
             scans=any(part.scans for part in parts),
-            findings=kept_findings(finding for part in parts for finding in part.findings),
-            groups={name: _combined(g[0], g, _GROUP_COUNTERS) for name, g in groups.items()},
-            buffer=_combined(buffers[0], buffers, _BUFFER_FIELDS) if buffers else None,
+            groups=groups,
+            sections={name: found[0].merged(found) for name, found in sections.items()},
             lanes=tuple(lanes.values()),
-            touched=tuple(dict.fromkeys(name for part in parts for name in part.touched)),
         )
 
     def __add__(self, other: StageStats) -> StageStats:
@@ -170,48 +207,28 @@ class StageStats:
 
     def __sub__(self, earlier: StageStats) -> StageStats:
         old = {lane.identity: lane for lane in earlier.lanes}
-        findings: tuple[Finding, ...] = ()
-        if self.nan + self.inf > earlier.nan + earlier.inf:
-            since = earlier.findings[-1].time if earlier.findings else -1.0
-            findings = tuple(f for f in self.findings if f.time > since) or self.findings[-1:]
-        return _less(
+        sections = {
+            name: section.since(earlier.sections[name]) if name in earlier.sections else section
+            for name, section in self.sections.items()
+        }
+        # A finding is written just before its counts, and belongs to the window that has those.
+        if self.nan + self.inf <= earlier.nan + earlier.inf:
+            sections.pop(Findings.name, None)
+        return replace(
             self,
-            earlier,
-            _STAGE_COUNTERS,
+            counts=since(self.counts, earlier.counts),
             size_bytes=self.size_bytes - earlier.size_bytes,
             latency_seconds=self.latency_seconds - earlier.latency_seconds,
-            findings=findings,
-            groups={
-                name: _less(group, earlier.groups.get(name, GroupStats()), _GROUP_COUNTERS)
-                for name, group in self.groups.items()
-            },
-            buffer=self.buffer
-            and _less(self.buffer, earlier.buffer or Buffer(), ("found", "room")),
+            groups={n: g - earlier.groups.get(n, GroupStats()) for n, g in self.groups.items()},
+            sections=sections,
             lanes=tuple(a - old[a.identity] if a.identity in old else a for a in self.lanes),
         )
 
-
-def kept_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    ordered = sorted(dict.fromkeys(findings), key=lambda finding: finding.time)
-    return (*ordered[:1], *ordered[1:][-FINDINGS:])
-
-
-def _combined(base: T, parts: Sequence[T], counters: Sequence[str], **others: Any) -> T:
-    sums = {name: sum([getattr(part, name) for part in parts]) for name in counters}
-    return replace(base, **sums, **others)  # type: ignore[type-var]
-
-
-def _less(later: T, earlier: T, counters: Sequence[str], **others: Any) -> T:
-    changes = {name: getattr(later, name) - getattr(earlier, name) for name in counters}
-    if min(changes.values()) < 0:
-        raise ValueError("it holds counts that the later one lacks")
-    return replace(later, **changes, **others)  # type: ignore[type-var]
-
-
-def _counters(cls: type) -> tuple[str, ...]:
-    return tuple(f.name for f in fields(cls) if f.type == "int")
-
-
-_GROUP_COUNTERS, _BUFFER_FIELDS = _counters(GroupStats), _counters(Buffer)
-_LANE_COUNTERS, _STAGE_COUNTERS = _counters(Lane), _counters(StageStats)
-_stage_counters = operator.attrgetter(*_STAGE_COUNTERS)
+    def check(self, tag: str) -> None:
+        """Raise a ValueError if its parts contradict each other: for one read from outside."""
+        if (self.size_bytes.check().scale, self.latency_seconds.check().scale) != (1, NANO):
+            raise ValueError(f"{quoted(tag)} has a histogram in the wrong unit")
+        if ({lane.tag for lane in self.lanes} | {f.tag for f in self.findings}) - {tag}:
+            raise ValueError(f"{quoted(tag)} holds another tag's figures")
+        if any(len(lane.recent) % 16 for lane in self.lanes):
+            raise ValueError(f"{quoted(tag)} has a recent element with a start and no end")

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
 
+from pipestats.stats.codec import AnyFloat
+from pipestats.stats.counters import since, summed
 from pipestats.stats.text import printable, quoted
-
-K = TypeVar("K")
+from pipestats.stats.worker import Worker
 
 LOOP_BLOCKED = "  Its event loop is blocked by other code:\n"  # a line in an awaited call's stack
 
@@ -77,7 +76,7 @@ class InFlight:
 
     tag: str
     worker: str
-    seat: str  # as in `Lane`
+    owner: Worker
     index: int | None
     started: float  # seconds since the epoch
     seconds: float
@@ -88,9 +87,7 @@ class InFlight:
     thread: int = 0  # the kernel's id for it
     stack: str | None = None
 
-
-def added(a: Mapping[K, int], b: Mapping[K, int], sign: int = 1) -> dict[K, int]:
-    return {key: a.get(key, 0) + sign * b.get(key, 0) for key in {**a, **b}}
+    seat = property(lambda self: f"{self.owner.process}/{self.owner.thread}")  # A released name.
 
 
 @dataclass(frozen=True)
@@ -99,17 +96,18 @@ class RunStats:
 
     root: str | None = None  # the stage that its loop consumes
     steps: dict[str, int] = field(default_factory=dict)  # by mode
-    values: dict[str, dict[str, float]] = field(default_factory=dict)  # the latest, by mode, name
+    values: dict[str, dict[str, AnyFloat]] = field(default_factory=dict)  # latest, by mode, name
     events: dict[str, dict[str, int]] = field(default_factory=dict)  # by monitor, event
 
     def combined(self, other: RunStats, sign: int = 1) -> RunStats:
+        """The sum, or with a `sign` of -1 the difference. This one's root and values win."""
+        join = since if sign < 0 else lambda *both: summed(both)
         events = {
-            name: added(self.events.get(name, {}), other.events.get(name, {}), sign)
+            name: join(self.events.get(name, {}), other.events.get(name, {}))
             for name in {**self.events, **other.events}
         }
         values = {
             mode: {**other.values.get(mode, {}), **self.values.get(mode, {})}
             for mode in {**self.values, **other.values}
         }
-        steps = added(self.steps, other.steps, sign)
-        return RunStats(self.root or other.root, steps, values, events)
+        return RunStats(self.root or other.root, join(self.steps, other.steps), values, events)

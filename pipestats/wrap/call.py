@@ -1,40 +1,36 @@
 """The general path: one call into a stage, from its start to its record.
 
-Self time comes from running totals on the thread's seat: a call notes `billed` as it begins, and
-whatever was added by its end ran inside it. Calls that may be suspended (awaited ones, and spans
-in a task) keep a total of their own instead, and find each other through a context variable.
+Self time comes from a running total in the thread's state. A call notes `nested_seconds` as it
+begins, and whatever was added by its end ran inside it.
+Calls that may be suspended (awaited ones, and spans in a task) keep a total of their own instead,
+and find each other through a context variable.
 """
 
 from __future__ import annotations
 
 import sys
-import time
 import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from pipestats.aggregators.seats import Seat, Site, current_seat
-from pipestats.aggregators.store import LaneWriter, layout
-from pipestats.aggregators.store.lane import Slot
-from pipestats.aggregators.store.layout import FIRST, STARTUP, now
-from pipestats.aggregators.store.system import starved_seconds
+from pipestats.clock import cpu_now, now, starved_seconds
+from pipestats.stats import Kind
 from pipestats.stats.histogram import NANO
+from pipestats.store import FIRST, STARTUP, LaneWriter, Slot, StageContext, ThreadState, this_thread
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import add, end_pass, record, record_nothing
-
-cpu_now = time.thread_time
 
 _suspendable: ContextVar[Call | None] = ContextVar("pipestats_call", default=None)
 awaiting: set[Call] = set()  # the open suspendable calls, for their stacks
 
 
-class _Tasks(Site):
-    """A thread's site while suspendable calls are open on it: it sends all calls this way."""
+class _Tasks(StageContext):
+    """A thread's context while suspendable calls are open on it: it sends all calls this way."""
 
     __slots__ = ("open", "outer")
 
-    def __init__(self, outer: Site) -> None:
+    def __init__(self, outer: StageContext) -> None:
         super().__init__(outer.tag, outer.kind, lasting=False)
         self.outer = outer
         self.open: set[Call] = set()
@@ -63,9 +59,9 @@ class Call:
     previous: Call | None = None
     tasks: _Tasks | None = None
     task: Any = None
-    seat: Seat
-    site: Site
-    outer: Site
+    state: ThreadState
+    context: StageContext
+    outer: StageContext
 
     def __init__(self, probe: Probe, index: Any = None) -> None:
         """An `index` of None takes the next position among this thread's calls."""
@@ -73,43 +69,48 @@ class Call:
 
     def begin(self, first: bool = False, suspends: bool = False) -> None:
         self.entered = now()
-        probe, seat = self.probe, current_seat()
-        outer = seat.site
+        probe, state = self.probe, this_thread()
+        outer = state.context
         while type(outer) is _Tasks and not outer.open:
-            outer = seat.site = outer.outer
-        self.seat, self.outer, self.task = seat, outer, running_task()
-        caller, consumer = outer.tag, seat.consumer
+            outer = state.context = outer.outer
+        self.state, self.outer, self.task = state, outer, running_task()
+        caller, consumer = outer.tag, state.consumer
         if suspends or type(outer) is _Tasks:
             caller, consumer = self._place_among_tasks(suspends)
         self.nested = caller is not None
         self.where = caller, (None if self.nested else consumer), suspends
-        lanes = self.lanes = self._find_lanes(seat)
-        site = lanes[0].site if lanes else seat.site_without_lane(probe.tag, probe.kind, caller)
+        lanes = self.lanes = self._find_lanes(state)
+        context = (
+            lanes[0].context if lanes else state.context_without_lane(probe.tag, probe.kind, caller)
+        )
         if self.index is None:
-            self.index, site.index = site.index, site.index + 1
-            outer.callees.add(site)
+            self.index, context.index = context.index, context.index + 1
+            outer.callees.add(context)
         if first:
-            site.restart_callees()
-        if first or (lanes and lanes[0].fresh and probe.kind != "span"):
+            context.restart_callees()
+        if first or (lanes and lanes[0].fresh and probe.kind != Kind.SPAN):
             self.flags = FIRST
         # Only the outermost stage's first element is start-up: an inner one may restart often.
         # Nor is a call on a new thread, once the function has run on an earlier one.
-        self.outermost = not self.nested or outer.kind == "span"
-        if seat.starting or (self.flags and self.outermost and (first or not lanes[0].used)):
+        self.outermost = not self.nested or outer.kind == Kind.SPAN
+        if state.starting or (self.flags and self.outermost and (first or not lanes[0].used)):
             self.flags |= STARTUP
         samples = bool(lanes) and not suspends and (lanes[0].due or outer.sampling)
-        if probe.kind == "span" and samples and lanes[0].fresh:
+        if probe.kind == Kind.SPAN and samples and lanes[0].fresh:
             samples = False  # it may be the only one, around the whole job
-        self.site = site.sampled() if samples else site
-        self.billed, self.idle = seat.billed, seat.idle
-        self.was_starting, self.suspends = seat.starting, suspends
+        self.context = context.sampled() if samples else context
+        self.nested_seconds, self.idle_seconds = state.nested_seconds, state.idle_seconds
+        self.was_starting, self.suspends = state.starting, suspends
         self.slots = [(lane, lane.free_slot()) for lane in lanes]
         self.is_open = True
         if suspends:
             self._open_among_tasks()
         else:
-            self.site.in_loop = self.task is not None
-            seat.site, seat.starting = self.site, self.flags >= STARTUP and probe.kind != "span"
+            self.context.in_loop = self.task is not None
+            state.context, state.starting = (
+                self.context,
+                self.flags >= STARTUP and probe.kind != Kind.SPAN,
+            )
             if samples:
                 self.cpu = cpu_now()
         position = self.index if type(self.index) is int and 0 <= self.index < 2**63 else -1
@@ -117,64 +118,66 @@ class Call:
         for _, slot in self.slots:
             slot.index[0], slot.began[0] = position, self.start
 
-    def _find_lanes(self, seat: Seat) -> list[LaneWriter]:
+    def _find_lanes(self, state: ThreadState) -> list[LaneWriter]:
         try:
-            return [handle.lane(seat, *self.where) for handle in self.probe.handles]
+            return [handle.lane(state, self.where) for handle in self.probe.handles]
         except Exception as error:
             self.probe.complain("its store", error)
             return []
 
     def _place_among_tasks(self, suspends: bool) -> tuple[str | None, str | None]:
         above, outer = _suspendable.get(), self.outer
-        if above and above.is_open and above.seat is self.seat:
+        if above and above.is_open and above.state is self.state:
             if above.task is self.task is not None:
                 self.above = above
-                return above.site.tag, None
-            return None, above.site.tag  # time is never subtracted across tasks
+                return above.context.tag, None
+            return None, above.context.tag  # time is never subtracted across tasks
         if suspends:
-            return None, (outer.kind != "span" and outer.tag) or self.seat.consumer
-        return outer.tag, self.seat.consumer
+            return None, (outer.kind != Kind.SPAN and outer.tag) or self.state.consumer
+        return outer.tag, self.state.consumer
 
     def _open_among_tasks(self) -> None:
         previous = _suspendable.get()
         while previous and not previous.is_open:  # or a chain of tasks would never be freed
             previous = previous.previous
         tasks = self.tasks = self.outer if type(self.outer) is _Tasks else _Tasks(self.outer)
-        self.previous, self.seat.site = previous, tasks
+        self.previous, self.state.context = previous, tasks
         tasks.open.add(self)
         awaiting.add(self)
         _suspendable.set(self)
 
     def stop(self) -> None:
         self.end = now()
-        seat = self.seat
+        state = self.state
         if not self.suspends:
-            self.inner = min(max(seat.billed - self.billed, 0.0), self.end - self.start)
-        if seat is not current_seat():  # a span in a generator that another thread resumed
-            self.lanes = self._find_lanes(current_seat())
+            self.inner = min(
+                max(state.nested_seconds - self.nested_seconds, 0.0), self.end - self.start
+            )
+        if state is not this_thread():  # a span in a generator that another thread resumed
+            self.lanes = self._find_lanes(this_thread())
         elif self.cpu >= 0:
-            self._sample_cpu(seat, cpu_now())
+            self._sample_cpu(state, cpu_now())
 
-    def _sample_cpu(self, seat: Seat, cpu: float) -> None:
-        """Nested calls were sampled too, but for quick ones, which count as all CPU."""
+    def _sample_cpu(self, state: ThreadState, cpu: float) -> None:
+        """Nested calls were sampled too, but for brief ones, which count as all CPU."""
         elapsed, lanes = self.end - self.start, self.lanes
         idle = max(elapsed - (cpu - self.cpu), 0.0)
         own = elapsed - self.inner
-        own_idle = min(max(idle - (seat.idle - self.idle), 0.0), own)
-        seat.idle = self.idle + idle
+        own_idle = min(max(idle - (state.idle_seconds - self.idle_seconds), 0.0), own)
+        state.idle_seconds = self.idle_seconds + idle
         if self.flags < STARTUP:
-            add(lanes, layout.SAMPLES, 1)
-            add(lanes, layout.SAMPLED, int(own * NANO))
-            add(lanes, layout.CPU, int((own - own_idle) * NANO))
+            add(lanes, "samples", 1)
+            add(lanes, "sampled_ns", int(own * NANO))
+            add(lanes, "cpu_ns", int((own - own_idle) * NANO))
         if self.outermost:
             starved = starved_seconds()
-            wall_before, cpu_before, starved_before = seat.mark
-            seat.mark = self.end, cpu, starved
+            wall_before, cpu_before, starved_before = state.mark
+            state.mark = self.end, cpu, starved
             if wall_before and not self.flags:
-                add(lanes, layout.THREAD, int((self.end - wall_before) * NANO))
-                add(lanes, layout.THREAD_CPU, int(max(cpu - cpu_before, 0.0) * NANO))
+                add(lanes, "thread_ns", int((self.end - wall_before) * NANO))
+                add(lanes, "thread_cpu_ns", int(max(cpu - cpu_before, 0.0) * NANO))
                 if starved is not None and starved_before is not None:
-                    add(lanes, layout.THREAD_STARVED, int(max(starved - starved_before, 0) * NANO))
+                    add(lanes, "thread_starved_ns", int(max(starved - starved_before, 0) * NANO))
 
     def produce(self, element: Any, rows: int | None = None) -> None:
         """Record the element. Raises only the NonFiniteError that the user asked for."""
@@ -200,7 +203,8 @@ class Call:
             lane.fresh = False
             if not self.flags:
                 lane.seen, lane.spent = lane.seen + 1, lane.spent + end - start
-        record(probe, self.lanes, self.seat, m, element, index, start, end, inner, self.flags)
+        timing = start, end, inner, self.flags
+        record(probe, self.lanes, self.state, self.where, m, element, index, timing)
 
     def abort(self, error: BaseException | None, ended: bool = False) -> None:
         """The call gave no element: it failed, or its stream `ended`."""
@@ -208,7 +212,7 @@ class Call:
             return  # it is our own code that raised or was interrupted
         self.stop()
         start, inner = self.start - self.carried, self.inner + self.carried_inner
-        record_nothing(self.probe, self.lanes, error, ended, start, self.end, inner)
+        record_nothing(self.probe, self.lanes, self.where, error, ended, start, self.end, inner)
         if ended and not self.flags & FIRST:
             end_pass(self.lanes, self.start)
 
@@ -216,37 +220,39 @@ class Call:
         """Leave the stage. Can be run again if it is interrupted."""
         if not self.is_open:
             return
-        seat = self.seat
+        state = self.state
         for _, slot in self.slots:
             slot.began[0] = 0.0
         if self.end:
             self._promote()
-        total = now() - self.entered  # so that measuring is billed to no stage
+        total = now() - self.entered  # The caller's self time leaves out our measuring too.
         if self.suspends:
             self._close_among_tasks()
-        elif self.probe.kind != "span" or seat.site is self.site:
-            seat.site, seat.starting = self.outer, self.was_starting
-            seat.billed = self.billed if self.above else self.billed + total
+        elif self.probe.kind != Kind.SPAN or state.context is self.context:
+            state.context, state.starting = self.outer, self.was_starting
+            state.nested_seconds = (
+                self.nested_seconds if self.above else self.nested_seconds + total
+            )
         self.is_open = False
-        if self.outermost and self.probe.kind != "span" and seat.finished is not None:
-            seat.finished.append(self.probe)
+        if self.outermost and self.probe.kind != Kind.SPAN and state.finished is not None:
+            state.finished.append(self.probe)
         if self.above:
             self.above.inner += total
         for lane, slot in self.slots:
             if slot is not lane.slot:
                 lane.spare.append(slot)
         if self.end:
-            add(self.lanes, layout.MEASURING, int((total - (self.end - self.start)) * NANO))
+            add(self.lanes, "measuring_ns", int((total - (self.end - self.start)) * NANO))
 
     def _promote(self) -> None:
         """Let the next calls from here take the hot path, until the lane wants another sample."""
         for lane in self.lanes:
             lane.sampled(self.sizing)
         probe, outer = self.probe, self.outer
-        if len(self.lanes) != 1 or self.suspends or self.flags or probe.kind == "span":
+        if len(self.lanes) != 1 or self.suspends or self.flags or probe.kind == Kind.SPAN:
             return
         lane, recursive = self.lanes[0], outer.tag == probe.tag
-        if outer.lasting and not (lane.due or recursive) and (lane.quick or not outer.sampling):
+        if outer.lasting and not (lane.due or recursive) and (lane.is_brief or not outer.sampling):
             lane.promote(outer)
 
     def _close_among_tasks(self) -> None:
@@ -255,6 +261,6 @@ class Call:
             _suspendable.set(self.previous)
         if tasks := self.tasks:
             tasks.open.discard(self)
-            if not tasks.open and self.seat.site is tasks:
-                self.seat.site = tasks.outer
+            if not tasks.open and self.state.context is tasks:
+                self.state.context = tasks.outer
         self.tasks = self.task = None

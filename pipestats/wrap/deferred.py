@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pipestats.aggregators.store import LaneWriter, layout
-from pipestats.aggregators.store.store import before_snapshot
+from pipestats.aggregators.recording import write_counts
 from pipestats.measure import NonFinite, PendingScan
+from pipestats.process import after_fork
 from pipestats.stats import Measurement
+from pipestats.store import LaneWriter, before_read
 from pipestats.wrap.probe import Probe
 
 _MOST = 32  # beyond this many the oldest is waited for, since one may hold its element
@@ -56,10 +56,8 @@ def _settle(scan: _Scan, due: bool) -> None:
     m = Measurement(scan.probe.tag)
     scan.note(scan.pending.result(), m, scan.element)
     for lane in scan.lanes:
-        lane.scanned(m)
-        lane.words[layout.FAILURES] += m.failures
+        write_counts(lane, m)
 
 
-before_snapshot.append(settle)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_scans.clear)
+before_read.append(settle)
+after_fork(_scans.clear)

@@ -8,23 +8,25 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pipestats.aggregators.seats import current_seat
+from pipestats.hooks import ask
 from pipestats.notices import pass_signal
-from pipestats.wrap import dispatch
+from pipestats.stats import Kind
+from pipestats.store import this_thread
 from pipestats.wrap.call import Call
-from pipestats.wrap.cursor import Cursor, measured_next
+from pipestats.wrap.cursor import Cursor
+from pipestats.wrap.hot_path import measured_call
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import BULK, Item
 
 
 def _item_probe(probe: Probe) -> Probe:
     if probe.items is None:
-        probe.items = Probe(probe.tag, "item", probe.options)
+        probe.items = Probe(probe.tag, Kind.ITEM, probe.options)
     return probe.items
 
 
 class _Reader(Cursor):
-    """A dataset's cursor for reads by index. The seat's open `Item` tells which."""
+    """A dataset's cursor for reads by index. The thread's open `Item` tells which."""
 
     __slots__ = ()
 
@@ -33,13 +35,11 @@ class _Reader(Cursor):
         return self
 
     def _call(self) -> Call:
-        return Call(self.probe, current_seat().item.index)
+        return Call(self.probe, this_thread().item.index)
 
     def _has_ended(self, error: BaseException) -> bool:
         # Without `__iter__`, Python iterates by reading until an IndexError.
-        return isinstance(error, IndexError) and _is_past_end(
-            self.target, current_seat().item.index
-        )
+        return isinstance(error, IndexError) and _is_past_end(self.target, this_thread().item.index)
 
 
 def getitem(self: Any, index: Any) -> Any:
@@ -52,22 +52,22 @@ def getitem(self: Any, index: Any) -> Any:
     if (reader := cursor.reader) is None:
         read = functools.partial(operator.getitem, target)
         reader = cursor.reader = _Reader(_item_probe(cursor.probe), target, read)
-    seat = current_seat()
-    outer = seat.item
+    state = this_thread()
+    outer = state.item
     try:
         if type(index) is int and 0 <= index < 2**63:
-            seat.item = Item(reader.probe, index)
-            element = measured_next(reader, index)
+            state.item = Item(reader.probe, index)
+            element = measured_call(reader, index)
         elif index is None or _is_many(index):
-            seat.item = Item(reader.probe, BULK)
+            state.item = Item(reader.probe, BULK)
             element = _read_many(reader, index)
         else:
-            seat.item = Item(reader.probe, index)
+            state.item = Item(reader.probe, index)
             element = reader.call(reader.function, (index,))
-        seat.item, cursor.probe.used = outer, True
+        state.item, cursor.probe.used = outer, True
         return element
     except BaseException:
-        seat.item = outer
+        state.item = outer
         raise
 
 
@@ -112,7 +112,7 @@ def _is_past_end(target: Any, index: Any) -> bool:
 
 def bulk(wrapper: Any, method: Callable[..., Any]) -> Callable[..., Any]:
     """torch's `__getitems__` or Grain's `_getitems`, measured."""
-    if dispatch.only_loops(wrapper._pipestats.target):
+    if ask("only_loops", wrapper._pipestats.target):
         return functools.partial(_one_by_one, wrapper)
     return functools.partial(_getitems, wrapper._pipestats.probe, method)
 
@@ -123,10 +123,10 @@ def _one_by_one(wrapper: Any, /, indices: Any) -> list[Any]:
 
 def _getitems(probe: Probe, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     indices = args[0] if args else next(iter(kwargs.values()), None)
-    call, seat = Call(_item_probe(probe), BULK), current_seat()
-    outer = seat.item
+    call, state = Call(_item_probe(probe), BULK), this_thread()
+    outer = state.item
     try:
-        seat.item = Item(call.probe, BULK)
+        state.item = Item(call.probe, BULK)
         # Copied first, since a dataset may sort or use up its argument.
         asked = list(indices) if type(indices) is tuple or _is_many(indices) else None  # type: ignore[arg-type]
         call.begin()
@@ -143,7 +143,7 @@ def _getitems(probe: Probe, method: Callable[..., Any], /, *args: Any, **kwargs:
         call.close()
         raise
     finally:
-        seat.item = outer
+        state.item = outer
     probe.used = True
     return batch
 

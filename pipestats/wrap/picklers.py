@@ -1,10 +1,12 @@
-"""Who is pickling. `__reduce__` is told nothing, so the stack is the only witness."""
+"""Who is pickling. `__reduce__` is told nothing, so only the stack can tell."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
 from types import FrameType
+
+from pipestats.hooks import ask
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
@@ -24,11 +26,8 @@ def sends_whole(module: str) -> bool:
 
 
 def is_fingerprinting() -> bool:
-    """Whether Hugging Face datasets wants the bytes only to name a cache file."""
-    return any(
-        (name, frame.f_code.co_name) == ("datasets.fingerprint", "hash")
-        for name, frame in _callers()
-    )
+    """Whether a library wants the bytes only to name a cache entry."""
+    return any(ask("is_fingerprinting", name, frame.f_code.co_name) for name, frame in _callers())
 
 
 def is_starting_process() -> bool:

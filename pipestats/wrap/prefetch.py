@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
-from pipestats.aggregators.store import layout
 from pipestats.notices import check_integer, disabled
-from pipestats.wrap.buffer import PATIENCE_SECONDS, Buffer, close_source
+from pipestats.stats import Kind
 from pipestats.wrap.cursor import Cursor
 from pipestats.wrap.options import Options, check
+from pipestats.wrap.prefetch_queue import PATIENCE_SECONDS, PrefetchQueue, close_source
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.watch import check_iterable
 
@@ -40,14 +40,14 @@ def prefetch(
     check(tag, options)
     depth = check_integer("depth", depth, 1)
     # The off switch ends the measuring, but the pipeline keeps its thread.
-    probe = None if disabled() else Probe(tag, "prefetch", options)
+    probe = None if disabled() else Probe(tag, Kind.PREFETCH, options)
     if isinstance(iterable, Iterator):
         return _Consumer(iterable, probe, depth)
     return (_SizedPasses if hasattr(type(iterable), "__len__") else _Passes)(iterable, probe, depth)
 
 
 class _Passes(Generic[T]):
-    _pipestats_proxy = True
+    _pipestats_wrapper = True
 
     def __init__(self, source: Any, probe: Probe | None, depth: int) -> None:
         self.target, self.probe, self._depth = source, probe, depth
@@ -72,21 +72,21 @@ class _Consumer(_Passes[T]):
 
     def _begin(self) -> None:
         probe = self.probe
-        self._buffer = Buffer(self.target, probe.tag if probe else None, self._depth)
-        self._cursor = probe and _Cursor(probe, self._buffer, ends=StopIteration)
+        self._queue = PrefetchQueue(self.target, probe.tag if probe else None, self._depth)
+        self._cursor = probe and _Cursor(probe, self._queue, ends=StopIteration)
         self._ended = False
-        self._finalizer = weakref.finalize(self, self._buffer.stop)
+        self._finalizer = weakref.finalize(self, self._queue.stop)
 
     def __iter__(self) -> Iterator[T]:
         # Some iterators rewind in `__iter__`, so each new loop has to reach the source's.
-        if self._ended and not self._buffer.stopped and isinstance(self.target, Iterator):
+        if self._ended and not self._queue.stopped and isinstance(self.target, Iterator):
             self._finalizer()
             self._begin()
         return self
 
     def __next__(self) -> T:
         try:
-            element: T = self._cursor.take() if self._cursor else self._buffer.take()[0]
+            element: T = self._cursor.take() if self._cursor else self._queue.take()[0]
         except StopIteration:
             self._ended = True
             raise
@@ -94,35 +94,35 @@ class _Consumer(_Passes[T]):
 
     def close(self) -> None:
         """Stop the thread, and close the source's iterator if that has a `close`."""
-        buffer = self._buffer
-        if buffer.forked:
+        queue = self._queue
+        if queue.forked:
             return
-        with buffer.changed:
-            buffer.closes_source = buffer.thread is not None and not buffer.finished
-            buffer.stop()
-        buffer.join(PATIENCE_SECONDS)
-        if not buffer.closes_source:
+        with queue.changed:
+            queue.closes_source = queue.thread is not None and not queue.finished
+            queue.stop()
+        queue.join(PATIENCE_SECONDS)
+        if not queue.closes_source:
             close_source(self.target)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._buffer.thread or self._buffer.stopped:
+        if self._queue.thread or self._queue.stopped:
             raise TypeError("a prefetch() iterator can't be pickled or copied once it has started")
         return _Consumer, (self.target, self.probe, self._depth)
 
 
 class _Cursor(Cursor):
     def take(self) -> Any:
-        buffer, call = self.target, self._call()
+        queue, call = self.target, self._call()
         try:
             call.begin(self.first)
-            element, rows, found = buffer.take()
+            element, rows, found = queue.take()
             call.stop()
             for lane in call.lanes:
-                lane.words[layout.BUFFER_FOUND] += found
-                lane.words[layout.BUFFER_ROOM] += buffer.depth
+                lane.count("buffer_found", found)
+                lane.count("buffer_room", queue.depth)
             self.first = False
             call.produce(element, rows)
-            buffer.show_in(call.lanes)
+            queue.show_in(call.lanes)
             call.close()
         except BaseException as error:
             self._abort(call, error)

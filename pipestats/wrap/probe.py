@@ -11,14 +11,14 @@ from typing import Any
 
 from pipestats import measure
 from pipestats.aggregators import InMemoryAggregator
-from pipestats.aggregators.seats import Site, is_bootstrapping
-from pipestats.aggregators.store import Handle, LaneWriter
-from pipestats.aggregators.store.layout import SIZE_OFF
 from pipestats.measure import NonFinite
 from pipestats.notices import MAX_NAME_LENGTH, check_name, pass_signal, warn
-from pipestats.stats import Measurement
+from pipestats.process import is_bootstrapping
+from pipestats.stats import Kind, Measurement
 from pipestats.stats.histogram import MAX_VALUE
+from pipestats.stats.sections import Touched
 from pipestats.stats.text import clip, printable, quoted
+from pipestats.store import SIZE_OFF, LaneWriter, StageContext, StageHandle
 from pipestats.wrap.options import Lost, checked, portable
 
 # The hot path's table for stages with size=None. Like QUICK_SIZES, it holds no table types.
@@ -31,25 +31,27 @@ class _UnusableError(Exception):
 
 
 class Probe:
-    def __init__(self, tag: str, kind: str, options: Mapping[str, Any]) -> None:
-        self.tag, self.kind = check_name("tag", tag), kind
+    def __init__(self, tag: str, kind: Kind, options: Mapping[str, Any]) -> None:
+        self.tag, self.kind = check_name("tag", tag), Kind(kind)
         self.options = options = checked(options)
         self.size, self.rows = options["size"], options["rows"]
         self.key, self.by = options["key"], options["by"]
         self.scans = options["on_nonfinite"] != "off"
         self.raises = options["on_nonfinite"] == "raise"
-        self.handles: list[Handle] = []
-        self.others: list[Any] = []  # aggregators that are reached through `record`
-        for one in options["aggregator"]:
-            if getattr(type(one), "record", None) is InMemoryAggregator.record:
-                handle = one._store.handle(one._prefix, self.tag, kind)
-                self.handles += [] if handle in self.handles else [handle]
-            else:
-                self.others.append(one)
-        self.quick: dict[Site, LaneWriter] = self.handles[0].quick if len(self.handles) == 1 else {}
+        # A user's own `record` listens beside the store, and its `super().record` writes there.
+        given = options["aggregator"]
+        plain = [a for a in given if getattr(type(a), "record", None) is InMemoryAggregator.record]
+        self.listeners: list[Any] = [a for a in given if not any(a is one for one in plain)]
+        self.direct = len(self._handles(plain))  # We write the elements into these first handles.
+        self.handles = self._handles(plain + self.listeners)
+        self.hot_lanes: dict[StageContext, LaneWriter] = (
+            self.handles[0].hot_lanes if len(self.handles) == 1 else {}
+        )
         # The hot path records by itself where a size from this table is all that it needs.
         self.sizes: dict[type, Callable[[Any], int]] = {}
-        if not (self.scans or self.rows or self.by or self.key or self.others or kind == "loader"):
+        if not (
+            self.scans or self.rows or self.by or self.key or self.listeners or kind == Kind.LOADER
+        ):
             if self.size is None:
                 self.sizes = _SIZES_OFF
             elif isinstance(self.size, str) and self.size == "payload":
@@ -57,16 +59,15 @@ class Probe:
         self.used = False
         self.items: Probe | None = None  # its twin for reads by index
         self._said: set[object] = set()
-        self._declare()
+        for handle in self.handles:
+            handle.scans |= self.scans
+            # A worker that is still starting has no name yet, and its parent listed the tag.
+            if not is_bootstrapping():
+                self.guarded("its store", handle.declare, self.scans)
 
-    def _declare(self) -> None:
-        for one in self.options["aggregator"]:
-            if isinstance(one, InMemoryAggregator):
-                handle = one._store.handle(one._prefix, self.tag, self.kind)
-                handle.scans |= self.scans
-                # A worker that is still starting has no name yet, and its parent listed the tag.
-                if not is_bootstrapping():
-                    self.guarded("its store", handle.declare, self.scans)
+    def _handles(self, aggregators: list[Any]) -> list[StageHandle]:
+        stored = [one for one in aggregators if isinstance(one, InMemoryAggregator)]
+        return list(dict.fromkeys(a._store.handle(a._prefix, self.tag, self.kind) for a in stored))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Probe, (self.tag, self.kind, portable(self.options))
@@ -79,7 +80,7 @@ class Probe:
             self.handles[0].store.warn_once(key, message)
             return
         try:  # by aggregator, since each `with span()` makes a probe
-            said = _said_for.setdefault(self.others[0], set())
+            said = _said_for.setdefault(self.listeners[0], set())
         except TypeError:
             said = self._said
         if key not in said:
@@ -114,7 +115,7 @@ class Probe:
         if (self.tag, "touched", attribute) not in self._said:
             self._said.add((self.tag, "touched", attribute))
             for handle in self.handles:
-                self.guarded("its store", handle.touch, attribute)
+                self.guarded("its store", handle.add, Touched((attribute,)))
 
     def measure(self, element: Any, rows: int | None) -> Measurement:
         """Size, rows and group. `rows` is the default, where the wrapper knows better than 1."""

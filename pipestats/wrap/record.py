@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from pipestats import measure
-from pipestats.aggregators.seats import Seat
-from pipestats.aggregators.store import LaneWriter, layout
-from pipestats.aggregators.store.layout import EPOCH
+from pipestats.aggregators.recording import Delivery, write, write_finding
+from pipestats.clock import EPOCH
 from pipestats.measure.results import CLEAN
-from pipestats.stats import Finding, Measurement, NonFiniteError
+from pipestats.notices import pass_signal
+from pipestats.stats import Finding, Kind, Measurement, NonFiniteError
 from pipestats.stats.histogram import NANO
+from pipestats.store import LaneWriter, ThreadState, this_thread
 from pipestats.wrap import deferred
 from pipestats.wrap.probe import Probe, label
 
@@ -35,57 +36,83 @@ class Item:
         self.keyless: Sequence[tuple[Lanes, Finding]] = ()
 
 
+def rows_of(count: Callable[[Any, int], int | None] | None, batch: Any, index: int) -> int | None:
+    """A batch's rows by an adapter's counter, which may not fit every batch."""
+    try:
+        return count(batch, index) if count else None
+    except Exception as error:
+        pass_signal(error)
+        return None
+
+
 def record(
     probe: Probe,
     lanes: Lanes,
-    seat: Seat,
+    state: ThreadState,
+    where: Any,
     m: Measurement,
     element: Any,
     index: Any,
-    start: float,
-    end: float,
-    inner: float,
-    flags: int = 0,
+    timing: Any,
 ) -> None:
     """Raises only the NonFiniteError that the user asked for."""
+    start, end, inner, _ = timing
     try:
         if probe.scans:
-            waits = probe.raises or probe.others
+            waits = probe.raises or probe.listeners
             found = measure.count_nonfinite(element) if waits else measure.scan_later(element)
             if found is not CLEAN:
-                _found(found, probe, lanes, seat, m, element, index, end)
-        if probe.key and (item := seat.item) and item.keyless and item.probe is probe:
+                _found(found, probe, lanes, state, m, element, index, end)
+        if probe.key and (item := state.item) and item.keyless and item.probe is probe:
             key = probe.name(element, m)
             for theirs, keyless in item.keyless:
                 for lane in theirs:
-                    lane.found(replace(keyless, key=key))
-        for lane in lanes:
-            lane.record(start, end, inner, flags, m)
+                    write_finding(lane, replace(keyless, key=key))
+        for lane in lanes[: probe.direct]:
+            write(lane, m, *timing)
     except Exception as error:
         probe.complain("measuring", error)
-        add(lanes, layout.FAILURES, 1)
+        add(lanes, "failures", 1)
         return
     finding = m.finding
-    for other in probe.others:
+    if probe.listeners:
         m.latency_seconds, m.self_seconds = end - start, max(end - start - inner, 0.0)
-        if not probe.guarded(f"the aggregator {type(other).__name__}", other.record, m):
-            add(lanes, layout.FAILURES, 1)
+        failed = _tell(probe, "record", m, Delivery(probe.tag, probe.kind, where, timing))
+        add(lanes, "failures", failed)
     if finding and probe.raises:
         raise NonFiniteError(str(finding), finding)
+
+
+def _tell(probe: Probe, method: str, argument: object, delivery: Delivery) -> int:
+    """Call a method of the user's own aggregators. Returns how many of them raised."""
+    state, failed = this_thread(), 0
+    outer = state.delivery
+    try:
+        state.delivery = delivery
+        for one in probe.listeners:
+            if hook := getattr(one, method, None):
+                failed += not probe.guarded(f"the aggregator {type(one).__name__}", hook, argument)
+    finally:
+        state.delivery = outer
+    return failed
 
 
 def _found(
     found: measure.NonFinite | measure.PendingScan,
     probe: Probe,
     lanes: Lanes,
-    seat: Seat,
+    state: ThreadState,
     m: Measurement,
     element: Any,
     index: Any,
     end: float,
 ) -> None:
-    item = seat.item if probe.kind == "call" and seat.item and seat.item.index is not BULK else None
-    note = partial(_note, probe, item.index if item else index, seat.worker, end + EPOCH)
+    item = (
+        state.item
+        if probe.kind == Kind.CALL and state.item and state.item.index is not BULK
+        else None
+    )
+    note = partial(_note, probe, item.index if item else index, state.worker, end + EPOCH)
     if not isinstance(found, measure.NonFinite):
         deferred.settle(wait=False)
         deferred.add(found, probe, lanes, note, element if probe.key else None)
@@ -123,6 +150,7 @@ def _index(index: Any) -> int | str | None:
 def record_nothing(
     probe: Probe,
     lanes: Lanes,
+    where: Any,
     error: BaseException | None,
     ended: bool,
     start: float,
@@ -134,16 +162,15 @@ def record_nothing(
         for lane in lanes if end - start >= _WORTH_TELLING else ():
             lane.interrupted(start, end)
         return  # how long someone waited before giving up says nothing of the stage's pace
-    add(lanes, layout.BUSY, int((end - start) * NANO))
-    add(lanes, layout.SELF, int(max(end - start - inner, 0.0) * NANO))
+    add(lanes, "busy_ns", int((end - start) * NANO))
+    add(lanes, "covered_ns", int((end - start) * NANO))
+    add(lanes, "self_ns", int(max(end - start - inner, 0.0) * NANO))
     if ended:
         deferred.settle(wait=True)
-        add(lanes, layout.CLOSING, int((end - start) * NANO))
+        add(lanes, "closing_ns", int((end - start) * NANO))
     elif isinstance(error, Exception):
-        add(lanes, layout.ERRORS, 1)
-        for other in probe.others:
-            if hook := getattr(other, "record_error", None):
-                probe.guarded(f"the aggregator {type(other).__name__}", hook, probe.tag)
+        add(lanes[: probe.direct], "errors", 1)
+        _tell(probe, "record_error", probe.tag, Delivery(probe.tag, probe.kind, where, None))
 
 
 def end_pass(lanes: Lanes, moment: float) -> None:
@@ -152,9 +179,6 @@ def end_pass(lanes: Lanes, moment: float) -> None:
             lane.end_pass(moment)
 
 
-def add(lanes: Lanes, word: int, amount: int) -> None:
+def add(lanes: Lanes, counter: str, amount: int) -> None:
     for lane in lanes:
-        try:  # noqa: SIM105 (only a damaged file makes a word overflow)
-            lane.words[word] += amount
-        except ValueError:
-            pass
+        lane.count(counter, amount)

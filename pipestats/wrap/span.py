@@ -5,8 +5,9 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 
 from pipestats.aggregators import Aggregators
-from pipestats.aggregators.seats import current_seat
 from pipestats.notices import disabled
+from pipestats.stats import Kind
+from pipestats.store import this_thread
 from pipestats.wrap.call import Call, running_task
 from pipestats.wrap.options import check
 from pipestats.wrap.probe import Probe
@@ -18,7 +19,7 @@ def span(tag: str, aggregator: Aggregators = None) -> AbstractContextManager[Non
     if disabled():
         check(tag, options)
         return nullcontext()
-    return _Span(Probe(tag, "span", options))
+    return _Span(Probe(tag, Kind.SPAN, options))
 
 
 class _Span:
@@ -30,20 +31,20 @@ class _Span:
         self._probe, self._open = probe, []
 
     def __enter__(self) -> None:
-        call, seat = Call(self._probe), current_seat()
+        call, state = Call(self._probe), this_thread()
         try:
             # In a task the block may await, unless it lies inside a sync stage.
-            call.begin(suspends=running_task() is not None and not seat.site.in_loop)
+            call.begin(suspends=running_task() is not None and not state.context.in_loop)
             self._open.append(call)
             if not call.suspends:
-                seat.spans.append(call)
+                state.spans.append(call)
         except BaseException:
             self._close(call)
             raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        here = current_seat(), running_task()
-        call = ([c for c in self._open if (c.seat, c.task) == here] or self._open)[-1]
+        here = this_thread(), running_task()
+        call = ([c for c in self._open if (c.state, c.task) == here] or self._open)[-1]
         try:
             if error is None:
                 call.stop()
@@ -69,12 +70,12 @@ class _Span:
 
 
 def _unlink(call: Call) -> None:
-    """Spans in generators may close in any order. None may later restore this one's site."""
-    spans = call.seat.spans
+    """Spans in generators may close in any order. None may later restore this one's context."""
+    spans = call.state.spans
     if call in spans:
         at = spans.index(call)
         del spans[at]
         for later in spans[at:]:
-            if later.outer is call.site:
+            if later.outer is call.context:
                 later.outer = call.outer
                 break

@@ -14,8 +14,7 @@ from types import FrameType
 from typing import Any
 
 from pipestats.aggregators import InMemoryAggregator
-from pipestats.aggregators.store import system
-from pipestats.aggregators.store.layout import EPOCH
+from pipestats.clock import EPOCH
 from pipestats.stats import InFlight
 from pipestats.stats.values import LOOP_BLOCKED
 from pipestats.wrap.call import awaiting
@@ -85,10 +84,6 @@ def _places(frames: Iterable[FrameType]) -> list[Place]:
 
 
 def _remote(call: InFlight, aggregator: object) -> list[Place]:
-    if isinstance(aggregator, InMemoryAggregator):
-        for file in aggregator._store.read(tags=()):
-            if file.alive and file.process.get("pid") == call.pid and file.process.get("stacks"):
-                text = system.ask_stack(call.pid, call.thread, file.process["stacks"]) or ""
-                found = map(_FAULTHANDLER_LINE.fullmatch, reversed(text.splitlines()))
-                return [(match[1], int(match[2]), match[3]) for match in found if match]
-    return []
+    dump = aggregator._store.stack_dump(call) if isinstance(aggregator, InMemoryAggregator) else ""
+    found = map(_FAULTHANDLER_LINE.fullmatch, reversed((dump or "").splitlines()))
+    return [(match[1], int(match[2]), match[3]) for match in found if match]

@@ -13,11 +13,13 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from pipestats.notices import disabled
-from pipestats.wrap import picklers, proxy
-from pipestats.wrap.cursor import Cursor, measured
+from pipestats.stats import Kind
+from pipestats.wrap import picklers, wrapper
+from pipestats.wrap.cursor import Cursor
+from pipestats.wrap.hot_path import measured_call
 from pipestats.wrap.options import Options, check
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.watch import stand_in
+from pipestats.wrap.watch import wrap_iterable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -55,12 +57,12 @@ def stage(fn: Any = _ABSENT, tag: Any = None, **options: Any) -> Any:
         return fn
     if decorated:
         return type(fn)(stage(fn.__func__, tag, **options))
-    return _wrap(fn, Probe(tag, "iterator" if _style(fn) is _generate else "call", options))
+    return _wrap(fn, Probe(tag, Kind.ITERATOR if _style(fn) is _generate else Kind.CALL, options))
 
 
 def _generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     cursor = self._pipestats
-    return stand_in(cursor.function(*args, **kwargs), cursor.probe)
+    return wrap_iterable(cursor.function(*args, **kwargs), cursor.probe)
 
 
 def _await(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -73,21 +75,21 @@ def _await(self: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _style(fn: Any) -> Callable[..., Any]:
     """The `__call__` that suits the function."""
-    while isinstance(fn := proxy.innermost(fn), functools.partial):
+    while isinstance(fn := wrapper.innermost(fn), functools.partial):
         fn = fn.func
     for function in (fn, type(fn).__call__):
         if inspect.iscoroutinefunction(function):
             return _await
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             return _generate
-    return measured
+    return measured_call
 
 
 class _Function:
     """A function as a stage. It is a class so that pickle can carry its probe along."""
 
     __slots__ = ("__dict__", "__weakref__", "_pipestats")
-    _pipestats_proxy = True
+    _pipestats_wrapper = True
 
     def __init__(self, cursor: Cursor) -> None:
         fn = cursor.target
@@ -102,7 +104,7 @@ class _Function:
         if frame.f_code is inspect.isfunction.__code__ and frame.f_back:
             frame = frame.f_back
         asker = str(frame.f_globals.get("__name__"))
-        return type(proxy.innermost(self)) if asker.startswith(_WANT_FUNCTIONS) else type(self)
+        return type(wrapper.innermost(self)) if asker.startswith(_WANT_FUNCTIONS) else type(self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         cursor = self._pipestats
@@ -162,8 +164,8 @@ def _layers(module: object, name: str) -> list[Any]:
     for part in name.split("."):
         found = getattr(found, part, None)
     layers = [found.__func__ if type(found) is types.MethodType else found]
-    while proxy.is_wrapper(layers[0]):
-        layers.insert(0, proxy.unwrap(layers[0]))
+    while wrapper.is_wrapper(layers[0]):
+        layers.insert(0, wrapper.unwrap(layers[0]))
     return layers
 
 
@@ -181,7 +183,7 @@ def _load(module: str, name: str, depth: int, named: bool, probe: Probe) -> Any:
 
 def _wrap(fn: Any, probe: Probe, index: int = 0) -> Any:
     cursor, call = Cursor(probe, fn, fn), _style(fn)
-    bare = proxy.innermost(fn)
+    bare = wrapper.innermost(fn)
     if type(bare) in (types.FunctionType, types.BuiltinFunctionType, types.MethodType):
         return _CLASSES[_Function, call](cursor)
     if isinstance(bare, type) or (
@@ -189,10 +191,12 @@ def _wrap(fn: Any, probe: Probe, index: int = 0) -> Any:
     ):
         return _CLASSES[_Routine, call](cursor)
     # A callable object, such as a transform or a torch module, keeps its type and attributes.
-    return proxy.make(cursor, _STYLES[call])
+    return wrapper.make(cursor, _STYLES[call])
 
 
-_STYLES = {call: proxy.Style(_wrap, {"__call__": call}) for call in (measured, _await, _generate)}
+_STYLES = {
+    call: wrapper.Style(_wrap, {"__call__": call}) for call in (measured_call, _await, _generate)
+}
 _CLASSES = {
     (base, call): type("Stage", (base,), {"__slots__": (), "__call__": call})
     for base in (_Function, _Routine)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pipestats.aggregators import Aggregators
+from pipestats.hooks import ask
 from pipestats.notices import disabled
-from pipestats.wrap import items, loaders, proxy
-from pipestats.wrap.cursor import Cursor, measured_next
+from pipestats.stats import Kind
+from pipestats.wrap import items, wrapper
+from pipestats.wrap.cursor import Cursor
+from pipestats.wrap.hot_path import measured_next
 from pipestats.wrap.options import Options, check
 from pipestats.wrap.probe import Probe
 
@@ -21,7 +23,7 @@ T = TypeVar("T")
 
 
 def watch(iterable: T, tag: str, **options: Unpack[Options]) -> T:
-    """A stand-in for `iterable` that records each element under `tag`, and changes nothing.
+    """A wrapper for `iterable` that records each element under `tag`, and changes nothing.
 
     It takes any iterable, async iterable, map-style dataset, loader or reader. The options are
     `aggregator`, `size`, `on_nonfinite`, `rows`, `key` and `by`.
@@ -30,8 +32,11 @@ def watch(iterable: T, tag: str, **options: Unpack[Options]) -> T:
     if disabled():
         check(tag, options)
         return iterable
-    probe = Probe(tag, "loader" if loaders.is_loader(iterable) else "iterator", options)
-    return stand_in(iterable, probe)  # type: ignore[no-any-return]
+    return wrap_iterable(iterable, Probe(tag, kind_of(iterable), options))  # type: ignore[no-any-return]
+
+
+def kind_of(iterable: object) -> Kind:
+    return Kind.LOADER if ask("is_loader", iterable) else Kind.ITERATOR
 
 
 def check_iterable(iterable: object, methods: Iterable[str]) -> None:
@@ -57,19 +62,19 @@ def _transformation(tag: str, **options: Any) -> Callable[[T], T]:
     return functools.partial(watch, tag=tag, **options)
 
 
-def stand_in(target: Any, probe: Probe, index: int = 0) -> Any:
+def wrap_iterable(target: Any, probe: Probe, index: int = 0) -> Any:
     cursor = Cursor(probe, target, ends=StopIteration)
     cursor.index = index
-    arrow = sys.modules.get("pyarrow")
-    if issubclass(type(target), getattr(arrow, "RecordBatchReader", ())):
-        # Arrow reads from C++, past any stand-in, so it gets a real reader.
-        batches = _wrap(cursor, iter(target))
-        reader = arrow.RecordBatchReader.from_batches(target.schema, batches)  # type: ignore[union-attr]
-        proxy.originals[reader] = target
+    reader = ask("native_reader", target, lambda: _wrap(cursor, iter(target)))
+    if reader is not None:
+        wrapper.originals[reader] = target
         return reader
-    if probe.kind == "loader" and _is_iterator(target):
-        cursor.count_rows = loaders.row_counter(target, target)
+    if probe.kind == Kind.LOADER and _is_iterator(target):
+        cursor.count_rows = ask("row_counter", target, target)
     return _wrap(cursor, target)
+
+
+stand_in = wrap_iterable  # Pickles that users have saved refer to this name.
 
 
 def _is_iterator(value: object) -> bool:
@@ -83,7 +88,7 @@ def _wrap(cursor: Cursor, target: Any) -> Any:
     if hasattr(cls, "__anext__"):
         either: Any = (StopIteration, StopAsyncIteration)
         cursor.ends = either if pulls else StopAsyncIteration
-    return proxy.make(cursor, _STYLE)
+    return wrapper.make(cursor, _STYLE)
 
 
 def _passes(name: str, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -93,11 +98,11 @@ def _passes(name: str, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
         fresh = Cursor(cursor.probe, None, ends=StopIteration)
         if not _is_iterator(source):
             iterator = fresh.open(start, source)
-            if cursor.probe.kind == "loader":
-                fresh.count_rows = loaders.row_counter(source, iterator)
+            if cursor.probe.kind == Kind.LOADER:
+                fresh.count_rows = ask("row_counter", source, iterator)
             return _wrap(fresh, iterator)
         # An iterator's `__iter__` may do nothing, rewind it, or make another.
-        bare = proxy.innermost(source)
+        bare = wrapper.innermost(source)
         idle = _does_nothing(getattr(type(bare), name, None))
         before = {} if idle else _state(bare)
         iterator = start(source) if idle else fresh.open(start, source)
@@ -145,8 +150,8 @@ def _advances(*marks: str, awaited: bool = False) -> Callable[[Any, Any], Any]:
     return hook
 
 
-_STYLE = proxy.Style(
-    stand_in,
+_STYLE = wrapper.Style(
+    wrap_iterable,
     specials={
         "__iter__": _passes("__iter__", iter),
         "__aiter__": _passes("__aiter__", aiter),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pipestats as ps
-from pipestats.aggregators.store.store import MAX_TAGS, OVERFLOW_TAG
+from pipestats.store.store import MAX_TAGS, OVERFLOW_TAG
 
 
 class Collecting(ps.StatsAggregator):

@@ -12,7 +12,7 @@ import pytest
 import pipestats as ps
 from benchmarks import faults
 from benchmarks.faults import ELEMENT, checked, drain
-from pipestats.aggregators.store import directory
+from pipestats.store import directory
 from tests.aggregators.test_workers import in_child
 
 

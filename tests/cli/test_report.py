@@ -47,7 +47,7 @@ def test_a_file_that_an_editor_saved_again_reads_the_same(cli, home, saved, enco
         (lambda data: data[:300], "truncated"),
         (lambda data: b"\x89PNG\xff\xfe", "not a pipestats snapshot"),
         (lambda data: b'{"loss": 1}', "not a pipestats snapshot"),
-        (lambda data: data.replace(b'"version":1', b'"version":99'), "upgrade pipestats"),
+        (lambda data: data.replace(b'"version":2', b'"version":99'), "upgrade pipestats"),
     ],
 )
 def test_a_bad_file_gets_one_line(cli, home, saved, command, spoil, cause):

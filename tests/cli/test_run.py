@@ -165,7 +165,7 @@ def test_importing_pipestats_loads_neither_rich_nor_the_html():
         sys.executable, "-c", "import sys, pipestats; pipestats.report; print(*sys.modules)"
     ).stdout
     assert "pipestats.diagnosis" in modules.split()
-    assert not {"rich", "pipestats.diagnosis.html", "pipestats.cli"} & set(modules.split())
+    assert not {"rich", "pipestats.render.html", "pipestats.cli"} & set(modules.split())
 
 
 def test_ctrl_c_leaves_the_hang_in_the_report(home):

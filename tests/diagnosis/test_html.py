@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 import pipestats as ps
-from pipestats.diagnosis.html.charts import Axis
-from pipestats.stats import InFlight, text
+from pipestats.render.html.charts import Axis
+from pipestats.stats import InFlight, Worker, text
 from tests.conftest import tool
 
 ODD = "</title></style><img src=x>\"'&amp;"
@@ -109,7 +109,7 @@ def test_a_histograms_bars_hold_every_element(values):
 
 
 def test_a_stall_is_marked_and_shows_its_stack(report):
-    call = InFlight("read", "main", "seat", 3, 0.0, 90.0, stack='File "<a>"\n  wait()')
+    call = InFlight("read", "main", Worker(), 3, 0.0, 90.0, stack='File "<a>"\n  wait()')
     page = ps.report(replace(report.snapshot, in_flight=(call,))).to_html()
     assert "<pre>File &quot;&lt;a&gt;&quot;\n  wait()\n</pre>" in page
     assert re.search('ps-bad"><title>read</title>.*?>stalled', page)

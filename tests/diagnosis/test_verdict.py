@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import pipestats as ps
-from pipestats.stats import Lane, RunStats
+from pipestats.stats import Lane, Role, RunStats, Worker
 
 MS = 10**6
 
@@ -136,7 +136,7 @@ def lane(tag, worker, own_ms, *, busy_ms=None, gap_ms=0, kind="call", cpu=0.0, *
     sampled = {"samples": 100, "sampled_ns": own, "cpu_ns": int(cpu * own)}
     return Lane(
         tag,
-        f"{worker}/main",
+        Worker(process=worker, thread="main", role=Role.MAIN if worker == "main" else Role.LOADER),
         worker,
         kind,
         first=1,

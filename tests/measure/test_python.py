@@ -277,7 +277,7 @@ def test_an_unknown_part_is_never_a_silent_zero(x, cause):
 @pytest.mark.parametrize("method", ["payload", "pickle", "arrow"])
 def test_a_proxy_is_never_looked_into(method):
     class Proxy:
-        _pipestats_proxy = True
+        _pipestats_wrapper = True
         __class__ = property(lambda self: list)
 
         def __init__(self):

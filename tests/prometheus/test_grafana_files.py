@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pipestats.prometheus.metrics import METRICS
+from pipestats.export.metrics import metrics as all_metrics
 from tests.prometheus.helpers import ROOT, promtool
 
 GRAFANA = ROOT / "grafana"
@@ -48,7 +48,7 @@ def test_every_alert_is_tested_documented_and_built_on_real_metrics():
     assert set(re.findall(r"alertname: (\w+)", (GRAFANA / "alerts.test.yml").read_text())) == alerts
     docs = (ROOT / "docs/grafana.md").read_text()
     assert set(re.findall(r"^\| `(Pipestats\w+)`", docs, re.M)) == alerts
-    assert set(re.findall(r"pipestats_\w+", rules)) <= {metric.name for metric in METRICS}
+    assert set(re.findall(r"pipestats_\w+", rules)) <= {metric.name for metric in all_metrics()}
 
 
 def test_the_compose_file_listens_on_loopback_and_mounts_files_that_exist():

@@ -8,7 +8,6 @@ import json
 import math
 import multiprocessing
 import re
-import sys
 import threading
 import time
 import urllib.parse
@@ -17,7 +16,7 @@ import numpy as np
 import pytest
 
 import pipestats as ps
-from tests.conftest import CLOCK_USERS, Clock, eventually
+from tests.conftest import Clock, eventually, use_clock
 from tests.prometheus import helpers
 from tests.prometheus.helpers import NAMES, ROOT, blocked, daemon, free_ports, get, promtool
 
@@ -160,10 +159,7 @@ def moment(prometheus):
     ours, theirs = context.Pipe()
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
-        for module in CLOCK_USERS:
-            patch.setattr(sys.modules[module], "now", clock)
-        patch.setattr("pipestats.wrap.call.cpu_now", lambda: clock.cpu)
-        patch.setattr("pipestats.wrap.call.starved_seconds", lambda: clock.starved)
+        use_clock(patch, clock)
         patch.delenv("LOCAL_RANK", raising=False)
         worker = context.Process(target=helpers.stay, args=(aggs["fed"], theirs))
         worker.start()

@@ -8,7 +8,8 @@ import threading
 import pytest
 
 import pipestats as ps
-from pipestats.prometheus.metrics import LATENCY_BOUNDS_NS, METRICS, SIZE_BOUNDS
+from pipestats.export.metrics import LATENCY_BOUNDS_NS, SIZE_BOUNDS
+from pipestats.export.metrics import metrics as all_metrics
 from tests.prometheus.helpers import (
     NAMES,
     ROOT,
@@ -219,7 +220,7 @@ def test_a_users_own_aggregator_is_served():
 
 def test_the_docs_list_every_metric_and_count_a_stages_series(agg, metrics):
     docs = (ROOT / "docs/prometheus.md").read_text()
-    assert set(re.findall(r"^\| `(pipestats_\w+)", docs, re.M)) == {m.name for m in METRICS}
+    assert set(re.findall(r"^\| `(pipestats_\w+)", docs, re.M)) == {m.name for m in all_metrics()}
     empty = len(metrics())
     assert f"| a process | {empty}," in docs
     ps.watch([], "s", aggregator=agg)

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import pipestats as ps
-from pipestats.prometheus import recent
+from pipestats.export import state
 from tests.conftest import eventually
 from tests.prometheus.helpers import produce, scrape
 
@@ -69,11 +69,11 @@ def test_an_idle_pipeline_loses_its_verdict(loop, clock, metrics):
 
 
 def test_frequent_scrapes_keep_few_snapshots(agg, clock):
-    memory = recent.Recent()
+    memory = state.Recent()
     for _ in range(1000):
         clock.sleep(1)
         memory.state(agg.snapshot())
-    assert len(memory._kept) <= 32
+    assert len(memory.windows.kept) <= 32
 
 
 def test_only_the_innermost_stage_is_stalled_and_never_a_span_around_the_loop(agg, clock, metrics):
@@ -119,7 +119,7 @@ def test_an_aggregator_that_starts_again_is_still_diagnosed(clock):
         def snapshot(self):
             return self.inner.snapshot()
 
-    mine, memory = Resets(), recent.Recent()
+    mine, memory = Resets(), state.Recent()
     produce(mine, 100)
     memory.state(mine.snapshot())
     mine.inner = ps.Accumulator()
@@ -128,7 +128,7 @@ def test_an_aggregator_that_starts_again_is_still_diagnosed(clock):
 
 
 def test_a_failing_diagnosis_costs_one_warning_and_no_count(agg, server, monkeypatch):
-    monkeypatch.setattr(recent, "diagnose", lambda snapshot: 1 / 0)
+    monkeypatch.setattr(state, "diagnose", lambda snapshot: 1 / 0)
     produce(agg, 5)
     with pytest.warns(ps.PipestatsWarning, match="ZeroDivisionError") as warnings:
         found = [scrape(server.port), scrape(server.port)][-1]

@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pipestats.aggregators import Aggregators, InMemoryAggregator, resolve
-from pipestats.aggregators.store import Store, default_store
+from pipestats.aggregators import Aggregators
+from pipestats.aggregators.remote import RemoteSource, collecting_stores
 from pipestats.integrations.ray import worker
-from pipestats.integrations.ray.worker import KV_SECONDS, NAMESPACE, NodeReader, Relay
-from pipestats.notices import disabled, warn
+from pipestats.integrations.ray.worker import KV_SECONDS, NAMESPACE, NodeReader, RayRelay
+from pipestats.notices import disabled, private_api, warn
 from pipestats.stats import Snapshot
+from pipestats.store import Store, default_store
 
 PATIENCE = 5.0  # seconds that a read waits for a node: half of Prometheus' default timeout
 PERIOD = 2.0  # seconds between unasked readings, which bound what a lost node takes along
@@ -28,13 +29,7 @@ def collect(aggregator: Aggregators = None) -> None:
 
     Call it after `ray.init()`, and before the first task or actor that runs a stage.
     """
-    given = resolve(aggregator)
-    stores = [one._store for one in given if isinstance(one, InMemoryAggregator)]
-    if len(stores) < len(given) or not all(store.path for store in stores):
-        raise TypeError(
-            "aggregator must be an InMemoryAggregator or a PrometheusAggregator: others see "
-            "their own process only"
-        )
+    stores = collecting_stores(aggregator)
     import ray
 
     if not ray.is_initialized():
@@ -49,7 +44,8 @@ def collect(aggregator: Aggregators = None) -> None:
         )
     for store in [] if disabled() else stores:
         if not any(isinstance(old, _Cluster) and old.connected() for old in store.sources):
-            store.sources.append(_Cluster(ray, store))
+            with private_api("Ray", "its workers' statistics don't reach the driver"):
+                _Cluster(ray, store).attach(store)
 
 
 @dataclass
@@ -68,8 +64,8 @@ class _Node:
         self.reading = replace(self.reading, in_flight=deaths, live_workers=0)
 
 
-class _Cluster:
-    """One of a store's sources. Only its thread talks to Ray, so no reader can hang in Ray."""
+class _Cluster(RemoteSource):
+    """Only its thread talks to Ray, so no reader can hang in Ray."""
 
     def __init__(self, ray: Any, store: Store) -> None:
         context = ray.get_runtime_context()
@@ -81,16 +77,17 @@ class _Cluster:
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._said: set[str] = set()
         self._finished = self._cut_short = False
-        relay = Relay(self._token, self._job[0], store is default_store())
+        self._lock = ray._private.worker._connect_or_shutdown_lock
+        relay = self.relay = RayRelay(self._token, self._job[0], store is default_store())
         if relay.default:
             key = worker.default_key(self._job[1])
             worker.key_values().internal_kv_put(
                 key, self._token.encode(), True, NAMESPACE, KV_SECONDS
             )
-        store.relay, worker.stores[self._token] = relay, store
+        worker.stores[self._token] = store
         threading.Thread(target=self._serve, name="pipestats ray", daemon=True).start()
 
-    def __call__(self) -> Snapshot:
+    def read(self) -> Snapshot:
         if not self._finished:
             self._requests.put(done := threading.Event())
             if not done.wait(PATIENCE + 1):
@@ -104,7 +101,7 @@ class _Cluster:
         return Snapshot.merged([self._local.read(), *others])
 
     def connected(self) -> bool:
-        with self._ray._private.worker._connect_or_shutdown_lock:
+        with self._lock:
             if not self._ray.is_initialized():
                 return False
             context = self._ray.get_runtime_context()
@@ -113,7 +110,7 @@ class _Cluster:
     @contextlib.contextmanager
     def _connection(self) -> Iterator[None]:
         """A call into Ray during its shutdown ends the process, and one after starts a new Ray."""
-        with self._ray._private.worker._connect_or_shutdown_lock:
+        with self._lock:
             if not self.connected() or self._store() is None:
                 raise _DisconnectedError
             yield
@@ -159,7 +156,7 @@ class _Cluster:
             values.internal_kv_del(key, False, NAMESPACE, KV_SECONDS)
 
     def _ask(self, name: str, node: _Node) -> concurrent.futures.Future[Snapshot] | None:
-        """A node that still owes an answer is neither asked nor waited for again."""
+        """A node that has yet to answer is neither asked nor waited for again."""
         if node.answer or not (node.wanted or node.actor):
             return None
         if node.actor is None:

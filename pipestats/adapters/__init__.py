@@ -1,0 +1,10 @@
+"""One adapter per library: what wrappers must know of it, and how `run` patches it."""
+
+from pipestats import hooks
+from pipestats.adapters.base import Adapter
+from pipestats.adapters.quirks import Arrow, Datasets, Grain, Pandas
+from pipestats.adapters.torch import Torch
+
+__all__ = ["Adapter"]
+
+hooks.adapters += [Torch(), Arrow(), Datasets(), Grain(), Pandas()]

@@ -1,0 +1,79 @@
+"""What every adapter is. It imports its library only where the program already has."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from pipestats.adapters.import_hook import after_import
+
+RowCounter = Callable[[Any, int], int | None]  # From a batch and its position to its samples.
+
+
+class Adapter:
+    modules: tuple[str, ...] = ()  # `patch` is called with each, once the program imports it.
+
+    def __init__(self) -> None:
+        self.options: dict[str, Any] = {}  # for the wrappers that it makes
+        self.found: dict[str, str] = {}  # for each tag that it has given out, what that is
+        self._undo = contextlib.ExitStack()
+
+    def install(self, options: dict[str, Any]) -> None:
+        """From now on, make stages of the library's pipelines."""
+        self.uninstall()
+        self.options, self.found = options, {}
+        for name in self.modules:
+            self._undo.callback(after_import(name, self.patch))
+
+    def uninstall(self) -> None:
+        self._undo.close()
+
+    def patch(self, module: ModuleType) -> None:
+        """Change the module with `replace`."""
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute until `uninstall`."""
+        if name in vars(owner):
+            self._undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self._undo.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+    # Wrappers ask every adapter the following, installed or not. None leaves it to the next.
+
+    def worker_number(self) -> int | None:
+        """This process's number among a loader's workers."""
+        return None
+
+    def is_loader(self, value: object) -> bool | None:
+        """Whether it is a loader, or the iterator of one."""
+        return None
+
+    def row_counter(self, loader: Any, iterator: Any) -> RowCounter | None:
+        """The counter for one pass of a loader that batches. It keeps neither argument alive."""
+        return None
+
+    def composes(self, method: Any) -> bool | None:
+        """Whether the method only makes a dataset that reads from `self`, which may be wrapped."""
+        return None
+
+    def reads_callers_frame(self, method: Any) -> bool | None:
+        """Whether no frame of ours may come between the method and its caller."""
+        return None
+
+    def only_loops(self, dataset: Any) -> bool | None:
+        """Whether its bulk read is a plain loop, which would hide each sample's index."""
+        return None
+
+    def is_cast_unchecked(self, cls: type) -> bool | None:
+        """Whether native code takes whatever passes `isinstance` for this type, and crashes."""
+        return None
+
+    def is_fingerprinting(self, module: str, function: str) -> bool | None:
+        """Whether the function pickles a value only to name a cache entry."""
+        return None
+
+    def native_reader(self, source: Any, watched: Callable[[], Iterator[Any]]) -> Any:
+        """For a source that native code reads past any wrapper, a real one that reads `watched`."""

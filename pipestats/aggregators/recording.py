@@ -1,0 +1,49 @@
+"""Writes a Measurement into a lane of the store."""
+
+from __future__ import annotations
+
+from dataclasses import fields, replace
+from operator import attrgetter
+from typing import NamedTuple
+
+from pipestats.clock import EPOCH, now
+from pipestats.stats import Finding, Kind, Measurement
+from pipestats.stats.counters import COUNTERS
+from pipestats.stats.sections import Findings
+from pipestats.store import SIZE_OFF, UNSIZED, LaneWriter
+
+# A Measurement's field adds to the counter of its name. The ring's record holds the other two.
+COUNTED = [f.name for f in fields(Measurement) if f.name in COUNTERS.keys() - {"rows", "unsized"}]
+_counts = attrgetter(*COUNTED)
+
+
+class Delivery(NamedTuple):
+    """What a Measurement doesn't say of the call that a user's `record` is being told about."""
+
+    tag: str
+    kind: Kind
+    where: tuple[str | None, str | None, bool]  # Its lane's caller, consumer and task.
+    timing: tuple[float, float, float, int] | None  # `write` takes these. An error has none.
+
+
+def write(
+    lane: LaneWriter, m: Measurement, start: float, end: float, inner: float, flags: int
+) -> None:
+    if m.finding or any(_counts(m)):
+        write_counts(lane, m)
+    size = m.size_bytes
+    if size is None:
+        size = UNSIZED if m.unsized else SIZE_OFF
+    lane.record(start, end, inner, flags, size, m.rows, m.group)
+
+
+def write_counts(lane: LaneWriter, m: Measurement) -> None:
+    if m.finding:  # It comes first, so that whoever sees the counts can also see where.
+        write_finding(lane, m.finding)
+    for name, count in zip(COUNTED, _counts(m), strict=True):
+        lane.count(name, count)
+
+
+def write_finding(lane: LaneWriter, finding: Finding) -> None:
+    kept = replace(finding, tag=lane.handle.name, time=finding.time or now() + EPOCH)
+    lane.handle.add(Findings((kept,)))

@@ -1,0 +1,92 @@
+"""Remote sources: how stages that run on an engine's other hosts reach an aggregator.
+
+The engine's workers write to a store on their own host's disk, and the source fetches it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any
+
+from pipestats.aggregators.memory import Aggregators, InMemoryAggregator, resolve
+from pipestats.notices import warn
+from pipestats.stats import Role, Snapshot
+from pipestats.stats.text import printable
+from pipestats.store import Contents, Reader, Store, assemble, default_store
+
+
+class RemoteSource(ABC):
+    """The driver's side."""
+
+    relay: Relay | None = None
+
+    @abstractmethod
+    def read(self) -> Snapshot:
+        """The totals of all its hosts so far. It must neither hang nor let a count fall."""
+
+    def attach(self, store: Store) -> None:
+        store.add_source(self, self.relay)
+
+
+class Relay(ABC):
+    """The workers' side. It is pickled along with the aggregator."""
+
+    @abstractmethod
+    def __call__(self) -> Store | None:
+        """The store to record into here, or None in a process that isn't the engine's."""
+
+    def open(self, path: str, default: bool = False) -> Store:
+        """A store in `path`. With `default`, this process's default store moves there if it can."""
+        store = default_store() if default and default_store().is_unused else Store(None)
+        store.join(path, self)
+        return store
+
+
+def collecting_stores(aggregator: Aggregators) -> list[Store]:
+    """The stores behind a `collect(aggregator=)` argument."""
+    given = resolve(aggregator)
+    stores = [one._store for one in given if isinstance(one, InMemoryAggregator)]
+    if len(stores) < len(given) or not all(store.path for store in stores):
+        raise TypeError(
+            "aggregator must be an InMemoryAggregator or a PrometheusAggregator: others see "
+            "their own process only"
+        )
+    return stores
+
+
+class HostReader:
+    """Reads the store in `path`, on the host that has it. `host` goes before its workers' names."""
+
+    def __init__(self, path: str, host: str) -> None:
+        self._path, self._host, self._warned = path, host, False
+        self._reader = Reader(self._unreadable)
+
+    def read(self) -> Snapshot:
+        files = [self._named(file) for file in self._reader.read(self._path)]
+        return assemble(files, None)
+
+    def _named(self, file: Contents) -> Contents:
+        """The workers get no origin of their own, since they feed the driver's loop."""
+
+        def name(worker: str, pid: int | None = None) -> str:
+            place = self._host if pid is None else f"{self._host} pid {pid}"
+            return place if worker == "main" else f"{place}/{worker}"
+
+        def move(part: Any, writer: int | None, **more: Any) -> Any:
+            owner = part.owner._replace(role=Role.OTHER)
+            return replace(part, owner=owner, worker=name(part.worker, writer), **more)
+
+        stages = []
+        for tag, stage in file.stages:
+            lanes = tuple(move(lane, file.process.get("pid")) for lane in stage.lanes)
+            # A section may hold an earlier writer's names, so these get no pid.
+            sections = {key: section.renamed(name) for key, section in stage.sections.items()}
+            stages.append((tag, replace(stage, lanes=lanes, sections=sections)))
+        calls = [move(call, call.pid, pid=0, thread=0) for call in file.calls]
+        return replace(file, stages=stages, calls=calls)
+
+    def _unreadable(self, token: str, problem: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(f"pipestats: on {self._host}, {printable(problem)}.")

@@ -1,0 +1,1 @@
+"""Statistics for other systems: the table of metrics, windows, and periodic sending."""

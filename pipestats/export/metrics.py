@@ -1,0 +1,177 @@
+"""Every metric: its name, its help text and how it follows from a snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple, get_args
+
+from pipestats.diagnosis.report import Verdict
+from pipestats.export.state import State
+from pipestats.stats import Histogram, Snapshot, StageStats
+from pipestats.stats.counters import COUNTERS, Counter
+from pipestats.stats.histogram import NANO
+
+# Powers of two and their midpoints are edges of the store's own buckets, so counts are exact.
+SIZE_BOUNDS = (0, *(2**n for n in range(3, 33)))
+LATENCY_BOUNDS_NS = (
+    *(2**n for n in (10, 12, 14, 15, 16)),
+    *(step * 2**n for n in range(16, 30) for step in (2, 3)),
+    *(2**n for n in range(31, 38)),
+)
+
+Row = tuple[tuple[str, ...], float | Histogram]  # label values, and the series' value
+
+
+class Reading(NamedTuple):
+    snapshot: Snapshot
+    state: State
+    running: bool
+
+
+class Metric(NamedTuple):
+    name: str
+    type: str
+    help: str
+    labels: tuple[str, ...]
+    rows: Callable[[Reading], Iterable[Row]]
+    bounds: tuple[int, ...] = ()  # of a histogram, in whole bytes or nanoseconds
+
+
+def _metric(
+    name: str, help: str, labels: tuple[str, ...], rows: Callable[[Reading], Iterable[Row]]
+) -> Metric:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    return Metric(f"pipestats_{name}", kind, help, labels, rows)
+
+
+def _stage(name: str, help: str, value: Callable[[StageStats], float | Histogram | None]) -> Metric:
+    """A series for each stage, but for those of which `value` is None: it isn't measured there."""
+
+    def rows(reading: Reading) -> Iterator[Row]:
+        for tag, stage in reading.snapshot.items():
+            if (found := value(stage)) is not None:
+                yield (tag,), found
+
+    return _metric(name, help, ("tag",), rows)
+
+
+def _histogram(name: str, help: str, bounds: tuple[int, ...], field: str) -> Metric:
+    return _stage(name, help, lambda s: getattr(s, field))._replace(type="histogram", bounds=bounds)
+
+
+def _counter(counter: Counter) -> Metric:
+    def value(stage: StageStats) -> float | None:
+        if counter.needs and not getattr(stage, counter.needs):
+            return None
+        parts = stage.lanes if counter.scope == "lane" else (stage,)
+        total = sum([part.counts.get(counter.name, 0) for part in parts])
+        return total / NANO if counter.name.endswith("_ns") else total
+
+    return _stage(str(counter.metric), counter.help, value)
+
+
+def _group(name: str, help: str, field: str) -> Metric:
+    def rows(reading: Reading) -> Iterator[Row]:
+        for tag, stage in reading.snapshot.items():
+            for group, stats in stage.groups.items():
+                yield (tag, group), getattr(stats, field)
+
+    return _metric(name, help, ("tag", "group"), rows)
+
+
+def _loop(name: str, help: str, field: str) -> Metric:
+    def rows(reading: Reading) -> Iterator[Row]:
+        root, value = reading.state.root, getattr(reading.state, field)
+        if root is not None and value is not None:
+            yield (root,), value
+
+    return _metric(name, help, ("tag",), rows)
+
+
+def _nonfinite(reading: Reading) -> Iterator[Row]:
+    for tag, stage in reading.snapshot.items():
+        if stage.scans or stage.nan or stage.inf:
+            yield (tag, "nan"), stage.nan
+            yield (tag, "inf"), stage.inf
+
+
+def _in_flight(reading: Reading) -> Iterator[Row]:
+    oldest = dict.fromkeys(reading.snapshot, 0.0)
+    for call in reading.snapshot.in_flight:
+        if not call.dead:
+            oldest[call.tag] = max(call.seconds, oldest.get(call.tag, 0.0))
+    return (((tag,), seconds) for tag, seconds in oldest.items())
+
+
+def _steps(reading: Reading) -> Iterator[Row]:
+    return (((mode,), count) for mode, count in reading.snapshot.run.steps.items())
+
+
+def _nested(values: Mapping[str, Mapping[str, float]]) -> Iterator[Row]:
+    return (((a, b), value) for a, inner in values.items() for b, value in inner.items())
+
+
+def metrics() -> list[Metric]:
+    return [*(_counter(row) for row in COUNTERS.values() if row.metric), *_DERIVED]
+
+
+_DERIVED = [
+    _stage("elements_total", "Elements produced.", lambda s: s.elements),
+    _histogram("element_size_bytes", "Size of an element.", SIZE_BOUNDS, "size_bytes"),
+    _histogram(
+        "latency_seconds",
+        "Time to produce an element, upstream included.",
+        LATENCY_BOUNDS_NS,
+        "latency_seconds",
+    ),
+    _metric("nonfinite_values_total", "NaN and Inf values found.", ("tag", "kind"), _nonfinite),
+    _metric("in_flight_seconds", "Age of the oldest unfinished call, or 0.", ("tag",), _in_flight),
+    _metric(
+        "stalled_seconds",
+        "Age of the oldest call that is overdue and waits for no other stage, or 0.",
+        ("tag",),
+        lambda r: (((tag,), r.state.stalled_seconds.get(tag, 0)) for tag in r.snapshot),
+    ),
+    _metric(
+        "bottleneck",
+        "1 for the stage that has lately held the loop back, else 0.",
+        ("tag",),
+        lambda r: (((tag,), int(tag == r.state.bottleneck)) for tag in r.snapshot),
+    ),
+    _metric(
+        "verdict",
+        "1 for the verdict on the recent past, else 0.",
+        ("verdict",),
+        lambda r: (((name,), int(name == r.state.verdict)) for name in get_args(Verdict)),
+    ),
+    _loop("loop_wait_ratio", "Share of the recent past that the loop waited.", "wait_fraction"),
+    _loop("loop_max_speedup_ratio", "Most that fixing the input could gain.", "max_speedup"),
+    _group("group_elements_total", "Elements of the group.", "elements"),
+    _group("group_rows_total", "Rows of the group.", "rows"),
+    _group("group_size_bytes_total", "Bytes of the group.", "size_bytes"),
+    _metric("steps_total", "Steps of a Run.", ("mode",), _steps),
+    _metric(
+        "logged_value",
+        "The latest value given to Run.log.",
+        ("mode", "name"),
+        lambda r: _nested(r.snapshot.run.values),
+    ),
+    _metric(
+        "monitor_events_total",
+        "Times that a monitor fired.",
+        ("monitor", "event"),
+        lambda r: _nested(r.snapshot.run.events),
+    ),
+    _metric(
+        "live_workers",
+        "Living processes that record, beside the main one.",
+        (),
+        lambda r: [((), r.snapshot.live_workers)],
+    ),
+    _metric(
+        "running",
+        "0 in the final push or textfile of a job, else 1.",
+        (),
+        lambda r: [((), int(r.running))],
+    ),
+]

@@ -1,0 +1,90 @@
+"""Periodic sending from a thread, so that no sink can hold up the pipeline."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from multiprocessing.util import Finalize
+
+from pipestats import process
+from pipestats.notices import disabled, warn
+from pipestats.stats.text import printable
+
+logger = logging.getLogger("pipestats")
+
+_publishers: dict[str, Publisher] = {}  # the open ones, by destination
+
+
+class Publisher:
+    """What `push` and `write_textfile` return. It is a context manager."""
+
+    def __init__(
+        self,
+        send: Callable[[bool], None],
+        destination: str,
+        action: str,
+        every_seconds: float,
+        timeout_seconds: float,
+    ) -> None:
+        """`send(running)` is called now, periodically, and with False at the end."""
+        self._send, self._destination = send, destination
+        self._action, self._timeout = printable(action), timeout_seconds
+        self._closing = threading.Event()
+        self._delivered = self._warned = False
+        self._finish: Callable[[], object] | None = None
+        # A worker that imports the main module again must leave its parent's group or file alone.
+        if disabled() or process.is_bootstrapping():
+            return
+        if previous := _publishers.get(destination):
+            previous.close()
+        _publishers[destination] = self
+        # One thread sends everything, so that old totals never overtake newer ones.
+        self._thread = threading.Thread(
+            target=self._run, args=(every_seconds,), name="pipestats publisher", daemon=True
+        )
+        self._thread.start()
+        # It runs once and in this process only: at exit, after the workers have been joined
+        # and before the store is removed.
+        self._finish = Finalize(None, self._wait, exitpriority=-50)
+
+    def close(self) -> bool:
+        """Send the final totals, waiting no longer than the timeout. True if they arrived."""
+        if self._finish:
+            self._finish()
+        return self._delivered
+
+    def __enter__(self) -> Publisher:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, every_seconds: float) -> None:
+        while not self._closing.is_set():
+            self._publish(running=True)
+            self._closing.wait(min(every_seconds, threading.TIMEOUT_MAX))
+        self._delivered = self._publish(running=False)
+
+    def _publish(self, running: bool) -> bool:
+        try:
+            self._send(running)
+        except Exception as error:
+            self._failed(f"{type(error).__name__}: {error}")
+            return False
+        return True
+
+    def _wait(self) -> None:
+        _publishers.pop(self._destination, None)
+        self._closing.set()
+        # A socket's own timeout is for each operation, so it doesn't bound a trickling answer.
+        self._thread.join(self._timeout)
+        if self._thread.is_alive():
+            self._failed(f"not done after {self._timeout:g} s")
+
+    def _failed(self, cause: str) -> None:
+        message = f"pipestats can't {self._action} ({printable(cause)})."
+        logger.debug("%s", message)
+        if not self._warned:
+            self._warned = True
+            warn(f"{message} Counting goes on, and any later try that succeeds has all the totals.")

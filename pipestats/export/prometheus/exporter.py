@@ -1,0 +1,108 @@
+"""Reads an aggregator and gives its metrics, as text or as prometheus-client's objects."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from prometheus_client.core import Metric as Family
+from prometheus_client.utils import floatToGoString
+
+from pipestats.export.metrics import Metric, Reading, metrics
+from pipestats.export.state import Recent
+from pipestats.notices import check_name
+from pipestats.stats import Histogram, Snapshot
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Labels = Mapping[str, str]
+
+_LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+_RESERVED = sorted({"le", "quantile", *(name for metric in metrics() for name in metric.labels)})
+
+
+def check_labels(labels: object) -> dict[str, str]:
+    if labels is None:
+        return {}
+    if not isinstance(labels, Mapping):
+        raise TypeError(f"labels must be a dict of strings or None, not {type(labels).__name__}")
+    for name in labels:
+        if not (isinstance(name, str) and _LABEL_NAME.fullmatch(name)):
+            raise ValueError(
+                "labels must have names of ASCII letters, digits and underscores that start with "
+                f"neither a digit nor two underscores, not {name!r}"
+            )
+        if name in _RESERVED:
+            raise ValueError(
+                f'labels can\'t have the name "{name}": the metrics use {", ".join(_RESERVED)}'
+            )
+    return {name: check_name(f'labels["{name}"]', value) for name, value in labels.items()}
+
+
+class Exporter:
+    def __init__(self, snapshot: Callable[[], Snapshot], labels: Labels) -> None:
+        self.labels = labels
+        self._snapshot = snapshot
+        self._recent = Recent()
+
+    def read(self, running: bool = True) -> Reading:
+        snapshot = self._snapshot()
+        return Reading(snapshot, self._recent.state(snapshot), running)
+
+    def text(self, running: bool = True) -> bytes:
+        """The text format.
+
+        prometheus-client's encoder escapes every label again for each bucket. That takes nine
+        times as long as this, all of it holding the GIL against the pipeline.
+        """
+        reading, lines = self.read(running), []
+        constant = [_pair(name, value) for name, value in self.labels.items()]
+        for metric in metrics():
+            name = metric.name
+            lines.append(f"# HELP {name} {metric.help}\n# TYPE {name} {metric.type}\n")
+            for values, value in metric.rows(reading):
+                pairs = ",".join([*constant, *map(_pair, metric.labels, values)])
+                if isinstance(value, Histogram):
+                    head = f'{name}_bucket{{{pairs},le="'
+                    lines += [f'{head}{le}"}} {count}\n' for le, count in _buckets(metric, value)]
+                    lines.append(f"{name}_count{{{pairs}}} {value.count}\n")
+                    lines.append(f"{name}_sum{{{pairs}}} {value.sum}\n")
+                else:
+                    series = f"{name}{{{pairs}}}" if pairs else name
+                    lines.append(f"{series} {floatToGoString(value)}\n")  # type: ignore[no-untyped-call]
+        return "".join(lines).encode()
+
+
+def families(exporters: Sequence[Exporter]) -> Iterator[Family]:
+    """One family for each metric, with the series of all the exporters."""
+    readings = [(exporter.labels, exporter.read()) for exporter in exporters]
+    for metric in metrics():
+        name = metric.name
+        family = Family(name.removesuffix("_total"), metric.help, metric.type)
+        for constant, reading in readings:
+            for values, value in metric.rows(reading):
+                labels = {**constant, **dict(zip(metric.labels, values, strict=True))}
+                if isinstance(value, Histogram):
+                    for le, count in _buckets(metric, value):
+                        family.add_sample(f"{name}_bucket", {**labels, "le": le}, count)
+                    family.add_sample(f"{name}_count", labels, value.count)
+                    family.add_sample(f"{name}_sum", labels, value.sum)
+                else:
+                    family.add_sample(name, labels, value)
+        yield family
+
+
+def _pair(name: str, value: str) -> str:
+    escaped = value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+    return f'{name}="{escaped}"'
+
+
+def _buckets(metric: Metric, histogram: Histogram) -> Iterator[tuple[str, int]]:
+    counts = [*histogram.at_most(metric.bounds), histogram.count]
+    return zip(_edges(metric.bounds, histogram.scale), counts, strict=True)
+
+
+@functools.cache
+def _edges(bounds: tuple[int, ...], scale: int) -> list[str]:
+    return [*(floatToGoString(bound / scale) for bound in bounds), "+Inf"]  # type: ignore[no-untyped-call]

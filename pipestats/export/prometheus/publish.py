@@ -1,0 +1,121 @@
+"""`push` and `write_textfile`: for jobs that end before Prometheus would scrape them."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from prometheus_client.exposition import default_handler
+
+from pipestats.aggregators import Aggregators
+from pipestats.export.periodic import Publisher
+from pipestats.export.prometheus.aggregator import exporter_of
+from pipestats.export.prometheus.exporter import CONTENT_TYPE, Labels
+from pipestats.notices import check_callable, check_name, check_number, disabled
+
+_TEXTFILE_TIMEOUT_SECONDS = 10.0
+
+
+def push(
+    gateway: str,
+    job: str,
+    *,
+    every_seconds: float = 15,
+    timeout_seconds: float = 10,
+    aggregator: Aggregators = None,
+    labels: Labels | None = None,
+    handler: Callable[..., Callable[[], None]] | None = None,
+) -> Publisher:
+    """Push the totals to a Pushgateway from a thread: now, periodically, and at `close()` or exit.
+
+    Each push replaces the group named by `job` and `labels`, whose `instance` and `rank` default to
+    this host and rank. `handler` is as for prometheus-client's `push_to_gateway`.
+    """
+    base = _check_gateway(gateway)
+    job = check_name("job", job)
+    every_seconds = check_number("every_seconds", every_seconds)
+    timeout = min(check_number("timeout_seconds", timeout_seconds), threading.TIMEOUT_MAX)
+    check_callable("handler", handler)
+    exporter = exporter_of(aggregator, labels)
+    if "job" in exporter.labels:
+        raise ValueError('labels can\'t have the name "job" in a push: the job argument sets it')
+    group = {"instance": socket.gethostname(), **_rank_label(), **exporter.labels}
+    # Base64 is the one form that the gateway reads back right for spaces, slashes and plus signs.
+    url = f"{base}/metrics" + "".join(
+        f"/{name}@base64/{base64.urlsafe_b64encode(value.encode()).decode()}"
+        for name, value in [("job", job), *sorted(group.items())]
+    )
+
+    def send(running: bool) -> None:
+        headers, data = [("Content-Type", CONTENT_TYPE)], exporter.text(running)
+        request = handler or default_handler
+        request(url=url, method="PUT", timeout=timeout, headers=headers, data=data)()
+
+    return Publisher(send, url, f"push to {base}", every_seconds, timeout)
+
+
+def write_textfile(
+    path: str | os.PathLike[str],
+    *,
+    every_seconds: float = 15,
+    aggregator: Aggregators = None,
+    labels: Labels | None = None,
+) -> Publisher:
+    """Keep a file for node_exporter current: now, periodically, and at `close()` or exit.
+
+    Each write replaces the file atomically. Rank 3 of a job writes `name.3.prom`.
+    """
+    name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(name, str):
+        raise TypeError(f"path must be a string or a Path, not {type(path).__name__}")
+    name = os.path.abspath(name)  # the program may change its directory
+    if not name.endswith(".prom"):
+        raise ValueError(f"path must end in .prom for node_exporter to read it, not {name!r}")
+    if not disabled() and not os.path.isdir(os.path.dirname(name)):
+        raise ValueError(f"path must be in a directory that exists, not {name!r}")
+    every_seconds = check_number("every_seconds", every_seconds)
+    exporter = exporter_of(aggregator, labels)
+    if rank := _rank_label():
+        name = f"{name.removesuffix('.prom')}.{rank['rank']}.prom"
+        exporter.labels = {**rank, **exporter.labels}  # node_exporter refuses a series twice
+
+    def send(running: bool) -> None:
+        temporary, data = f"{name}.{os.urandom(6).hex()}", exporter.text(running)
+        try:
+            with open(temporary, "xb") as file:
+                file.write(data)
+            os.replace(temporary, name)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+            raise
+
+    action = f"write {name}"
+    return Publisher(send, name, action, every_seconds, _TEXTFILE_TIMEOUT_SECONDS)
+
+
+def _check_gateway(gateway: str) -> str:
+    url = check_name("gateway", gateway)
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    # The message leaves the value out, since it may hold a password.
+    if not usable or any(character in url for character in "@?# "):
+        raise ValueError(
+            'gateway must be "host:port" or an http or https URL, without a query or a password '
+            "(for one, pass handler=)"
+        )
+    return url.rstrip("/")
+
+
+def _rank_label() -> dict[str, str]:
+    given = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK"))
+    return next(({"rank": rank} for rank in given if rank.isdecimal()), {})

@@ -1,0 +1,87 @@
+"""The diagnosis of the recent past: a gauge must follow a bottleneck that moves."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from pipestats.diagnosis import Report, diagnose, stalls
+from pipestats.export.windows import Windows
+from pipestats.monitors.live import with_stacks
+from pipestats.notices import warn
+from pipestats.stats import InFlight, Snapshot
+from pipestats.wrap.stacks import stack_of
+
+SHORT_SECONDS, LONG_SECONDS = 30.0, 300.0
+_SPACING_SECONDS = 10.0  # between kept snapshots, which bounds their number
+_ENOUGH_ELEMENTS = 16  # with N workers, waits come as one long and N-1 instant ones
+
+
+@dataclass(frozen=True)
+class State:
+    """How the pipeline is doing now."""
+
+    verdict: str = "unknown"
+    root: str | None = None
+    bottleneck: str | None = None
+    wait_fraction: float | None = None
+    max_speedup: float | None = None
+    stalled_seconds: dict[str, float] = field(default_factory=dict)  # by tag
+
+
+class Recent:
+    def __init__(self) -> None:
+        self.windows = Windows(LONG_SECONDS, _SPACING_SECONDS)
+        self._warned = False
+
+    def state(self, snapshot: Snapshot) -> State:
+        try:
+            return self._state(snapshot)
+        except Exception as error:  # The counts are right even so, and worth exporting.
+            if not self._warned:
+                self._warned = True
+                warn(f"pipestats exports no verdict while the diagnosis fails: {error!r}")
+            return State()
+
+    def _state(self, snapshot: Snapshot) -> State:
+        stalled = _stalled_seconds(snapshot)
+        try:
+            report = self._pace(snapshot)
+        except ValueError:  # A user's own aggregator has started again from zero.
+            self.windows = Windows(LONG_SECONDS, _SPACING_SECONDS)
+            report = self._pace(snapshot)
+        return State(
+            "stalled" if stalled else report.verdict,
+            report.root,
+            report.bottleneck,
+            report.wait_fraction,
+            report.max_speedup,
+            stalled,
+        )
+
+    def _pace(self, snapshot: Snapshot) -> Report:
+        """The report on the last half minute, or on five minutes if the loop is too slow."""
+        self.windows.keep(snapshot)
+        short = self.windows.last(SHORT_SECONDS, snapshot)
+        report = diagnose(replace(short, in_flight=()))
+        elements = short[report.root].elements if report.root else 0
+        if elements >= _ENOUGH_ELEMENTS and report.verdict != "unknown":
+            return report
+        long = self.windows.last(LONG_SECONDS, snapshot)
+        return report if long.start == short.start else diagnose(replace(long, in_flight=()))
+
+
+def _stalled_seconds(snapshot: Snapshot) -> dict[str, float]:
+    # Judged on the whole run: a window may hold no call that tells how long one usually takes.
+    limit = partial(stalls.usual_limit, snapshot)
+    seconds: dict[str, float] = {}
+    for call in stalls.stuck(with_stacks(snapshot, limit, _local_stack), limit)[0]:
+        if not call.dead:  # whoever waits for a dead worker is stalled in its turn
+            seconds[call.tag] = max(call.seconds, seconds.get(call.tag, 0.0))
+    return seconds
+
+
+def _local_stack(call: InFlight) -> str | None:
+    """It tells a wait on a full queue from a stall. A scrape never signals another process."""
+    return stack_of(call, None) if call.pid == os.getpid() else None

@@ -1,0 +1,145 @@
+"""The report's sections, from the verdict down to the evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from pipestats.diagnosis.advice import times
+from pipestats.diagnosis.report import Report
+from pipestats.diagnosis.rows import StageRow
+from pipestats.render.html import charts, pipeline
+from pipestats.render.html.markup import Markup, element, row, table
+from pipestats.render.html.timeline import timeline
+from pipestats.render.plain import HEADINGS, cells
+from pipestats.stats import Histogram, text
+
+
+def body(report: Report) -> Iterator[Markup]:
+    yield from _verdict(report)
+    if not (rows := list(report.stages)):
+        return
+    snapshot = report.snapshot
+    latencies = {one.tag: snapshot[one.tag].latency_seconds for one in rows}
+    sizes = {one.tag: snapshot[one.tag].size_bytes for one in rows}
+    sections = {
+        "Pipeline": [_note(_flow(rows)), pipeline.picture(report, rows)],
+        "Findings": _findings(report, rows),
+        "Where the time goes": _time(report, rows),
+        "Workers": timeline(report, rows),
+        "Latency": _distributions(report, latencies, text.duration, ", upstream included"),
+        "Size": _distributions(report, sizes, text.size, ""),
+        "Groups": _groups(report, rows),
+    }
+    for heading, parts in sections.items():
+        if parts:
+            yield element("section", element("h2", heading), parts)
+
+
+def _note(sentence: str) -> Markup:
+    return element("p", sentence, cls="ps-note")
+
+
+def _flow(rows: list[StageRow]) -> str:
+    shares = " A line's width is the share of the loop's wait that lies behind it."
+    return "Times are each stage's own." + (shares if any(one.share for one in rows) else "")
+
+
+def _verdict(report: Report) -> Iterator[Markup]:
+    snapshot, headline = report.snapshot, report.headline
+    scope = f"pipestats · {text.plural(len(snapshot), 'stage')} · {text.duration(snapshot.seconds)}"
+    badge = element("span", report.verdict, cls=f"ps-verdict ps-{report.verdict}")
+    yield element("div", badge, element("span", scope, cls="ps-note"), cls="ps-top")
+    yield element("h1", headline)
+    wait, gain, startup = report.wait_fraction, report.max_speedup, report.startup_seconds
+    fixed = "fixing it gains" if report.bottleneck else "a faster input gains"
+    figures = {
+        "bottleneck": report.bottleneck,
+        f"{fixed} at most": None if gain is None else times(gain),
+        "the loop waits": None if wait is None else text.percent(wait),
+        "start-up of a pass": None if startup is None else text.duration(startup),
+    }
+    cards = (
+        element("div", element("span", name, cls="ps-note"), element("b", value), cls="ps-figure")
+        for name, value in figures.items()
+        if value
+    )
+    yield element("div", cards, cls="ps-figures")
+    yield element("ul", (element("li", sentence) for sentence in report.advice))
+    for stall in report.stalls:
+        if stall.stack:
+            lines = (part for line in stall.stack.splitlines() for part in (line, Markup("\n")))
+            yield element("div", f"{stall}.", element("pre", lines), cls="ps-alarm")
+
+
+def _name(tag: str, depth: int = 0) -> Markup:
+    indent = f"margin-left:{14 * min(depth, 8)}px" if depth else None
+    return element("span", tag, cls="ps-name", style=indent, title=tag)
+
+
+def _mark(report: Report, tag: str) -> str:
+    return "ps-hot" if tag == report.bottleneck else ""
+
+
+def _time(report: Report, rows: list[StageRow]) -> list[Markup]:
+    blamed = any(one.share for one in rows)
+    # Where the loop hardly waits no stage is to blame, so there are no shares to draw.
+    last = ("share of the wait", "") if blamed else ()
+    lines = []
+    for one in rows:
+        *figures, share = cells(one)[1:]
+        total = text.duration(report.snapshot[one.tag].self_seconds)
+        bar = ("" if one.share is None else charts.bar(one.share), share) if blamed else ()
+        lines.append(
+            row((_name(one.tag, one.depth), *figures, total, *bar), _mark(report, one.tag))
+        )
+    note = "Self time leaves out nested stages. A low CPU share means waiting: for I/O or a queue."
+    return [_note(note), table((*HEADINGS[:-1], "self time", *last), lines)]
+
+
+def _distributions(
+    report: Report, histograms: dict[str, Histogram], show: Callable[[float], str], remark: str
+) -> list[Markup]:
+    used = {tag: histogram for tag, histogram in histograms.items() if histogram.count}
+    if not used:
+        return []
+    axis, lines = charts.Axis(used.values(), show), []
+    for tag, one in used.items():
+        figures = map(show, (one.min, one.quantile(0.5), one.quantile(0.99), one.max, one.sum))
+        lines.append(row((_name(tag), axis.draw(one), *figures), _mark(report, tag)))
+    return [
+        _note(f"Of each element{remark}. The axis is logarithmic."),
+        table(("stage", axis.labels(), "min", "p50", "p99", "max", "total"), lines),
+    ]
+
+
+def _findings(report: Report, rows: list[StageRow]) -> list[Markup]:
+    parts, lines = [], []
+    if origin := report.nonfinite_origin:
+        stage = report.snapshot[origin.tag]
+        listed = element("ul", (element("li", f"{f.label}: {f.place}") for f in stage.findings))
+        intro = f"{text.quoted(origin.tag)} is the origin. Its first finding, and its latest:"
+        parts.append(element("div", intro, listed, cls="ps-alarm"))
+    for one in rows:
+        s = report.snapshot[one.tag]
+        scanned, others = (s.nan, s.inf, s.nulls), (s.errors, s.unsized, s.unscanned, s.failures)
+        if any(scanned + others):
+            # A stage that doesn't scan has no count, which is not the same as none.
+            counts = [text.count(count) if s.scans else "-" for count in scanned]
+            first = s.first_nonfinite.place if s.first_nonfinite else ""
+            lines.append(row((_name(one.tag), *counts, *map(text.count, others), _name(first))))
+    headings = "stage", "NaN", "Inf", "nulls", "errors", "unsized", "unscanned", "failures", "first"
+    return [*parts, table(headings, lines)] if lines else parts
+
+
+def _groups(report: Report, rows: list[StageRow]) -> list[Markup]:
+    lines = []
+    for one in rows:
+        stage = report.snapshot[one.tag]
+        total = sum(group.rows for group in stage.groups.values()) or 1
+        for name, group in sorted(stage.groups.items(), key=lambda entry: -entry[1].rows):
+            size = text.size(group.size_bytes) if stage.size_bytes.count else "-"
+            counts = text.count(group.elements), text.count(group.rows), size
+            share = charts.bar(group.rows / total), text.percent(group.rows / total)
+            lines.append(row((_name(one.tag), _name(name), *counts, *share)))
+    headings = "stage", "group", "elements", "rows", "size", "share of rows", ""
+    return [table(headings, lines)] if lines else []

@@ -1,0 +1,77 @@
+"""What each worker did during the latest elements."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pipestats.diagnosis import lanes as figures
+from pipestats.diagnosis.report import Report
+from pipestats.diagnosis.rows import StageRow
+from pipestats.render.html.markup import Markup, element, svg
+from pipestats.render.html.style import HUES
+from pipestats.stats import Lane, Role, text
+
+_LEFT, _WIDTH, _PITCH, _HEIGHT = 130, 820, 26, 18
+_MOST_WORKERS = 32
+
+
+def timeline(report: Report, rows: list[StageRow]) -> list[Markup]:
+    """A note, the chart and its legend; nothing if no stage has kept an element's times."""
+    lanes = [lane for lane in report.snapshot.lanes if len(lane.timeline)]
+    if not lanes:
+        return []
+    # Only where every lane's record is whole: a forgotten stretch would look like an idle one.
+    cut = [lane.timeline[0, 0] for lane in lanes if len(lane.timeline) < lane.elements]
+    start = float(max(cut, default=min(lane.timeline[:, 0].min() for lane in lanes)))
+    seconds = float(max(lane.timeline[:, 1].max() for lane in lanes)) - start
+    if seconds <= 0:
+        return []
+    places = {row.tag: place for place, row in enumerate(rows)}
+    # Outer stages first, so that those nested in them are painted over them.
+    lanes = sorted(
+        (a for a in lanes if a.timeline[:, 1].max() > start), key=lambda a: places[a.tag]
+    )
+    workers = sorted(
+        figures.grouped(lanes, lambda lane: lane.owner).values(),
+        key=lambda own: (own[0].owner.role != Role.MAIN, len(own[0].worker), own[0].worker),
+    )
+    shown = workers[:_MOST_WORKERS]
+    hues = _hues(report, [lane for own in shown for lane in own])
+    height, marks = len(shown) * _PITCH, []
+    for quarter in range(5):
+        x, label = _LEFT + _WIDTH * quarter / 4, text.duration(seconds * quarter / 4)
+        marks.append(element("path", d=f"M{x} 0v{height}", cls="ps-grid"))
+        marks.append(
+            element("text", label, x=x, y=height + 14, text_anchor="middle", cls="ps-note")
+        )
+    for line, own in enumerate(shown):
+        y, name = line * _PITCH + 4, text.clip(text.printable(own[0].worker), 17)
+        marks.append(element("text", name, x=_LEFT - 10, y=y + 13, text_anchor="end"))
+        marks += [_slices(lane, start, seconds, y, hues[lane.tag]) for lane in own]
+    note = f"The last {text.duration(seconds)} of finished elements. Blank is time in no stage."
+    if len(workers) > len(shown):
+        note += f" It shows {len(shown)} of {len(workers)} workers."
+    chart = svg(_LEFT + _WIDTH + 36, height + 18, "The workers' timeline", marks)
+    keys = (element("span", element("i", cls=hue), tag) for tag, hue in hues.items())
+    return [
+        element("p", note, cls="ps-note"),
+        element("div", chart, cls="ps-scroll"),
+        element("div", keys, cls="ps-legend"),
+    ]
+
+
+def _hues(report: Report, lanes: list[Lane]) -> dict[str, str]:
+    special = {report.root: "wait", report.bottleneck: "hot"}
+    tags = list(figures.by_tag(lanes))
+    plain = {tag: str(n % HUES) for n, tag in enumerate(t for t in tags if t not in special)}
+    return {tag: f"ps-hue-{special.get(tag) or plain[tag]}" for tag in tags}
+
+
+def _slices(lane: Lane, start: float, seconds: float, y: int, hue: str) -> Markup:
+    times = figures.union(lane.timeline[lane.timeline[:, 1] > start])
+    pixels = np.clip((times - start) / seconds, 0, 1) * _WIDTH + _LEFT
+    path = "".join(
+        f"M{left:.2f} {y}H{max(right, left + 0.05):.2f}v{_HEIGHT}H{left:.2f}z"
+        for left, right in pixels.tolist()
+    )
+    return element("path", element("title", lane.tag), d=path, cls=f"ps-slices {hue}")

@@ -1,0 +1,52 @@
+"""The report for a terminal, and as JSON."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import fields
+
+from pipestats.diagnosis.report import Report
+from pipestats.diagnosis.rows import StageRow
+from pipestats.stats import codec, text
+
+HEADINGS = ("stage", "where", "in", "out", "rate", "self/elem", "cpu", "share")
+_STACK_LINES = 8
+
+
+def as_text(report: Report) -> str:
+    lines = text.wrap(f"{report.verdict.upper()}: {report.headline}", "  ")
+    for stall in [stall for stall in report.stalls if stall.stack][:1]:
+        stack = (stall.stack or "").splitlines()[-_STACK_LINES:]
+        lines += [text.clip(text.printable(line), text.COLUMNS) for line in stack]
+    if report.stages:
+        table: list[tuple[str, ...]] = [(*HEADINGS, "")]
+        for row in report.stages:
+            name, *figures = cells(row)
+            mark = "<-" if row.tag == report.bottleneck else ""
+            table.append(("  " * min(row.depth, 6) + name, *figures, mark))
+        for line in text.columns(table, left=2):
+            fits = line.endswith("<-") and text.width(line) + 11 <= text.COLUMNS
+            lines.append(line + " bottleneck" if fits else line)
+    for sentence in report.advice:
+        lines += text.wrap(sentence, "  ")
+    return "\n".join(lines)
+
+
+def as_json(report: Report) -> str:
+    names = [spec.name for spec in fields(report) if spec.name != "snapshot"]
+    return json.dumps({name: codec.encode(getattr(report, name)) for name in names}, indent=2)
+
+
+def cells(row: StageRow) -> list[str]:
+    """A row in human units, under HEADINGS."""
+    rate, own = row.elements_per_second, row.self_seconds_per_element
+    return [
+        text.printable(row.tag),
+        text.printable(row.where),
+        "" if row.elements_in is None else text.count(row.elements_in),
+        text.count(row.elements),
+        "" if rate is None else f"{text.amount(rate)}/s",
+        "" if own is None else text.duration(own),
+        "" if row.cpu_share is None else text.percent(row.cpu_share),
+        "" if row.share is None else text.percent(row.share),
+    ]

@@ -1,0 +1,45 @@
+"""Who ran a stage, and what kind of stage it is. Logic goes by these, and never by a name."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class _Text(str, Enum):
+    __str__ = str.__str__
+
+
+class Kind(_Text):
+    ITERATOR = "iterator"
+    LOADER = "loader"
+    PREFETCH = "prefetch"
+    ITEM = "item"  # Its elements are read by index.
+    CALL = "call"
+    SPAN = "span"
+
+
+class Role(_Text):
+    MAIN = "main"  # It is the main thread of the program's main process.
+    LOADER = "loader"  # It is the main thread of a loader's worker process.
+    OTHER = "other"
+
+
+class Worker(NamedTuple):
+    """One thread of one process. A finished one's successor takes over its ids."""
+
+    host: str = ""  # It is set, as is the rank, where the snapshots of several loops are merged.
+    rank: int | None = None
+    process: str = ""
+    thread: str = ""
+    role: Role = Role.OTHER
+
+    @property
+    def origin(self) -> str:
+        """The rank or host. The workers of one origin serve one loop."""
+        return self.host if self.rank is None else f"rank {self.rank}"
+
+    @property
+    def id(self) -> tuple[object, ...]:
+        """What stays the same from one snapshot to the next. A successor's role may differ."""
+        return self[:-1]

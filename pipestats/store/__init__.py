@@ -1,0 +1,22 @@
+"""The store: one memory-mapped file per process, written without locks and read by anyone.
+
+This is its whole front, and nothing outside imports its files. docs/architecture.md explains it.
+"""
+
+from pipestats.store.directory import stores as store_directories
+from pipestats.store.handle import StageHandle
+from pipestats.store.lane import LaneWriter, Slot
+from pipestats.store.layout import FIRST, SIZE_OFF, STARTUP, UNSIZED
+from pipestats.store.locate import attach, default_store
+from pipestats.store.parse import Contents
+from pipestats.store.reader import Reader, assemble
+from pipestats.store.store import Store, before_read
+from pipestats.store.threads import StageContext, ThreadState, this_thread, thread_local
+
+# fmt: off
+__all__ = [
+    "FIRST", "SIZE_OFF", "STARTUP", "UNSIZED", "Contents", "LaneWriter", "Reader", "Slot",
+    "StageContext", "StageHandle", "Store", "ThreadState", "assemble", "attach", "before_read",
+    "default_store", "store_directories", "this_thread", "thread_local",
+]
+# fmt: on

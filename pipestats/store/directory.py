@@ -1,0 +1,111 @@
+"""A store's private directory: its name, its making and its removal."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import time
+import zlib
+
+# Not hmac or hashlib: they use OpenSSL, whose locks hang a child forked while a thread held one.
+from _blake2 import blake2b
+
+from pipestats.store import layout, system
+
+PREFIX = "pipestats-"
+KEEP_SECONDS = 7 * 24 * 3600  # how long what a killed program left stays readable
+
+
+def _base() -> str:
+    """Unlike tempfile, it keeps to a directory that is full, so that all workers agree."""
+    for chosen in map(os.environ.get, ("TMPDIR", "TEMP", "TMP")):
+        if chosen and os.path.isdir(chosen):
+            return os.path.abspath(chosen)
+    return os.path.abspath(os.sep + "tmp")
+
+
+def new_path() -> str:
+    return os.path.join(_base(), PREFIX + os.urandom(12).hex())
+
+
+def family_path() -> str:
+    """The same for a program and all its workers, under any start method, and for no other."""
+    import multiprocessing  # here, since it would add a tenth to importing pipestats
+
+    key = bytes(multiprocessing.current_process().authkey)
+    # A key that the user chose, unlike the 32 random bytes, may be another program's too.
+    salt = b"" if len(key) == 32 or os.name != "posix" else b"%d" % os.getpgrp()
+    token = blake2b(key + salt, digest_size=12, person=b"pipestats").hexdigest()
+    return os.path.join(_base(), PREFIX + token)
+
+
+def ensure(path: str, create: bool) -> None:
+    if create:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+    if not system.is_private_directory(path):
+        raise PermissionError(errno.EACCES, "it is not a private directory of this user")
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        ensure(path, create=False)
+        for name in os.listdir(path):
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(path, name))
+        os.rmdir(path)
+
+
+def stores() -> list[str]:
+    """This user's store directories."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(_base()) as entries:
+        for entry in entries:
+            token = entry.name.removeprefix(PREFIX)
+            if token != entry.name and len(token) == 24 and not token.strip("0123456789abcdef"):
+                with contextlib.suppress(OSError):
+                    if system.is_private_directory(entry.path):
+                        found.append(entry.path)
+    return found
+
+
+def files(path: str) -> list[str]:
+    return [os.path.join(path, name) for name in os.listdir(path) if name.endswith(layout.SUFFIX)]
+
+
+def digest(value: object) -> str:
+    text = ascii(value).encode()
+    return f"{zlib.crc32(text):08x}{zlib.crc32(text[::-1]):08x}"
+
+
+def mark(path: str | None, name: str) -> bool:
+    """Leave an empty file for the other processes to see. False if one of them already has."""
+    try:
+        if path and system.is_private_directory(path):
+            os.close(system.open_path(os.path.join(path, name), os.O_CREAT | os.O_EXCL))
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def marks(path: str | None, prefix: str) -> set[str]:
+    try:
+        names = os.listdir(path) if path and system.is_private_directory(path) else []
+    except OSError:
+        return set()
+    return {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+
+
+def sweep() -> None:
+    """Remove the stores that have had no live writer, and no write, for KEEP_SECONDS."""
+    horizon = time.time() - KEEP_SECONDS
+    for path in stores():
+        with contextlib.suppress(OSError):
+            if os.stat(path).st_mtime < horizon and all(_stale(f, horizon) for f in files(path)):
+                remove(path)
+
+
+def _stale(path: str, horizon: float) -> bool:
+    with system.opened(path) as (descriptor, alive):
+        return not alive and os.fstat(descriptor).st_mtime < horizon

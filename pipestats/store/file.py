@@ -1,0 +1,187 @@
+"""The file that this process writes: claiming one, and adding blocks to it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+import threading
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from pipestats.notices import pass_signal
+from pipestats.stats.counters import COUNTERS
+from pipestats.stats.sections import Section
+from pipestats.store import layout, system
+from pipestats.store.layout import Name
+
+_CHUNK = 2**16  # a multiple of every system's mapping granularity
+_SPARE_FILES = 64  # kept for processes of their own pool before any process may take them
+
+
+class File:
+    """Named blocks in a mapped file or, where no file can be had, in this process's memory."""
+
+    def __init__(self, on_failure: Callable[[OSError], None]) -> None:
+        self.path: str | None = None
+        self.token = os.urandom(6).hex()
+        self.lock = threading.RLock()  # for new blocks and notes; no record takes it
+        self.blocks: dict[Name, memoryview] = {}
+        self.chunks: list[memoryview] = []
+        self.words: dict[str, int] = {}  # for each counter, its word in this file's lanes
+        self.sections: dict[Name, Section] = {}  # the values that their notes hold
+        self._notes: dict[Name, tuple[int, memoryview]] = {}
+        self._on_failure = on_failure
+        self._cursor = 0  # within the last chunk
+        self._life: system.Held | None = None
+        self._descriptor: system.Held | None = None
+
+    def claim(self, directory: str, pool: str) -> None:
+        """Take over a dead process's file, or make one. So no count is ever moved or lost."""
+        prefix = f"{zlib.crc32(pool.encode(errors='replace')):08x}-"
+        names = sorted(name for name in os.listdir(directory) if name.endswith(layout.SUFFIX))
+        others = [name for name in names if not name.startswith(prefix)]
+        fitting = [name for name in names if name.startswith(prefix)]
+        for name in fitting + (others if len(names) > _SPARE_FILES else []):
+            try:
+                if self._adopt(os.path.join(directory, name)):
+                    return
+            except Exception:  # damaged or foreign: readers say so
+                self.chunks, self.blocks, self._notes = [], {}, {}
+            self.close()
+        draft = os.path.join(directory, self.token + ".new")
+        try:
+            self._descriptor = system.Held(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+            # A mapping keeps its descriptor's lock alive in forked children, so life has its own.
+            self._life = system.Held(draft)
+            system.lock(self._life.fileno())
+            self._start(self._map(0, _CHUNK))
+            path = os.path.join(directory, prefix + self.token + layout.SUFFIX)
+            os.rename(draft, path) if os.name == "posix" else os.link(draft, path)
+            self.path = path
+        except OSError:
+            self.close()
+            self.chunks = []
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+            raise
+
+    def _adopt(self, path: str) -> bool:
+        self._life = system.Held(path)
+        if not system.lock(self._life.fileno()):
+            return False
+        self._descriptor = system.Held(path, os.O_RDWR)
+        size = os.fstat(self._descriptor.fileno()).st_size
+        if not size or size % _CHUNK or size > layout.MAX_FILE_BYTES:
+            return False
+        chunk = self._map(0, size)
+        self._cursor = len(layout.MAGIC)
+        for name, start, end in layout.blocks(bytes(chunk), {}):
+            self.blocks[name], self._cursor = chunk[start:end], end
+            if name[0] == "note":
+                sequence = layout.read_note(chunk, start, end)[0]
+                if sequence > self._notes.get(name[2:], (0,))[0]:
+                    self._notes[name[2:]] = sequence, self.blocks[name]
+        self.words = {name: at for at, name in enumerate(self.read_json(("counters",), []))}
+        self.chunks, self.path = [chunk], path
+        self.token = os.path.basename(path).removesuffix(layout.SUFFIX).rpartition("-")[2]
+        return True
+
+    def _map(self, offset: int, size: int) -> memoryview:
+        assert self._descriptor
+        system.allocate(number := self._descriptor.fileno(), offset, size)
+        return memoryview(mmap.mmap(number, size, offset=offset))
+
+    def _start(self, chunk: memoryview) -> None:
+        chunk[: len(layout.MAGIC)] = layout.MAGIC
+        self.chunks, self._cursor = [chunk], len(layout.MAGIC)
+
+    def _grow(self, needed: int) -> None:
+        size = sum(map(len, self.chunks))
+        more = -(-max(needed, size // 2) // _CHUNK) * _CHUNK
+        chunk = None
+        if self._descriptor:
+            try:
+                chunk = self._map(size, more)
+            except OSError as error:
+                pass_signal(error)
+                self._descriptor.close()
+                self._descriptor = None
+                self._on_failure(error)
+        chunk = chunk or memoryview(bytearray(more))
+        last, at = self.chunks[-1], self._cursor
+        if at < len(last):
+            last[at:].cast("I")[0] = len(last) - at
+        self.chunks, self._cursor = [*self.chunks, chunk], 0
+
+    def block(self, name: Name, size: int) -> memoryview:
+        """The body of the block with this name, made of zeros if it is new."""
+        body = self.blocks.get(name)
+        if body is not None:
+            return body
+        data = layout.new_block(name, size) + bytes(8)  # The zeros end the chain of blocks.
+        rest, word = data[8:], memoryview(data).cast("Q")[0]
+        with self.lock:
+            if name in self.blocks:
+                return self.blocks[name]
+            if not self.chunks:
+                self._start(memoryview(bytearray(_CHUNK)))
+            if self._cursor + len(data) > len(self.chunks[-1]):
+                self._grow(len(data))
+            chunk, length = self.chunks[-1], len(data) - 8
+            words = chunk.cast("Q")
+            # No call from here on, so no signal handler can come between.
+            at = self._cursor
+            chunk[at + 8 : at + length + 8] = rest
+            body = chunk[at + length - size : at + length]
+            words[at // 8], self._cursor, self.blocks[name] = word, at + length, body
+        return body
+
+    def word(self, counter: str) -> int:
+        """Give a counter the next word of each lane."""
+        with self.lock:
+            if counter not in self.words:
+                if counter not in COUNTERS or len(self.words) == layout.WORDS:
+                    raise LookupError(f"{counter} is no declared counter, or one too many")
+                self.write_json(("counters",), [*self.words, counter])
+            return self.words.setdefault(counter, len(self.words))
+
+    def cell(self, *name: Any) -> memoryview:
+        return self.block(("cell", *name), layout.CELL_BYTES).cast("q")
+
+    def write(self, name: Name, payload: bytes) -> None:
+        """Replace a note's value. A reader gets the old one or the new, even if we die here."""
+        with self.lock:
+            sequence, body = self._notes.get(name, (0, None))
+            data = layout.note_half(sequence + 1, payload)
+            if body is None or 2 * len(data) > len(body):
+                half = 1 << max(len(data), 128).bit_length()
+                body = self.block(("note", half, *name), 2 * half)
+            at = (sequence + 1) % 2 * (len(body) // 2)
+            body[at : at + len(data)] = data
+            self._notes[name] = sequence + 1, body
+
+    def read(self, name: Name) -> bytes:
+        with self.lock:
+            _, body = self._notes.get(name, (0, None))
+            return b"" if body is None else layout.read_note(body, 0, len(body))[1]
+
+    def write_json(self, name: Name, value: Any) -> None:
+        self.write(name, layout.encode_json(value))
+
+    def read_json(self, name: Name, default: Any) -> Any:
+        return json.loads(payload) if (payload := self.read(name)) else default
+
+    @property
+    def overwritten(self) -> bool:
+        return bool(self.chunks) and self.chunks[0][: len(layout.MAGIC)].tobytes() != layout.MAGIC
+
+    def copy(self) -> bytes:
+        return b"".join(self.chunks) or layout.MAGIC
+
+    def close(self) -> None:
+        held, self._life, self._descriptor = (self._life, self._descriptor), None, None
+        for descriptor in filter(None, held):
+            descriptor.close()

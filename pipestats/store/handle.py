@@ -1,0 +1,77 @@
+"""One stage's way into a store."""
+
+from __future__ import annotations
+
+import json
+import weakref
+from typing import TYPE_CHECKING
+
+from pipestats.clock import now
+from pipestats.stats import Kind
+from pipestats.stats.histogram import NANO
+from pipestats.stats.sections import Section
+from pipestats.stats.stage import MAX_GROUPS, OTHER_GROUP
+from pipestats.store import directory
+from pipestats.store.lane import LaneWriter, Where
+from pipestats.store.threads import StageContext, ThreadState
+
+if TYPE_CHECKING:
+    from pipestats.store.store import Store
+
+
+class StageHandle:
+    """All the wrappers with one tag and kind share one handle."""
+
+    def __init__(self, store: Store, prefix: str, tag: str, kind: Kind) -> None:
+        self._store = weakref.ref(store)
+        self.prefix, self.tag, self.kind = prefix, tag, kind
+        self.name = prefix + tag  # the tag as snapshots show it
+        self.scans = False
+        self.hot_lanes: dict[
+            StageContext, LaneWriter
+        ] = {}  # by the caller's context: lanes for the hot path
+        self.lanes: dict[tuple[ThreadState, Where], LaneWriter] = {}
+
+    @property
+    def store(self) -> Store:
+        return self._store()  # type: ignore[return-value]
+
+    def declare(self, scans: bool) -> None:
+        """List the tag, so that a stage that sees nothing still shows."""
+        self.scans |= scans
+        cell = self.store.file().cell("tag", self.name)
+        cell[0], cell[1] = cell[0] | self.scans, cell[1] or int(now() * NANO)
+
+    def lane(self, thread: ThreadState, where: Where = (None, None, False)) -> LaneWriter:
+        lane = self.lanes.get((thread, where))
+        if lane is None:
+            self.declare(False)
+            others = (name and self.prefix + name for name in where[:2])
+            identity = (self.name, thread.id, self.kind, *others, where[2])
+            lane = self.lanes[thread, where] = LaneWriter(self, self.store.file(), identity, where)
+        if lane.generation != thread.generation:
+            lane.take_over(thread)
+        return lane
+
+    def group(self, name: str) -> str:
+        """The name to count under. All processes agree on it, or its count would be partial."""
+        store, tag = self.store, self.name
+        known = store.groups.setdefault(tag, set())
+        mark = directory.digest(name)
+        if mark not in known and len(known) < MAX_GROUPS and name != OTHER_GROUP:
+            prefix = f"group-{directory.digest(tag)}-"
+            known |= directory.marks(store.path, prefix)
+            if len(known) < MAX_GROUPS:
+                known.add(mark)
+                directory.mark(store.path, prefix + mark)
+        return name if mark in known else OTHER_GROUP
+
+    def add(self, section: Section) -> None:
+        """Merge it into this process's section of that name, and write the whole through."""
+        file, name = self.store.file(), ("section", section.name, self.name)
+        with file.lock:
+            known = file.sections.get(name)
+            if known is None and (saved := file.read(name)):  # by the file's earlier writer
+                known = section.decode(json.loads(saved), section.name)
+            whole = file.sections[name] = section.merged([known, section] if known else [section])
+            file.write_json(name, whole.encode())

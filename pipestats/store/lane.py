@@ -1,0 +1,246 @@
+"""The writer of one lane: one thread's records of one stage under one caller."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pipestats.clock import now
+from pipestats.stats.counters import COUNTERS
+from pipestats.stats.histogram import NANO
+from pipestats.store import layout
+from pipestats.store.file import File
+from pipestats.store.layout import LAP, USED, Name
+from pipestats.store.threads import StageContext, ThreadState
+from pipestats.store.totals import Totals
+
+if TYPE_CHECKING:
+    from pipestats.store.handle import StageHandle
+
+BRIEF_SECONDS = 100e-6  # a stage below this samples CPU time once a lap, not once a stride
+_STRIDE = 17  # a prime, so that it doesn't keep step with batches or workers
+_WARM_UP = 12
+
+Where = tuple[str | None, str | None, bool]  # A lane's caller, consumer and task.
+
+
+class Slot:
+    """Where a call shows other processes that it is in flight."""
+
+    __slots__ = ("began", "index")
+
+    def __init__(self, memory: memoryview) -> None:
+        self.bind(memory)
+
+    def bind(self, memory: memoryview) -> None:
+        self.began, self.index = memory[:8].cast("d"), memory[8:16].cast("q")
+
+
+class LaneWriter:
+    """Only its own thread records here, so it takes no lock. One last write publishes a record."""
+
+    # fmt: off
+    __slots__ = (
+        "__weakref__", "_callers", "_ended", "_file", "_groups", "_identity", "_lap", "_promoted",
+        "_ring", "_sizing", "_skipped", "_skipped_to", "_slots", "_totals", "_words", "abandoned",
+        "began", "capacity", "context", "due", "ends", "flags", "fresh", "generation", "handle",
+        "head", "index", "inners", "limit", "nested", "rows", "seen", "sizes", "slot", "spare",
+        "spent", "starts", "used", "where",
+    )
+    # fmt: on
+
+    def __init__(self, handle: StageHandle, file: File, identity: Name, where: Where) -> None:
+        self.handle, self._identity, self.where = handle, identity, where
+        self.context = StageContext(handle.tag, handle.kind)
+        self.nested = where[0] is not None
+        self.generation, self.fresh = 0, True
+        self.seen, self.spent = 0, 0.0  # recent elements, and their time
+        self._callers: set[StageContext] = set()  # from which calls take the hot path
+        self._promoted, self._sizing = 0, 0.0  # hot records since the last sample; one's cost
+        self._skipped = self._skipped_to = 0.0  # seconds since the last record, and up to when
+        self.due = True  # whether the next call should read the CPU clock
+        self.spare: list[Slot] = []
+        self._slots: list[Slot] = []
+        self.slot = Slot(self._open_in(file))
+        self.began, self.index = self.slot.began, self.slot.index
+        self._ended = self._last  # the end of the last element of the latest pass to finish
+
+    def _open_in(self, file: File) -> memoryview:
+        """Returns the memory of the lane's own slot."""
+        self._file = file
+        self._groups: dict[str, memoryview] = {}
+        body = file.block(("lane", 0, *self._identity), layout.SLOT_AT + layout.SLOT.size)
+        self._words = body[: layout.SLOT_AT].cast("q")
+        large = file.read(("totals", layout.LARGE_RING, *self._identity))
+        self._open_ring(layout.LARGE_RING if large else layout.SMALL_RING)
+        return body[layout.SLOT_AT :]
+
+    def _open_ring(self, capacity: int, seed: Totals | None = None) -> None:
+        size = layout.COLUMNS_AT + 8 * layout.COLUMNS * capacity
+        body = self._file.block(("ring", capacity, *self._identity), size)
+        if seed:
+            self._file.write(("totals", capacity, *self._identity), seed.to_bytes())
+        totals = Totals.from_bytes(self._file.read(("totals", capacity, *self._identity)))
+        head = body[: layout.COLUMNS_AT].cast("q")
+        # An earlier writer may have died in the middle of a fold or of a record.
+        self._bind(body, capacity, totals, head[USED] if head[LAP] == totals.laps else 0)
+
+    def _bind(self, body: memoryview, capacity: int, totals: Totals, used: int) -> None:
+        ring, step = body[layout.COLUMNS_AT :], 8 * capacity
+        columns = [ring[i * step : (i + 1) * step] for i in range(layout.COLUMNS)]
+        for column in columns[layout.INNER :]:
+            column[8 * used :] = bytes(step - 8 * used)
+        size, start, end, inner, rows, flags = columns
+        views = start.cast("d"), end.cast("d"), size.cast("q"), inner.cast("d")
+        more = rows.cast("q"), flags.cast("q"), body[: layout.COLUMNS_AT].cast("q")
+        # No call from here on, so an interrupt can't leave half of the old ring bound.
+        self.starts, self.ends, self.sizes, self.inners = views
+        self.rows, self.flags, self.head = more
+        self.head[USED], self.head[LAP] = used, totals.laps
+        self._ring, self._totals, self._lap = ring, totals, totals.laps
+        self.capacity, self.limit, self.used = capacity, used, used
+
+    def detach(self) -> None:
+        """In a forked child: a call that is open must not write into the parent's file."""
+        self._open_in(File(lambda error: None))
+        for slot in (self.slot, *self._slots):
+            slot.bind(memoryview(bytearray(layout.SLOT.size)))
+        self.began, self.index = self.slot.began, self.slot.index
+
+    def take_over(self, thread: ThreadState) -> None:
+        """Begin anew for the thread that now has this state."""
+        self._file.write_json(("thread", thread.id), [thread.worker, thread.role, thread.thread])
+        self.abandoned = self._file.cell("abandoned", thread.id)
+        thread.add_lane(self)
+        self.abandoned[0] = thread.abandoned
+        self.generation, self.fresh, self.context.index = thread.generation, True, 0
+
+    def count(self, counter: str, amount: int) -> None:
+        """Add to a counter of the table, or set it if it is a gauge."""
+        if (word := self._file.words.get(counter)) is None:
+            word = self._file.word(counter)
+        try:  # noqa: SIM105 (only a damaged file makes a word overflow)
+            self._words[word] = amount if COUNTERS[counter].gauge else self._words[word] + amount
+        except ValueError:
+            pass
+
+    @property
+    def is_brief(self) -> bool:
+        return self.seen >= _WARM_UP and self.spent < self.seen * BRIEF_SECONDS
+
+    def sampled(self, sizing: float) -> None:
+        """A call on the general path has ended. The first few all sample."""
+        self.due, self._sizing = self.seen < _WARM_UP, min(sizing, 2 * self._sizing) or sizing
+
+    def promote(self, caller: StageContext) -> None:
+        self._callers.add(caller)
+        self.handle.hot_lanes[caller] = self
+
+    def demote(self) -> None:
+        for caller in self._callers:
+            self.handle.hot_lanes.pop(caller, None)
+        self._callers = set()
+
+    @property
+    def _last(self) -> float:
+        return self.ends[self.used - 1] if self.used else self._totals.last
+
+    def skip(self, start: float, end: float) -> None:
+        """The consumer took no step in this time, so it is left out of the open gap."""
+        if 0 < self._last <= start and end > self._skipped_to:
+            self._skipped += end - max(start, self._skipped_to)
+            self._skipped_to = end
+            self.demote()
+
+    def end_pass(self, moment: float) -> None:
+        """Count the consumer's time on the last element, which no later record will show."""
+        if self._last > self._ended:  # an exhausted iterator may be asked again
+            self._ended = self._last
+            self.count("gap_ns", int(max(moment - self._last - self._skipped, 0.0) * NANO))
+
+    def pause(self) -> int:
+        """Make room, and send the next call down the general path for a sample. Returns `used`."""
+        self.demote()
+        self.due = True
+        # The hot path can't afford to time itself, so it is taken to cost what sizing does.
+        self.count("measuring_ns", int(max(self._promoted, 0) * self._sizing * NANO))
+        if self._file.overwritten:
+            self.handle.store.check()  # which detaches this lane
+        if self.used == self.capacity:
+            self._fold()
+        stride = self.capacity if self.is_brief else _STRIDE
+        self.limit = min(self.used + stride, self.capacity)
+        self._promoted = self.limit - self.used
+        return self.used
+
+    def free_slot(self) -> Slot:
+        if not self.began[0]:
+            return self.slot
+        if not self.spare:
+            name = ("slots", len(self._slots), *self._identity)
+            body = self._file.block(name, layout.SLOTS_PER_BLOCK * layout.SLOT.size)
+            slots = [Slot(body[at:]) for at in range(0, len(body), layout.SLOT.size)]
+            self._slots += slots
+            self.spare += slots
+        return self.spare.pop()
+
+    def record(
+        self,
+        start: float,
+        end: float,
+        inner: float,
+        flags: int,
+        size: int,
+        rows: int,
+        name: str | None,
+    ) -> None:
+        group = None if name is None else self._groups.get(name) or self._group(name)
+        if self.used >= self.limit:
+            self.pause()
+        i = self.used
+        self.starts[i] = start
+        self.ends[i] = end
+        self.sizes[i] = size
+        if inner:
+            self.inners[i] = inner
+        if rows != 1:
+            self.rows[i] = rows - 1
+        if flags or self._skipped:
+            self.flags[i] = flags | int(self._skipped * NANO) << layout.FLAG_BITS
+            self._skipped = 0.0
+        self.head[USED] = self.used = i + 1
+        self._promoted -= 1
+        if group:
+            group[0] += 1
+            group[1] += rows
+            group[2] += size if size > 0 else 0
+
+    def _group(self, name: str) -> memoryview:
+        kept = self.handle.group(name)
+        cell = self._groups.get(kept)
+        if cell is None:
+            cell = self._file.cell("group", self._identity[0], self._identity[1], kept)
+            cell[3] = cell[3] or int(now() * NANO)
+            self._groups[kept] = cell
+        return cell
+
+    def interrupted(self, start: float, end: float) -> None:
+        """Keep where Ctrl-C found the thread, since it may well have been stuck."""
+        index = -1 if self._slots else self.index[0]  # calls that overlap have other slots
+        self._file.write_json(("interrupted", *self._identity), [start, index, end])
+
+    def _fold(self) -> None:
+        """Move the full ring into the totals. An interrupted fold can be run again."""
+        before = self._totals
+        if before.laps == self._lap:
+            self._totals = before.plus(self._ring, self.used)
+        totals, capacity = self._totals, self.capacity
+        self._file.write(("totals", capacity, *self._identity), totals.to_bytes())
+        lap_seconds = self.ends[capacity - 1] - self.ends[0]
+        sparse = self._ring[8 * capacity * layout.INNER :]
+        sparse[:] = bytes(len(sparse))
+        self.head[USED], self.head[LAP], self._lap, self.used = 0, totals.laps, totals.laps, 0
+        if before.laps:
+            mean = (totals.latencies.total - before.latencies.total) / capacity / NANO
+            self.seen, self.spent = _WARM_UP, _WARM_UP * mean
+        if capacity == layout.SMALL_RING and lap_seconds < capacity * BRIEF_SECONDS:
+            self._open_ring(layout.LARGE_RING, totals)

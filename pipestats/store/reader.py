@@ -1,0 +1,172 @@
+"""Reads a store's files into a Snapshot. It takes no lock that a writer could wait for."""
+
+from __future__ import annotations
+
+import os
+import stat
+import struct
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from pipestats.clock import EPOCH, now
+from pipestats.stats import GroupStats, RunStats, Snapshot, StageStats
+from pipestats.stats.histogram import NANO
+from pipestats.stats.stage import MAX_GROUPS, OTHER_GROUP
+from pipestats.store import directory, layout, system
+from pipestats.store.file import File
+from pipestats.store.layout import DamagedError
+from pipestats.store.parse import Contents, Parser
+
+_TRIES = 5  # a copy made while a note changed twice fails its checksum; the next one won't
+
+Tags = Collection[str] | None
+
+
+class _KnownFile:
+    """One file, and its last good bytes: counts never fall, whatever becomes of it."""
+
+    def __init__(self, token: str) -> None:
+        self.parser = Parser(token)
+        self.good = layout.MAGIC
+
+    def read(self, copy: Callable[[], bytes], alive: bool, tags: Tags) -> Contents:
+        for tries_left in reversed(range(_TRIES)):
+            length, data = len(self.good), copy()
+            try:
+                if len(data) < length:
+                    raise DamagedError("it has shrunk")
+                contents = self.parser.parse(data, alive, tags)
+                break
+            except DamagedError:
+                if not tries_left:
+                    raise
+        self.good = data
+        return contents
+
+    def remembered(self, tags: Tags) -> Contents:
+        try:
+            return replace(self.parser.parse(self.good, False, tags), calls=[])
+        except DamagedError:  # in a lane that the last reading left out
+            return Contents()
+
+
+class Reader:
+    def __init__(self, complain: Callable[[str, str], None]) -> None:
+        self._complain = complain
+        self._files: dict[str, _KnownFile] = {}
+
+    def read(self, path: str | None, own: File | None = None, tags: Tags = None) -> list[Contents]:
+        """Every file's contents. `own` comes from memory, so it needs no directory."""
+        found: dict[str, Contents] = {}
+        known = list(self._files.items())
+        if own:
+            try:
+                found[own.token] = self._file(own.token).read(own.copy, True, tags)
+            except DamagedError as error:
+                self._complain(own.token, f"this process's file is damaged: {error}")
+        try:
+            if path:
+                directory.ensure(path, create=False)
+            paths = directory.files(path) if path else []
+        except OSError as error:
+            paths = []
+            if not isinstance(error, FileNotFoundError):
+                self._complain("", f"{path} can't be read: {error.strerror}")
+        for file in paths:
+            token = os.path.basename(file).removesuffix(layout.SUFFIX).rpartition("-")[2]
+            if token not in found and not (own and token == own.token):
+                try:
+                    found[token] = self._read_file(file, token, tags)
+                except (OSError, DamagedError) as error:
+                    cause = error.strerror if isinstance(error, OSError) else error
+                    self._complain(token, f"{file} can't be read: {cause}")
+        for token, earlier in known:
+            if token not in found:
+                self._complain(token, f"a file in {path} has been removed")
+                found[token] = earlier.remembered(tags)
+        return list(found.values())
+
+    def _file(self, token: str) -> _KnownFile:
+        return self._files.get(token) or self._files.setdefault(token, _KnownFile(token))
+
+    def _read_file(self, path: str, token: str, tags: Tags) -> Contents:
+        with system.opened(path) as (descriptor, alive):
+
+            def copy() -> bytes:
+                # One read to the very end: between two, a busy writer would always have moved on.
+                for _ in range(_TRIES):
+                    size = os.fstat(descriptor).st_size
+                    if size > layout.MAX_FILE_BYTES:
+                        break
+                    data = system.read_start(descriptor, size + 1)
+                    if len(data) <= size:
+                        return data
+                raise DamagedError("it is too large")
+
+            if token not in self._files:
+                regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
+                heading = system.read_start(descriptor, len(layout.MAGIC)) if regular else b""
+                layout.check_heading(heading)
+            return self._file(token).read(copy, alive, tags)
+
+
+def assemble(files: list[Contents], start: float | None, tags: Tags = None) -> Snapshot:
+    """One snapshot from all the files of a store."""
+    declared = sorted(
+        (words[1], name[1], bool(words[0]))
+        for contents in files
+        for name, words in contents.cells.items()
+        if name[0] == "tag"
+    )
+    parts: dict[str, list[StageStats]] = {
+        tag: [] for _, tag, _ in declared if tags is None or tag in tags
+    }
+    for contents in files:
+        for tag, stage in contents.stages:
+            parts.setdefault(tag, []).append(stage)
+    scanning = {tag for _, tag, scans in declared if scans}
+    groups = _groups(files)
+    stages = {}
+    for tag, found in parts.items():
+        stage = StageStats.merged(found) if found else StageStats()
+        if tag in scanning or tag in groups:
+            stage = replace(stage, scans=tag in scanning, groups=groups.get(tag, {}))
+        stages[tag] = stage
+    end = now() + EPOCH
+    began = [moment / NANO + EPOCH for moment, _, _ in declared if moment][:1]
+    return Snapshot(
+        stages,
+        min([end, *began, start or end]),
+        end,
+        tuple(call for contents in files for call in contents.calls),
+        sum(contents.alive and contents.process.get("worker", False) for contents in files),
+        _run(files),
+    )
+
+
+def _groups(files: list[Contents]) -> dict[str, dict[str, GroupStats]]:
+    # The oldest names are kept, so that no count ever moves from a group to "other".
+    stages: dict[str, dict[str, GroupStats]] = {}
+    entries = [entry for contents in files for entry in contents.groups if entry[0]]
+    for _, tag, name, new in sorted(entries, key=lambda entry: entry[0]):
+        groups = stages.setdefault(tag, {})
+        if name not in groups and len(groups) - (OTHER_GROUP in groups) >= MAX_GROUPS:
+            name = OTHER_GROUP
+        groups[name] = groups.get(name, GroupStats()) + new
+    return stages
+
+
+def _run(files: list[Contents]) -> RunStats:
+    roots = [contents.root for contents in files if contents.root]
+    run = RunStats(max(roots)[1] if roots else None)
+    cells = [cell for contents in files for cell in contents.cells.items()]
+    for (kind, *name), words in sorted(cells, key=lambda cell: cell[1][1]):
+        if kind == "steps":
+            run.steps[name[0]] = run.steps.get(name[0], 0) + words[0]
+        elif kind == "value" and words[1]:
+            value = struct.unpack("d", struct.pack("q", words[0]))[0]
+            run.values.setdefault(name[0], {})[name[1]] = value
+        elif kind == "event":
+            events = run.events.setdefault(name[0], {})
+            events[name[1]] = events.get(name[1], 0) + words[0]
+    return run

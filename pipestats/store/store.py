@@ -1,0 +1,264 @@
+"""One aggregator's store, as this process sees it: from its first write to its removal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from pipestats import process
+from pipestats.clock import EPOCH, now
+from pipestats.notices import pass_signal, warn
+from pipestats.stats import InFlight, Kind, Snapshot
+from pipestats.stats.text import printable, quoted
+from pipestats.store import directory, system, threads
+from pipestats.store.file import File
+from pipestats.store.handle import StageHandle
+from pipestats.store.parse import NO_THREAD, Contents, open_slots
+from pipestats.store.reader import Reader, Tags, assemble
+
+MAX_TAGS = 1000
+OVERFLOW_TAG = "(too many tags)"
+_KEPT_DEATHS = 32
+
+before_read: list[Callable[[], None]] = []
+
+
+class Store:
+    """Without a path, it stays in this process's memory."""
+
+    def __init__(self, path: str | None, owner: bool = False, creates: bool = False) -> None:
+        self.path = path
+        self.sources: list[Any] = []  # Each has a `read` that gives what other hosts recorded.
+        self._relay: Any = None  # It is pickled with the store, and gives one on another host.
+        self._owner, self._creates = owner, creates
+        self._default = False
+        self._start = now() + EPOCH
+        self._handles: dict[tuple[str, str, str], StageHandle] = {}
+        self._tags: set[str] = set()
+        self._said: set[object] = set()
+        self._file: File | None = None
+        self._directory: system.Held | None = None
+        self._reset()
+        stores.add(self)
+        if owner:
+            _remove_at_end(self)
+
+    @classmethod
+    def shared(cls, default: bool = False) -> Store:
+        """A store that worker processes can reach."""
+        try:
+            path = directory.family_path() if default else directory.new_path()
+            store = cls(path, owner=not default or process.is_main_process(), creates=True)
+        except OSError as error:  # with no descriptor left, not even a module can be imported
+            store = cls(None)
+            store._unwritable(error)
+        store._default = default
+        return store
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._reader = Reader(_weakly(self._unreadable))
+        self.groups: dict[str, set[str]] = {}
+        self._abandon_file()
+
+    def _abandon_file(self) -> None:
+        file, self._file = self._file, None
+        for handle in list(self._handles.values()):
+            lanes, handle.lanes = handle.lanes, {}
+            handle.hot_lanes.clear()
+            for lane in lanes.values():
+                lane.detach()
+        if file:
+            file.close()
+
+    def add_source(self, source: Any, relay: Any) -> None:
+        self.sources.append(source)
+        self._relay = relay or self._relay
+
+    @property
+    def is_unused(self) -> bool:
+        """Only then may it `join` another directory, or its counts would fall."""
+        return self._file is None
+
+    def join(self, path: str, relay: Any) -> None:
+        """Record from now on as a worker in `path`, which a remote source reads."""
+        directory.ensure(path, create=True)
+        self.path, self._relay, self._owner = path, relay, False
+        self.file()
+
+    def cell(self, *name: str) -> memoryview:
+        """Four words of this process's own, for a Run's figures."""
+        return self.file().cell(*name)
+
+    def set_root(self, tag: str) -> None:
+        self.file().write_json(("root",), [now() + EPOCH, tag])
+
+    def stack_dump(self, call: InFlight) -> str | None:
+        """What faulthandler writes for the thread of another process that is in the call."""
+        for file in self.read(tags=()):
+            if file.alive and file.process.get("pid") == call.pid and file.process.get("stacks"):
+                return system.ask_stack(call.pid, call.thread, file.process["stacks"])
+        return None
+
+    def handle(self, prefix: str, tag: str, kind: Kind) -> StageHandle:
+        handle = self._handles.get((prefix, tag, kind))
+        if handle is None:
+            if tag not in self._tags and len(self._tags) >= MAX_TAGS and tag != OVERFLOW_TAG:
+                self.warn_once(
+                    "tags",
+                    f"pipestats has met its limit of {MAX_TAGS:,} tags at {quoted(tag)}; further "
+                    f'ones count under "{OVERFLOW_TAG}". Is a tag made for each element? Use one '
+                    "tag, with by= for groups or key= to name elements.",
+                )
+                return self.handle(prefix, OVERFLOW_TAG, kind)
+            self._tags.add(tag)
+            handle = self._handles.setdefault(
+                (prefix, tag, kind), StageHandle(self, prefix, tag, kind)
+            )
+        return handle
+
+    def file(self) -> File:
+        if self._file is None:
+            with self._lock:
+                if self._file is None:
+                    self._file = self._claim()
+        return self._file
+
+    def _claim(self) -> File:
+        file = File(_weakly(self._unwritable))
+        number, worker = process.loader_worker(), not self._owner
+        pool = threads.pool_of(process.process_name()) if number is None else f"worker {number}"
+        if self.path and self._default and worker and os.path.isdir(directory.family_path()):
+            self.path = directory.family_path()  # a fork server made it under a key of its own
+        if self.path:
+            try:
+                self._open_directory()
+                file.claim(self.path, pool)
+            except OSError as error:
+                self._unwritable(error)
+        _record_deaths(file)
+        stacks = system.offer_stacks() if worker and file.path else None
+        ids = {"pid": os.getpid(), "parent": os.getppid(), "program": _program(), "stacks": stacks}
+        file.write_json(("process",), {**ids, "worker": worker and bool(self.path)})
+        return file
+
+    def _open_directory(self) -> None:
+        assert self.path
+        directory.ensure(self.path, self._creates)
+        if self._owner and os.name == "posix":
+            # systemd-tmpfiles spares a directory that is locked.
+            self._directory = system.Held(self.path)
+            system.lock(self._directory.fileno(), shared=True)
+
+    def _unwritable(self, error: OSError) -> None:
+        pass_signal(error)
+        self.warn_once(
+            "store",
+            f"pipestats can't write to {printable(self.path or 'a file')}: {error.strerror}. "
+            "Statistics go on within each process, but the main one won't see all of its "
+            "workers'. TMPDIR chooses the directory.",
+        )
+
+    def check(self) -> None:
+        """Leave a file that has been overwritten, without waiting for a reader to notice."""
+        if (file := self._file) and file.overwritten:
+            self._unreadable(file.token, "this process's file has been overwritten")
+
+    def _unreadable(self, token: str, problem: str) -> None:
+        if self._file and token == self._file.token:
+            self._abandon_file()
+            for handle in list(self._handles.values()):
+                handle.declare(False)
+        self.warn_once(
+            "store",
+            f"pipestats: {printable(problem)}. What was last read from it still counts, and this "
+            "process's statistics go on.",
+        )
+
+    def warn_once(self, key: object, message: str) -> None:
+        """Warn once for the whole program: a marker file tells the other processes."""
+        if key in self._said:
+            return
+        self._said.add(key)
+        if directory.mark(self.path, f"warned-{directory.digest(key)}"):
+            warn(message)
+
+    def read(self, tags: Tags = None) -> list[Contents]:
+        for settle in before_read:
+            settle()
+        own = self._file
+        found = self._reader.read(self.path, own, tags)
+        # If it was damaged, its successor lists the tags.
+        return self._reader.read(self.path, self._file, tags) if own is not self._file else found
+
+    def snapshot(self, tags: Tags = None) -> Snapshot:
+        """With `tags`, it holds those stages alone, which is quicker."""
+        snapshot = assemble(self.read(tags), self._start, tags)
+        others = [source.read() for source in self.sources]
+        return Snapshot.merged([snapshot, *others]) if others else snapshot
+
+    def address(self) -> tuple[Any, ...]:
+        """What `attach` needs to find the store from another process."""
+        if self.path and self._creates and not os.path.isdir(self.path):
+            with contextlib.suppress(OSError):
+                self._open_directory()
+        return self.path, threads.open_stage(), self._relay
+
+
+stores: weakref.WeakSet[Store] = weakref.WeakSet()
+_swept = False
+
+
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """Spares a store the cycle that would keep its files until the next garbage collection."""
+    reference = weakref.WeakMethod(method)
+    return lambda *arguments: (reference() or (lambda *_: None))(*arguments)
+
+
+def _program() -> str:
+    return os.path.basename(sys.argv[0]) if getattr(sys, "argv", None) else ""
+
+
+def _record_deaths(file: File) -> None:
+    """Keep a record of the calls in which the file's last writer died, and free their slots."""
+    pid = file.read_json(("process",), {}).get("pid", 0)
+    deaths = []
+    for name, body in list(file.blocks.items()):
+        for at, began, index in open_slots(name, body):
+            thread = file.read_json(("thread", name[3]), NO_THREAD)
+            deaths.append([*name[2:], *thread, pid, began, index])
+            body[at : at + 8].cast("d")[0] = 0.0
+    if deaths:
+        file.write_json(("deaths",), (file.read_json(("deaths",), []) + deaths)[-_KEPT_DEATHS:])
+
+
+def _remove_at_end(store: Store) -> None:
+    from multiprocessing.util import Finalize
+
+    global _swept
+    if not _swept:
+        _swept = True
+        directory.sweep()
+    # Unlike atexit, this runs after the children have been joined, and never in one of them.
+    Finalize(store, remove, (weakref.ref(store), store.path), exitpriority=-100)
+
+
+def remove(reference: Callable[[], Store | None], path: str) -> None:
+    if store := reference():  # a later exit hook may still ask for a snapshot
+        store._said.add("store")
+        store._creates = False
+        store.read(tags=())
+    directory.remove(path)
+
+
+@process.after_fork
+def _after_fork() -> None:
+    for store in list(stores):
+        store._owner, store.sources = False, []
+        store._directory = None
+        store._reset()

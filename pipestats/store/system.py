@@ -1,0 +1,145 @@
+"""The calls that differ between operating systems, with their fallbacks."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import faulthandler
+import os
+import signal
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+if sys.platform != "win32":
+    import fcntl
+
+_FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
+_STACK_FILE = "pipestats-stack"
+
+
+def open_path(path: str, flags: int = os.O_RDONLY) -> int:
+    """Open without following a link or waiting on a pipe."""
+    return os.open(path, flags | _FLAGS, 0o600)
+
+
+class Held:
+    """A descriptor that is kept open. A daemon may close it, and open a file under its number."""
+
+    _number = -1
+
+    def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
+        self._number = open_path(path, flags)
+        self._status = os.fstat(self._number)
+
+    def fileno(self, fstat: Any = os.fstat, same: Any = os.path.samestat) -> int:
+        if not same(fstat(self._number), self._status):
+            raise OSError(errno.EBADF, "the program has closed its descriptor")
+        return self._number
+
+    def close(self, close: Callable[[int], None] = os.close) -> None:
+        """It doesn't unlock: in a forked child, the lock is still the parent's."""
+        try:  # with no global, since this also runs while the interpreter shuts down
+            number, self._number = self.fileno(), -1
+            close(number)
+        except (OSError, AttributeError):
+            pass
+
+    __del__ = close
+
+
+def is_private_directory(path: str) -> bool:
+    status = os.lstat(path)
+    if sys.platform == "win32":
+        return stat.S_ISDIR(status.st_mode)
+    mine = status.st_uid == os.geteuid() and not status.st_mode & 0o077
+    return mine and stat.S_ISDIR(status.st_mode)
+
+
+def lock(descriptor: int, shared: bool = False) -> bool:
+    """Try to lock. A writer holds its file's lock for life, so success means that it is dead.
+
+    Without flock this always fails, and every writer counts as alive.
+    """
+    if sys.platform == "win32":
+        return False
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[tuple[int, bool]]:
+    """A descriptor to read from, and whether the writer is alive. If not, it stays dead."""
+    descriptor = open_path(path)
+    try:
+        yield descriptor, not lock(descriptor, shared=True)
+    finally:
+        if sys.platform != "win32":
+            # Closing would not free the lock if a child was forked meanwhile.
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def read_start(descriptor: int, size: int) -> bytes:
+    if sys.platform == "win32":
+        os.lseek(descriptor, 0, os.SEEK_SET)
+        return os.read(descriptor, size)
+    return os.pread(descriptor, size, 0)
+
+
+def allocate(descriptor: int, offset: int, size: int) -> None:
+    """Reserve disk space now, since touching a hole on a full disk is SIGBUS."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, offset, size)
+        return
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    while size:
+        size -= os.write(descriptor, bytes(size))
+
+
+_stack_files: dict[int, int] = {}  # by pid, so that a forked child makes its own
+
+
+def offer_stacks() -> int | None:
+    """Let `ask_stack` reach this process with no thread of ours in it. Returns a descriptor.
+
+    SIGURG is ignored by default, so it is harmless wherever it lands.
+    """
+    if os.getpid() not in _stack_files:
+        try:
+            if signal.getsignal(signal.SIGURG) is not signal.SIG_DFL:
+                return None
+            descriptor = os.memfd_create(_STACK_FILE)
+            # Walking other threads' frames without the GIL could crash the process.
+            faulthandler.register(signal.SIGURG, descriptor, all_threads=False, chain=True)
+        except (AttributeError, OSError, RuntimeError):
+            return None
+        _stack_files[os.getpid()] = descriptor
+    return _stack_files[os.getpid()]
+
+
+def ask_stack(pid: int, thread: int, descriptor: int) -> str | None:
+    """What faulthandler writes for one thread of another process, innermost call first."""
+    path = f"/proc/{pid}/fd/{descriptor}"
+    try:
+        if _STACK_FILE not in os.readlink(path) or not os.path.isdir(f"/proc/{pid}/task/{thread}"):
+            return None
+        with open(path, "rb") as file:
+            file.seek(0, os.SEEK_END)
+            os.kill(thread, signal.SIGURG)  # Linux delivers to the thread whose id is given
+            text = b""
+            for _ in range(20):
+                time.sleep(0.01)
+                more = file.read()
+                if text and not more:
+                    break
+                text += more
+    except OSError:
+        return None
+    return text.decode(errors="replace") or None

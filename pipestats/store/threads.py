@@ -1,0 +1,182 @@
+"""Per-thread state. A finished thread's state goes to its successor, so the store stays small."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+from pipestats import process
+from pipestats.stats import Kind, Role
+
+_SPARE_STATES = 32  # This many wait for a thread of their own pool, before any may take them.
+_MOST_CONTEXTS = 10_000
+
+
+class StageContext:
+    """A stage as called from one place on one thread. It holds nothing of any store."""
+
+    # fmt: off
+    __slots__ = (
+        "__weakref__", "callees", "in_loop", "index", "kind", "lasting", "sampling", "tag", "twin",
+    )
+    # fmt: on
+
+    def __init__(self, tag: str | None, kind: Kind | None = None, lasting: bool = True) -> None:
+        self.tag = tag
+        self.kind = kind
+        self.lasting = lasting  # whether later calls will come with this same object
+        self.in_loop = False  # whether its latest call was made under a running event loop
+        self.index = 0  # a function stage's next position
+        self.callees: weakref.WeakSet[StageContext] = weakref.WeakSet()
+        self.sampling = False
+        self.twin: StageContext | None = None
+
+    def restart_callees(self) -> None:
+        """A new pass begins, also for the functions that it calls, and those that they call."""
+        found = list(self.callees)
+        for context in found:
+            context.index = 0
+            found += [callee for callee in context.callees if callee not in found]
+
+    def sampled(self) -> StageContext:
+        """The context to use while a call samples CPU time. It makes nested calls sample too."""
+        if self.twin is None:
+            twin = StageContext(self.tag, self.kind, self.lasting)
+            twin.callees, twin.sampling, self.twin = self.callees, True, twin
+            return twin
+        return self.twin
+
+
+class ThreadState:
+    """What the stages on one thread share."""
+
+    def __init__(self, pool: str) -> None:
+        self.pool = pool
+        self.id = f"{pool}#{next(_numbers.setdefault(pool, itertools.count()))}"
+        self.root = StageContext(None)
+        # Not a set, which another thread couldn't read while this one adds to it.
+        self._lanes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.generation = 0
+        self.occupy()
+
+    def occupy(self) -> None:
+        self.context = self.root  # the innermost open stage
+        # These are running totals, so that a call can tell how much of each passed inside it.
+        self.nested_seconds = self.idle_seconds = 0.0
+        # At the latest sample: the clock, the CPU clock, and the time waited for a core.
+        self.mark: tuple[float, float, float | None] = (0.0, 0.0, None)
+        self.starting = False  # inside the outermost stage's first element
+        self.abandoned = False
+        self.item: Any = None  # the open call into a map-style dataset
+        self.delivery: Any = None  # the call that a user's `record` is being told about
+        self.spans: list[Any] = []
+        self.finished: deque[Any] | None = None  # outermost calls' probes, while a Run asks
+        self._contexts: dict[tuple[str, str, str | None], StageContext] = {}
+        self.generation += 1
+        thread = threading.current_thread()
+        main = thread is threading.main_thread()
+        self.consumer: str | None = _process_consumer if main else None
+        name = process.process_name()
+        self.worker = name if main else f"{name}/{thread.name}".removeprefix("main/")
+        self.role = Role.MAIN if main and process.is_main_process() else Role.OTHER
+        if main and process.loader_worker() is not None:
+            self.role = Role.LOADER
+        self.thread = threading.get_native_id()
+        for lane in self._live_lanes():
+            lane.demote()
+
+    def abandon(self, abandoned: bool) -> None:
+        """While nobody waits for the thread, its calls are no stalls. A finalizer may say so."""
+        self.abandoned = abandoned
+        for lane in self._live_lanes():
+            lane.abandoned[0] = abandoned
+
+    def skip(self, start: float, end: float) -> None:
+        """The thread was between epochs, or in an eval: its stages' consumer took no step."""
+        for lane in self._live_lanes():
+            if not lane.nested:
+                lane.skip(start, end)
+
+    def add_lane(self, lane: object) -> None:
+        self._lanes[id(lane)] = lane
+
+    def _live_lanes(self) -> list[Any]:
+        return [lane for reference in self._lanes.valuerefs() if (lane := reference())]
+
+    def context_without_lane(self, tag: str, kind: Kind, caller: str | None) -> StageContext:
+        """For a stage that records only into a user's own aggregator."""
+        if len(self._contexts) > _MOST_CONTEXTS:
+            self._contexts.clear()
+        key = tag, kind, caller
+        return self._contexts.get(key) or self._contexts.setdefault(
+            key, StageContext(tag, kind, lasting=False)
+        )
+
+
+class _Lease:
+    """Lives in the thread's local storage, and frees the state when the thread ends."""
+
+    def __init__(self, state: ThreadState) -> None:
+        self.state, self.free = state, _free
+
+    def __del__(self) -> None:
+        self.free.append(self.state)
+
+
+thread_local = threading.local()
+_free: list[ThreadState] = []
+_numbers: dict[str, itertools.count[int]] = {}
+_process_consumer: str | None = None
+
+
+def pool_of(name: str) -> str:
+    """A name without the numbers that tell one pool's members apart."""
+    return re.sub(r"\d+", "", name)[:100]
+
+
+def this_thread() -> ThreadState:
+    try:
+        state: ThreadState = thread_local.state
+    except AttributeError:
+        state = _take_state()
+        thread_local.lease, thread_local.state = _Lease(state), state
+    return state
+
+
+def _take_state() -> ThreadState:
+    thread = threading.current_thread()
+    pool = "main" if thread is threading.main_thread() else pool_of(thread.name)
+    spare = list(_free)
+    fitting = [state for state in spare if state.pool == pool]
+    for state in fitting or (spare if len(spare) > _SPARE_STATES and pool != "main" else ()):
+        try:
+            _free.remove(state)
+        except ValueError:  # another thread was quicker
+            continue
+        state.occupy()
+        return state
+    return ThreadState(pool)
+
+
+def open_stage() -> str | None:
+    """The stage that a process started now would work for."""
+    context = getattr(getattr(thread_local, "state", None), "context", None)
+    return context and ((context.kind != Kind.SPAN and context.tag) or thread_local.state.consumer)
+
+
+def work_for(consumer: str | None) -> None:
+    global _process_consumer
+    _process_consumer = consumer
+
+
+@process.after_fork
+def _after_fork() -> None:
+    global _free
+    work_for(open_stage())
+    vars(thread_local).clear()
+    _free = []
+    _numbers.clear()
