@@ -12,6 +12,15 @@ from pipestats.adapters.import_hook import after_import
 RowCounter = Callable[[Any, int], int | None]  # From a batch and its position to its samples.
 
 
+def replace_until(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Set an attribute until `undo` is closed."""
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
 class Adapter:
     modules: tuple[str, ...] = ()  # `patch` is called with each, once the program imports it.
 
@@ -35,11 +44,7 @@ class Adapter:
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute until `uninstall`."""
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self._undo.callback(delattr, owner, name)
-        setattr(owner, name, value)
+        replace_until(self._undo, owner, name, value)
 
     # Wrappers ask every adapter the following, installed or not. None leaves it to the next.
 

@@ -11,8 +11,8 @@ from typing import Any
 from pipestats.cli import files
 from pipestats.cli.files import CommandError, say
 from pipestats.diagnosis import Report, diagnose
-from pipestats.diagnosis.graph import Graph
-from pipestats.diagnosis.lanes import grouped
+from pipestats.diagnosis.graph import by_host
+from pipestats.diagnosis.lanes import by_owner
 from pipestats.stats import text
 from pipestats.stats.histogram import NANO
 
@@ -87,14 +87,13 @@ def _run(report: Report) -> Figures:
 
 
 def _speed(report: Report) -> float | None:
-    """Rows, so that batch sizes may differ; with start-up, where an eager source does its work."""
+    """Rows per second, as batch sizes may differ. Start-up counts: eager sources work then."""
     stage = report.snapshot.get(report.root or "")
     if not stage or not stage.elements:
         return None
-    hosts = grouped(report.snapshot.lanes, lambda lane: lane.host).values()
-    roots = [lane for lanes in hosts for lane in Graph(lanes, report.root).roots]
-    workers = grouped(roots, lambda lane: lane.owner).values()
-    longest = max(sum(lane.covered_ns + lane.gap_ns for lane in worker) for worker in workers)
+    graphs = by_host(report.snapshot.lanes, report.root).values()
+    roots = [lane for graph in graphs for lane in graph.roots]
+    longest = max(sum(a.covered_ns + a.gap_ns for a in lanes) for lanes in by_owner(roots))
     rows = stage.rows * sum(lane.elements for lane in roots) / stage.elements
     return rows * NANO / longest if longest else None
 

@@ -54,14 +54,12 @@ def _ended(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, end=max([snapshot.start, *moments]))
 
 
-def readable_stores(skip: Iterable[str] = ()) -> list[ProgramStore]:
-    """Every readable store, oldest first."""
-    found = [ProgramStore(path) for path in set(store_directories()).difference(skip)]
-    for problem in (
-        next(iter(one.problems.values())) for one in found if one.problems and not one.pid
-    ):
-        if not skip:  # `top` passes it from its second look on, and has said this already.
-            say(problem)
+def readable_stores(skip: Iterable[str] | None = None) -> list[ProgramStore]:
+    """Oldest first. It says why a store is unreadable, except in a later look that has `skip`."""
+    found = [ProgramStore(path) for path in set(store_directories()).difference(skip or ())]
+    for one in found:
+        if skip is None and one.problems and not one.pid:
+            say(next(iter(one.problems.values())))
     return sorted((one for one in found if one.pid), key=lambda one: one.snapshot.start)
 
 

@@ -29,11 +29,8 @@ def main(arguments: Namespace) -> int:
         report = diagnose(snapshot, arguments.root)
     except ValueError as error:
         raise CommandError(str(error)) from None
-    for path, render in (
-        (html, report.to_html),
-        (trace, report.to_trace),
-        (save, snapshot.to_json),
-    ):
+    forms = (html, report.to_html), (trace, report.to_trace), (save, snapshot.to_json)
+    for path, render in forms:
         if path:
             files.write(path, render())
     if heading and not arguments.json:
@@ -58,7 +55,7 @@ def _program(pid: int, number: int | None) -> tuple[str, Snapshot]:
     if source.alive:
         return f"{source} is running.", snapshot
     calls = [call for one in found for call in one.snapshot.in_flight if call.pid == source.pid]
-    # A loop that only waited for another of its threads isn't the place.
+    # A stage that was only waiting for another thread is not where the program died.
     waiting = {tag for one in found for _, tag in one.snapshot.feeds}
     calls = [call for call in calls if call.tag not in waiting] or calls
     place = "outside any stage"

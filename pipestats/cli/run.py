@@ -18,7 +18,7 @@ from pipestats.diagnosis import Report, diagnose
 from pipestats.hooks import adapters
 from pipestats.monitors.live import live_snapshot
 from pipestats.notices import disabled
-from pipestats.stats import Kind, Role, Snapshot, text
+from pipestats.stats import Snapshot, text
 
 _NOTHING = (
     "nothing was measured: the script read no torch DataLoader in its own process. "
@@ -87,12 +87,11 @@ def _finish(pid: int, root: str | None, save: str | None, html: str | None) -> N
 
 def _report(found: dict[str, str], root: str | None) -> Report:
     snapshot = _at_interrupt(live_snapshot(pipestats.default_aggregator()))
-    if root not in snapshot:
-        main = any(a.owner.role == Role.MAIN and a.kind != Kind.SPAN for a in snapshot.lanes)
-        # Where the script reads on a thread, the diagnosis finds no root by itself.
-        read = [] if main or snapshot.run.root else [tag for tag in found if tag in snapshot]
-        root = max(read, key=lambda tag: snapshot[tag].latency_seconds.sum, default=None)
-    return diagnose(snapshot, root)
+    report = diagnose(snapshot, root if root in snapshot else None)
+    # Where the script reads on a thread, the diagnosis finds no root by itself.
+    if report.root is None and (read := [tag for tag in found if tag in snapshot]):
+        return diagnose(snapshot, max(read, key=lambda tag: snapshot[tag].latency_seconds.sum))
+    return report
 
 
 def _at_interrupt(snapshot: Snapshot) -> Snapshot:

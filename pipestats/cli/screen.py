@@ -11,6 +11,7 @@ from rich.text import Text
 
 from pipestats.cli.history import Frame
 from pipestats.diagnosis.rows import StageRow
+from pipestats.render import plain
 from pipestats.stats import Snapshot, text
 
 _COLOURS = {"input-bound": "yellow", "consumer-bound": "green", "stalled": "red", "unknown": "blue"}
@@ -68,18 +69,12 @@ def _table(frame: Frame, width: int) -> list[Text]:
 
 
 def _cells(row: StageRow, snapshot: Snapshot) -> dict[str, str]:
-    stage, rate, own = snapshot[row.tag], row.elements_per_second, row.self_seconds_per_element
-    return {
+    stage = snapshot[row.tag]
+    return dict(zip(plain.HEADINGS, plain.cells(row), strict=True)) | {
         "stage": "  " * min(row.depth, 6) + text.printable(row.tag),
-        "where": text.printable(row.where),
-        "out": text.count(row.elements),
-        "rate": "" if rate is None else f"{text.amount(rate)}/s",
         "size": text.size(stage.size_bytes.mean) if stage.size_bytes.count else "",
         "p50": text.duration(stage.latency_seconds.quantile(0.5)),
         "p99": text.duration(stage.latency_seconds.quantile(0.99)),
-        "self/elem": "" if own is None else text.duration(own),
-        "cpu": "" if row.cpu_share is None else text.percent(row.cpu_share),
-        "share": "" if row.share is None else text.percent(row.share),
     }
 
 

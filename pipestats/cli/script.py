@@ -12,6 +12,7 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType, TracebackType
 
 from pipestats.cli.files import CommandError
+from pipestats.notices import private_api
 
 
 def prepare(argv: list[str], is_module: bool) -> Callable[[], None]:
@@ -35,8 +36,7 @@ def prepare(argv: list[str], is_module: bool) -> Callable[[], None]:
         _forget_shadowed(sys.path[0])
         try:
             if is_module or is_folder:
-                # This is the function that the interpreter itself calls.
-                runpy._run_module_as_main(name if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+                _module_runner()(name if is_module else "__main__", is_module)
             else:
                 loader = SourceFileLoader("__main__", path)
                 vars(main).update(__file__=path, __cached__=None, __loader__=loader)
@@ -47,6 +47,13 @@ def prepare(argv: list[str], is_module: bool) -> Callable[[], None]:
             raise
 
     return run
+
+
+def _module_runner() -> Callable[[str, bool], object]:
+    """The function that the interpreter itself calls for `-m`, or else the nearest public one."""
+    with private_api("Python", "the module doesn't stay `__main__` for its exit hooks"):
+        return runpy._run_module_as_main  # type: ignore[attr-defined,no-any-return]
+    return lambda name, _: runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
 def _forget_shadowed(folder: str) -> None:

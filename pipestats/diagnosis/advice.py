@@ -14,9 +14,12 @@ from pipestats.stats.histogram import NANO
 from pipestats.stats.text import percent, printable, quoted
 
 _MOST_GAIN = 100  # A larger gain would rest on a few microseconds.
+_SMALL_GAIN = 1.5  # A smaller gain is shown with two decimals.
+_MOST_NAMES = 3  # A sentence names at most this many stages.
 _MOSTLY = 0.5  # Above this share, a sentence may say that time goes mostly to something.
 _ONE_CORE = 0.75, 1.15  # Threads whose CPU shares add up to this take turns on one core.
-_STARVED, _WANTS_CPU = 0.25, 0.6  # A crowded stage's wait for a core, and that with its CPU time.
+_STARVED = 0.25  # A stage is short of cores if it waits for one this share of its time,
+_WANTS_CPU = 0.6  # and that wait and its CPU time add up to this share.
 _CPU_BOUND, _WAITING = 0.7, 0.3  # Between these CPU shares, the cause isn't clear.
 _LEAST_ELEMENTS = 3  # Fewer say nothing of a worker's or a loop's pace.
 _SLOW_WORKER, _SLOW_HOST = 1.75, 1.5  # Healthy peers differ by less than these factors.
@@ -26,17 +29,16 @@ _COSTLY_STARTUP = 0.1  # Start-up that takes this share of the time is worth a r
 
 
 def times(gain: float) -> str:
-    return f"{gain:.2f}x" if gain < 1.5 else f"{gain:,.1f}x"
+    return f"{gain:.2f}x" if gain < _SMALL_GAIN else f"{gain:,.1f}x"
 
 
 def gain(graph: Graph, bottleneck: str, speedup: float, limit: str | None) -> str:
-    then = "the loop's own work" if limit is None else quoted(limit)
-    sentence = (
-        f"Fixing {quoted(bottleneck)} gains at most {times(speedup)}; then {then} is the limit."
-    )
+    name = quoted(bottleneck)
     if speedup > _MOST_GAIN:
-        sentence = f"Nearly all of this loop's time goes into {quoted(bottleneck)}."
-    elif graph.roots[0].kind == Kind.LOADER:
+        return f"Nearly all of this loop's time goes into {name}."
+    then = "the loop's own work" if limit is None else quoted(limit)
+    sentence = f"Fixing {name} gains at most {times(speedup)}; then {then} is the limit."
+    if graph.roots[0].kind == Kind.LOADER:
         sentence += " If a GPU works on while the loop waits, the gain is smaller."
     return sentence
 
@@ -117,10 +119,9 @@ def _outlier(values: Mapping[str, float], factor: float) -> tuple[str, float] | 
 
 def straggling_worker(graph: Graph, tag: str) -> tuple[str, str] | None:
     """The worker, and the sentence."""
-    workers = figures.grouped(by_tag(graph.lanes)[tag], lambda lane: lane.owner).values()
     pace = {
         lanes[0].worker: figures.self_per_element(lanes) or 0.0
-        for lanes in workers
+        for lanes in figures.by_owner(by_tag(graph.lanes)[tag])
         if elements(lanes) >= _LEAST_ELEMENTS
     }
     if not (found := _outlier(pace, _SLOW_WORKER)):
@@ -148,8 +149,7 @@ def straggling_host(loops: Mapping[str, Loop]) -> tuple[str, str] | None:
 
 def consumer(graph: Graph, loop: Loop, speedup: float, rival: str | None) -> Iterator[str]:
     yield f"A faster input gains at most {times(speedup)}."
-    processes = {figures.process(lane) for lane in graph.lanes if lane.tag == rival}
-    if rival and figures.process(graph.roots[0]) in processes:
+    if rival and graph.roots[0].owner.process in figures.processes(by_tag(graph.lanes)[rival]):
         yield (
             f"{quoted(rival)} computes on another thread much of the time. If it holds the GIL, "
             "it slows the loop's own work, and a process would serve it better."
@@ -171,12 +171,11 @@ def consumer(graph: Graph, loop: Loop, speedup: float, rival: str | None) -> Ite
 def startup(graph: Graph, loop: Loop) -> Iterator[str]:
     if loop.passes > loop.threads and loop.startup > _COSTLY_STARTUP * loop.total:
         cure = "do that work once, outside __iter__"
-        if graph.roots[0].kind == Kind.LOADER and graph.pools_behind(graph.roots[0].tag):
-            workers = [
-                lane for pool in graph.pools_behind(graph.roots[0].tag) for lane in pool.outermost
-            ]
+        root = graph.roots[0]
+        if root.kind == Kind.LOADER and (pools := graph.pools_behind(root.tag)):
+            lanes = [lane for pool in pools for lane in pool.outermost]
             # A worker's first read by index counts as a pass, so few passes mean that it stayed.
-            stay = all(a.kind not in figures.STREAMS and a.passes < loop.passes for a in workers)
+            stay = all(a.kind not in figures.STREAMS and a.passes < loop.passes for a in lanes)
             cure = "make epochs longer" if stay else "try persistent_workers=True"
         if loop.steps < loop.passes:
             yield "Each pass gives about one element: make the iterator once, outside the loop."
@@ -224,7 +223,7 @@ def other_loops(graph: Graph, loop: Loop) -> Iterator[str]:
         if graph.is_outermost(lane) and not lane.task and lane.elements >= _LEAST_ELEMENTS
     )
     if others:
-        names = ", ".join(map(quoted, list(others)[:3]))
+        names = ", ".join(map(quoted, list(others)[:_MOST_NAMES]))
         rest = sum(a.covered_ns + a.gap_ns for lanes in others.values() for a in lanes)
         yield (
             f"Other loops ({names}) took {text.duration(rest / NANO)}, and this one "

@@ -16,13 +16,14 @@ from pipestats.stats import Lane
 from pipestats.stats.histogram import NANO
 
 _NO_GAIN = 1.15  # A smaller speed-up can't be told from noise.
+_CLEAR_GAIN = _NO_GAIN**2  # A stage with a smaller share must gain this to be the bottleneck.
 LEAST_PERIOD = 1e-4  # No fix is taken to leave less than this share of the time.
 _SATURATED = 0.7  # A worker with this share of the busiest one's utilization is busy too.
-_CANDIDATES, _LEAST_SHARE = 3, 0.1  # So many stages, with so much of the wait, may be to blame.
+_CANDIDATES, _LEAST_SHARE = 3, 0.1  # Only the largest three shares, from 10% up, are tried.
 _PAUSED = 1.5  # Steps that add up to this many times their median's worth include pauses.
 _CUT_TIMELINE = 99  # A timeline with more elements may have lost its beginning.
 _OUT_OF_STEP = 0.1  # A pool with this share of its work outside the waits runs ahead.
-_DEEPEST = 20  # queues behind queues
+_DEEPEST = 20  # The wait is followed through at most this many queues.
 
 LOOP = None  # as a limit: the loop's own work, not a stage
 
@@ -95,24 +96,17 @@ class Blame:
             self.unwrapped[tag] += waiting * (1 - explained)
             self.saturated[tag] = pool
             # Workers that a straggler holds back are idle, and not to blame.
-            most = max(map(self.utilization, pool.workers))
-            busy = [
-                a
-                for worker in pool.workers
-                if self.utilization(worker) >= _SATURATED * most
-                for a in worker
-            ]
-            behind = self._graph.chain(busy)
+            least = _SATURATED * max(map(self.utilization, pool.workers))
+            busy = [worker for worker in pool.workers if self.utilization(worker) >= least]
+            behind = self._graph.chain(lane for worker in busy for lane in worker)
             if total := sum(map(steady_self, behind)):
                 self._spread(behind, waiting * explained / total, (*path, pool))
 
     def _pools(self, tag: str, path: tuple[Pool, ...]) -> list[Pool]:
         pools = self._graph.pools_behind(tag) if len(path) < _DEEPEST else []
-        return [pool for pool in pools if pool not in path and pool not in self._elsewhere(tag)]
-
-    def _elsewhere(self, tag: str) -> list[Pool]:
-        """Pools already charged under another stage; following them again could be endless."""
-        return [pool for consumer, pool in self.saturated.items() if consumer != tag]
+        # Following a pool that is already blamed under another stage could go on without end.
+        elsewhere = [pool for consumer, pool in self.saturated.items() if consumer != tag]
+        return [pool for pool in pools if pool not in path and pool not in elsewhere]
 
     def _span(self, worker: list[Lane]) -> float:
         """The time in which the worker could have worked: not between epochs, and not before."""
@@ -144,7 +138,7 @@ class Blame:
             return largest
         gains = {tag: self.gain(tag)[0] for tag in tags}
         best = max(gains, key=gains.__getitem__, default=largest)
-        return best if gains.get(best, 0) > _NO_GAIN**2 else largest
+        return best if gains.get(best, 0) > _CLEAR_GAIN else largest
 
     def gain(self, fixed: str) -> tuple[float, str | None]:
         """The speed-up if `fixed` took no time, and the stage (or LOOP) that is then the limit."""
@@ -190,9 +184,8 @@ class Blame:
         """The pool's period after the fix. Work is taken to spread evenly over its workers."""
         loop = self._loop
         # Not just the time in which they worked: they may have run ahead, and finished early.
-        span = max(
-            sum(map(self._span, pool.workers)), len(pool.workers) * loop.steady / loop.threads
-        )
+        available = len(pool.workers) * loop.steady / loop.threads
+        span = max(sum(map(self._span, pool.workers)), available)
         times = self._after(self._graph.chain(pool.outermost), span, path)
         if tag != self._fixed:
             for worker in pool.workers:
@@ -224,11 +217,9 @@ def _gaps(graph: Graph) -> figures.Intervals:
 def _pauses(graph: Graph, loop: Loop) -> float:
     """The loop's time in rare long steps, such as an eval, during which any worker runs dry."""
     gaps = _gaps(graph)
-    usual = (
-        float(np.sort(gaps)[len(gaps) // 2]) * NANO * (loop.steps + loop.passes)
-        if len(gaps)
-        else loop.work
-    )
+    if not len(gaps):
+        return 0.0
+    usual = float(np.sort(gaps)[len(gaps) // 2]) * NANO * (loop.steps + loop.passes)
     return (loop.work - usual) / loop.threads if loop.work > _PAUSED * usual else 0.0
 
 
@@ -245,11 +236,8 @@ def _lockstep(pool: Pool, consumers: list[Lane]) -> float:
     work, waits = figures.timeline(pool.outermost), figures.timeline(consumers)
     if not len(work) or not len(waits):
         return 0.0
-    start = max(
-        waits[:, 0].min(),
-        *(a.timeline[0, 0] for a in pool.outermost if len(a.timeline) > _CUT_TIMELINE),
-        0,
-    )
+    cut = [a.timeline[0, 0] for a in pool.outermost if len(a.timeline) > _CUT_TIMELINE]
+    start = max(waits[:, 0].min(), *cut, 0)
     work, waits = (figures.union(times.clip(start, waits[-1, 1])) for times in (work, waits))
     worked, waited = figures.length(work), figures.length(waits)
     both = figures.common(work, waits)

@@ -6,10 +6,11 @@ from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import by_tag, cpu_share, steady_busy, steady_self
 from pipestats.stats import Lane
+from pipestats.stats.histogram import NANO
 
 _SWITCH_NS = 5e6  # how long a waking thread waits for the GIL behind a busy one
 _CPU_MARGIN = 1.1  # A stage's CPU share comes from samples, and may be this much higher.
-_BUSY = 0.2  # A stage that computes for less of the run's duration is in nobody's way.
+_BUSY = 0.2  # A stage that computes for a smaller share of the run slows no other stage.
 _COMPETES = 0.4  # A stage that wants more of a core than this competes with other threads.
 
 
@@ -61,14 +62,14 @@ class Relief:
         most.
         """
         beside = [rival for rival in self._rivals if rival.owner != lanes[0].owner]
-        least, mean = wall, float(times.mean()) * 1e9 if len(times) else 0.0
-        shortest = max(float(times.min()) * 1e9, 0.0) if len(times) else 0.0
+        least, mean = wall, float(times.mean()) * NANO if len(times) else 0.0
+        shortest = max(float(times.min()) * NANO, 0.0) if len(times) else 0.0
         if beside and self._takes_cores:
             of_whole, of_cpu = _starvation(self._graph, lanes)
             # A call that sleeps may wait for a core as it wakes, but the shortest one didn't.
             likely = min(wall - cpu * of_cpu, wall * shortest / mean if mean > 0 else wall)
             least = max(likely, wall - span * of_whole)
-        same_process = figures.process(lanes[0]) in map(figures.process, beside)
+        same_process = lanes[0].owner.process in figures.processes(beside)
         if self._holds_gil and len(times) and same_process:
             alone = shortest - _SWITCH_NS if shortest > _SWITCH_NS else shortest
             least = min(least, wall * alone / mean if mean > 0 else 0.0)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pipestats.diagnosis import advice, origin, stalls
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.blame import LEAST_PERIOD, Blame, Loop, gain_without_input
-from pipestats.diagnosis.graph import Graph
+from pipestats.diagnosis.graph import Graph, by_host
 from pipestats.diagnosis.report import Report, Verdict
 from pipestats.diagnosis.rows import rows
 from pipestats.stats import InFlight, Kind, Role, Snapshot, text
@@ -17,11 +18,11 @@ from pipestats.stats.histogram import NANO
 from pipestats.stats.text import percent, quoted
 
 INPUT_BOUND = 0.2  # the least share of its time that an input-bound loop waits
-_LEAST_STEPS = 2  # A pace takes this many steps after start-up to tell.
-_LEAST_RESTARTS = 5  # This many passes of one element each are a habit.
+_LEAST_STEPS = 2  # A verdict needs this many steps after start-up.
+_LEAST_RESTARTS = 5  # This many passes of one element each show a loop that keeps restarting.
 _NOTABLE = 0.05  # A smaller share of the time is left out of the headline and the verdict.
 _EACH_EPOCH, _ONCE = 0.5, 0.75  # Start-up that takes these shares of the time sets the verdict.
-_LONG_WAIT = 1.0  # A loop that has waited this many seconds since a worker's death needs it.
+_LONG_WAIT = 1.0  # A loop that has waited this many seconds is held up by a dead worker.
 
 
 @dataclass
@@ -48,9 +49,8 @@ def diagnose(
     if root is None and (consumed := snapshot.get(snapshot.run.root or "")) and consumed.elements:
         root = snapshot.run.root
     lanes = [figures.since(lane, snapshot.start) for lane in snapshot.lanes]
-    hosts = figures.grouped(lanes, lambda lane: lane.host) or {"": []}
     sinks = {tag for tag, s in snapshot.items() if s.size_bytes.count and not s.size_bytes.sum}
-    graphs = {host: Graph(lanes, root, sinks) for host, lanes in hosts.items()}
+    graphs = by_host(lanes, root, sinks) or {"": Graph([], root)}
     loops = {host: Loop.of(graph) for host, graph in graphs.items()}
     # Hosts that wait for each other run at the pace of the one that waits most for its data.
     host = max(loops, key=lambda host: loops[host].wait_fraction)
@@ -59,32 +59,28 @@ def diagnose(
     if straggler := advice.straggling_host(loops):
         pace.straggler = straggler[0]
         pace.advice.insert(0, straggler[1])
-
-    def limit(call: InFlight) -> float:
-        return stall_after or stalls.usual_limit(snapshot, call)
-
+    limit = partial(stalls.time_limit, snapshot, stall_after)
     causes, waiting = stalls.stuck(snapshot, limit)
-    # A call that is overdue behind one that isn't yet: the inner one is still the place to look.
+    # If an overdue call waits for one that isn't overdue yet, report the one that it waits for.
     if waiting and all(call.dead for call in causes):
         least = min(map(limit, waiting)) * stalls.SUSPECT
         causes = stalls.stuck(snapshot, lambda call: min(limit(call), least))[0]
     found = tuple(map(stalls.Stall.of, causes))
     sentences = [f"{stall}." for stall in found]
     if current := [call for call in causes if _holds_up(call, snapshot, graph)]:
-        sentences.remove(f"{stalls.Stall.of(current[0])}.")
+        stall = str(stalls.Stall.of(current[0]))
+        sentences.remove(f"{stall}.")
         if pace.verdict != "unknown":
             sentences.append(f"Until then it was {pace.verdict}: {pace.headline}.")
         else:
             pace.advice = []
-        pace.verdict, pace.headline = "stalled", str(stalls.Stall.of(current[0]))
+        pace.verdict, pace.headline = "stalled", stall
     sentences += pace.advice
     if finding := origin.nonfinite_origin(snapshot):
         sentences += advice.nonfinite(snapshot, finding)
-    sentences += [
-        *advice.other_loops(graph, loop),
-        *advice.buffers(snapshot),
-        *advice.unseen(snapshot),
-    ]
+    sentences += advice.other_loops(graph, loop)
+    sentences += advice.buffers(snapshot)
+    sentences += advice.unseen(snapshot)
     if graph.lanes:
         sentences.append(advice.cost(graph, loop))
     return Report(
@@ -106,7 +102,7 @@ def diagnose(
 
 
 def _holds_up(call: InFlight, snapshot: Snapshot, graph: Graph) -> bool:
-    """A worker's death is history once the loop has gone on and is waiting for nothing."""
+    """Whether the call blocks the loop now. A dead worker doesn't, if the loop has gone on."""
     if not call.dead:
         return True
     in_loop = call.owner.role == Role.MAIN or any(lane.owner == call.owner for lane in graph.roots)
@@ -141,16 +137,12 @@ def _pace(graph: Graph, loop: Loop) -> Pace:
         sentences = [*advice.consumer(graph, loop, speedup, rival), *advice.startup(graph, loop)]
         return Pace("consumer-bound", headline, sentences, loop.wait_fraction, None, speedup)
     blame = Blame(graph, loop)
-    pace = Pace(
-        "input-bound", headline, wait_fraction=loop.wait_fraction, shares=dict(blame.shares)
-    )
+    pace = Pace("input-bound", headline, [], loop.wait_fraction, shares=dict(blame.shares))
     if blame.shares:
         tag = pace.bottleneck = blame.bottleneck()
         pace.max_speedup, limit = blame.gain(tag)
-        pace.advice += (
-            advice.gain(graph, tag, pace.max_speedup, limit),
-            *advice.remedy(graph, blame, tag),
-        )
+        pace.advice.append(advice.gain(graph, tag, pace.max_speedup, limit))
+        pace.advice += advice.remedy(graph, blame, tag)
         if straggler := advice.straggling_worker(graph, tag):
             pace.straggler = straggler[0]
             pace.advice.append(straggler[1])

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis.lanes import STREAMS, by_tag, elements, grouped
+from pipestats.diagnosis.lanes import STREAMS, by_owner, by_tag, elements, grouped
 from pipestats.stats import Kind, Lane, Role
 
 _RESOLUTION = 0.001  # seconds: what a hand-over between threads or processes may take
@@ -17,21 +17,25 @@ _ALIKE = 0.5  # A task that is active for this share of the busiest one's time m
 _INTERLEAVED = 0.5  # A sibling runs in at least this share of the gaps that it could fill.
 _NEVER_RESTS = 0.85  # A worker that is at work for this share of a wait is what was waited for.
 _CLEAR_MATCH = 0.25  # A mismatch below this shows a consumer even if it began before its pool.
-_LEAST_OWN = 0.1  # With less of its time its own, a stage is no reading end of a queue.
+_LEAST_OWN = 0.1  # A stage with a smaller share of self time is not reading from a queue.
+_LEAST_GAPS = 2  # A sibling with several elements runs in at least this many gaps.
+_PASS_RATIO = 2  # An inner loop's passes match the outer loop's elements to within this factor.
 _FEW_PASSES = 2  # A stream must be opened more often than this to be an inner loop.
 _READ_GAP = 1e-6  # The samples of one bulk read follow each other within this many seconds.
 _BULK_SHARE = 0.7  # Reads come in bulk if less than this share of them is followed by a gap.
 _IDLE_BETWEEN = 0.1  # A bulk read's pool runs across at most this share of those gaps,
 _BUSY_DURING = 0.8  # and works for at least this share of the reads.
-_COUNT_SLACK = 50  # A queue may hold or drop one element in this many.
-_HARDLY_WAITS = 0.05  # Below this share of its time, a stage's waits say nothing.
+_QUEUED, _COUNT_SLACK = 2, 50  # A queue may hold two elements, and one more in every fifty.
+_REAL_WAIT = 2  # A real wait reaches the mean divided by this, or the median multiplied by it.
+_LEAST_WAITS = 2  # It takes this many real waits to show a lag.
+_HARDLY_WAITS = 0.05  # Waits below this share of a stage's time are too short to be matched.
 _WAITS_AFTER = 0.8  # A stage with this share of its waits after a producer's end doesn't read it.
 _LAG_QUANTILE = 0.6  # Most waits of a consumer end just after an element; some end by chance.
-_PROBES = 199  # This many moments, a prime, give the lag that chance would.
+_PROBES = 199  # The lag by chance is sampled at this many moments; a prime avoids aliasing.
 _CLOSER = 2  # A consumer's lag is at least this many times shorter than that.
 _THREAD_HANDOVER, _PROCESS_HANDOVER = _RESOLUTION / 4, 2 * _RESOLUTION
 _LATE_WAIT = 10 * _RESOLUTION  # A wait that ends this long after the last element was not for it.
-_DENSE_MATCH = 0.9  # It ranks elements too dense to show a lag just before counts that agree.
+_DENSE_MATCH = 0.9  # The score of elements too dense to show a lag. Equal counts score 1.
 
 
 @dataclass(eq=False)
@@ -114,7 +118,7 @@ class Graph:
             return None
         active = {tag: sum(a.covered_ns + a.gap_ns for a in lanes) for tag, lanes in stages.items()}
         best = max(active, key=active.__getitem__)
-        # Tasks that are joined by a queue are active alike: the last in line consumes.
+        # Tasks joined by a queue are equally active. The one that began last is the consumer.
         rivals = [
             tag
             for tag, lanes in stages.items()
@@ -141,21 +145,20 @@ class Graph:
                     covered = np.count_nonzero(ends >= times[0]) if len(times) else 0
                     # An eval loop fills few gaps with many elements; a zip fills nearly each.
                     enough = min(len(times), covered) * _INTERLEAVED
-                    if gaps >= enough and gaps >= min(2, len(times)) > 0:
+                    if gaps >= enough and gaps >= min(_LEAST_GAPS, len(times)) > 0:
                         found.append(lane)
         return list({id(lane): lane for lane in found}.values())
 
     def _pools(self) -> list[Pool]:
         taken = {id(lane) for lane in self.chain(self.inputs + self.siblings)}
         workers = {lane.owner for lane in self.roots}
+        productive = {lane.tag for lane in self.lanes if lane.elements}
         outermost = [
             lane
             for lane in self.lanes
             if id(lane) not in taken
             and (lane.task or lane.owner not in workers)
-            and (
-                lane.caller is None or lane.caller not in {a.tag for a in self.lanes if a.elements}
-            )
+            and lane.caller not in productive
         ]
         known = {lane.tag for lane in self.lanes}
 
@@ -179,33 +182,31 @@ class Graph:
         own = {lane.tag for lane in self.chain(outermost)}
         stages = by_tag(a for a in self.lanes if a.elements and a.tag not in own)
         scores = {tag: self._unlikeness(outermost, lanes) for tag, lanes in stages.items()}
-        best = min(scores, key=scores.__getitem__, default=None)
-        return best if best is not None and scores[best] < math.inf else None
+        possible = [tag for tag in scores if scores[tag] < math.inf]
+        return min(possible, key=scores.__getitem__, default=None)
 
     def _unlikeness(self, outermost: list[Lane], lanes: list[Lane]) -> float:
         """Low where the stage `lanes` seems to read what `outermost` make, else infinite."""
         together, kind = figures.overlap(outermost, lanes), lanes[0].kind
         first = min(lane.first for lane in lanes)
         early = first < min(a.first for a in outermost) - _RESOLUTION
-        from_loader = figures.in_loader_worker(outermost[0])
+        from_loader = outermost[0].owner.role == Role.LOADER
         if together < -_RESOLUTION or (from_loader and early):
             return math.inf
         if from_loader and kind == Kind.LOADER:
             return -1 - together
         if not self._may_receive(lanes):
             return math.inf
-        if from_loader:  # The loader isn't watched, so only workers that never rest tell.
-            reads = kind in STREAMS and not figures.in_loader_worker(lanes[0])
-            share = max(
-                _at_work(worker, lanes) for worker in grouped(outermost, lambda a: a.owner).values()
-            )
+        if from_loader:  # The loader isn't watched, so the only sign is a worker that never rests.
+            reads = kind in STREAMS and lanes[0].owner.role != Role.LOADER
+            share = max(_at_work(worker, lanes) for worker in by_owner(outermost))
             return 1 - share if reads and share > _NEVER_RESTS else math.inf
         if kind == Kind.ITEM and _serves_bulk_reads(outermost, lanes):
             return -1.0
         score = _mismatch(outermost, lanes)
         if not early:
             return score
-        # It moved before the pool did, so it needs another producer, and only the times count.
+        # The stage began before the pool, so it needs a clear match and an earlier producer.
         own = by_tag(outermost + lanes)
         others = [
             a for pool in self.pools for a in pool.outermost if a.tag not in own and a.elements
@@ -215,9 +216,15 @@ class Graph:
     def _may_receive(self, lanes: list[Lane]) -> bool:
         """Whether the stage's own time could be a wait on a queue."""
         own, busy = sum(map(figures.steady_self, lanes)), sum(map(figures.steady_busy, lanes))
-        return own >= _LEAST_OWN * busy and (
-            lanes[0].kind != Kind.SPAN or lanes[0].tag == self.root
-        )
+        may_consume = lanes[0].kind != Kind.SPAN or lanes[0].tag == self.root
+        return may_consume and own >= _LEAST_OWN * busy
+
+
+def by_host(
+    lanes: Iterable[Lane], root: str | None = None, sinks: Collection[str] = ()
+) -> dict[str, Graph]:
+    hosts = grouped(lanes, lambda lane: lane.host)
+    return {host: Graph(own, root, sinks) for host, own in hosts.items()}
 
 
 def _with_inner_loops_steady(lanes: list[Lane]) -> list[Lane]:
@@ -225,11 +232,12 @@ def _with_inner_loops_steady(lanes: list[Lane]) -> list[Lane]:
     streams = [lane for lane in lanes if lane.kind in STREAMS and lane.caller is None]
     inner = {
         id(lane)
-        for worker in grouped(streams, lambda lane: lane.owner).values()
+        for worker in by_owner(streams)
         for lane in worker
         if lane.passes > _FEW_PASSES
         and any(
-            2 * outer.passes < lane.passes <= outer.elements + 1 <= 2 * lane.passes
+            _PASS_RATIO * outer.passes < lane.passes
+            and lane.passes <= outer.elements + 1 <= _PASS_RATIO * lane.passes
             and figures.overlap([lane], [outer]) > 0
             for outer in worker
         )
@@ -251,7 +259,7 @@ def _at_work(producers: list[Lane], consumers: list[Lane]) -> float:
 def _serves_bulk_reads(producers: list[Lane], consumers: list[Lane]) -> bool:
     """A bulk read's samples have no times of their own, but its pool works only while it lasts."""
     reader = max(consumers, key=lambda lane: lane.elements)
-    pool = [lane for lane in producers if figures.process(lane) == figures.process(reader)]
+    pool = [lane for lane in producers if lane.owner.process == reader.owner.process]
     reads, work = reader.timeline, figures.timeline(pool)
     ends = reads[:-1, 1][reads[1:, 0] - reads[:-1, 1] > _READ_GAP]
     if not len(work) or not 0 < len(ends) < _BULK_SHARE * len(reads):
@@ -263,7 +271,7 @@ def _serves_bulk_reads(producers: list[Lane], consumers: list[Lane]) -> bool:
 def _mismatch(producers: list[Lane], consumers: list[Lane]) -> float:
     """Low where the consumer's waits end just after the producer's elements; infinite if not."""
     taken, stages = elements(consumers), by_tag(producers).values()
-    slack = len(producers) + 2 + taken // _COUNT_SLACK
+    slack = len(producers) + _QUEUED + taken // _COUNT_SLACK
     counts_agree = any(0 <= elements(lanes) - taken <= slack for lanes in stages)
     # A function seldom waits on a queue itself, so only the times can show that it does.
     is_stream = consumers[0].kind in STREAMS
@@ -278,24 +286,20 @@ def _mismatch(producers: list[Lane], consumers: list[Lane]) -> float:
     lengths = waits[:, 1] - waits[:, 0]
     if lengths[waits[:, 0] > ready[-1]].sum() > _WAITS_AFTER * lengths.sum():
         return math.inf
-    ends = waits[
-        (lengths >= np.minimum(lengths.mean() / 2, np.median(lengths) * 2))
-        & (waits[:, 1] >= ready[0]),
-        1,
-    ]
-    ends = ends[ends <= ready[-1] + _LATE_WAIT]
-    if len(ends) < 2:
+    shortest = np.minimum(lengths.mean() / _REAL_WAIT, np.median(lengths) * _REAL_WAIT)
+    ends = waits[lengths >= shortest, 1]
+    ends = ends[(ends >= ready[0]) & (ends <= ready[-1] + _LATE_WAIT)]
+    if len(ends) < _LEAST_WAITS:
         return fallback
 
     def lag(moments: figures.Intervals) -> float:
-        return float(
-            np.quantile(moments - ready[ready.searchsorted(moments, "right") - 1], _LAG_QUANTILE)
-        )
+        latest = ready[ready.searchsorted(moments, "right") - 1]
+        return float(np.quantile(moments - latest, _LAG_QUANTILE))
 
     seen, by_chance = lag(ends), lag(np.linspace(ends[0], ends[-1], _PROBES))
     if seen < by_chance / _CLOSER:
         return seen / by_chance + (0 if is_stream else 1)
     # Elements that come this densely leave no room for a lag to show.
-    same_process = figures.process(producers[0]) == figures.process(consumers[0])
+    same_process = producers[0].owner.process == consumers[0].owner.process
     handover = _THREAD_HANDOVER if same_process else _PROCESS_HANDOVER
     return _DENSE_MATCH if is_stream and max(by_chance, seen) < handover else fallback

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from pipestats.stats import Kind, Lane, Role
+from pipestats.stats import Kind, Lane
+from pipestats.stats.histogram import NANO
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
     Intervals = NDArray[np.float64]
 
 STREAMS = (Kind.ITERATOR, Kind.LOADER, Kind.PREFETCH)
-_FEW_ELEMENTS = 2  # So few tell nothing of the usual pace.
-_REST_STEPS = 3  # A gap as long as this many steps is a rest, and no step.
+_FEW_ELEMENTS = 2  # A lane needs more elements than this to have a usual pace.
+_REST_STEPS = 3  # A gap longer than this many steps is a rest between loops.
 _TYPICAL_SAMPLES = 3  # Sampled calls that are this many times shorter than the mean are untypical.
 _MOSTLY_SAMPLED = 0.5  # Samples that cover this share of the time are typical in any case.
 
@@ -35,17 +36,21 @@ def by_tag(lanes: Iterable[Lane]) -> dict[str, list[Lane]]:
     return grouped(lanes, lambda lane: lane.tag)
 
 
+def by_owner(lanes: Iterable[Lane]) -> Iterable[list[Lane]]:
+    return grouped(lanes, lambda lane: lane.owner).values()
+
+
 def elements(lanes: Iterable[Lane]) -> int:
     return sum(lane.elements for lane in lanes)
 
 
 def since(lane: Lane, start: float) -> Lane:
-    """A window's first element brings along the gap before it, which may be a long rest."""
+    """The lane in a window that begins at `start`, less any long rest before its first element."""
     if not lane.first < start < lane.last:
         return lane
     whole = len(lane.timeline) == lane.elements > 0
     lane = replace(lane, first=float(lane.timeline[0, 1]) if whole else start)
-    inside = max(int((lane.last - start) * 1e9) - lane.covered_ns, 0)
+    inside = max(int((lane.last - start) * NANO) - lane.covered_ns, 0)
     rest, step = lane.gap_ns - inside, (inside + lane.covered_ns) / max(lane.elements, 1)
     if lane.elements > _FEW_ELEMENTS and rest > _REST_STEPS * step:
         return replace(lane, counts=lane.counts | {"gap_ns": inside})
@@ -69,7 +74,7 @@ def self_per_element(lanes: Sequence[Lane]) -> float | None:
     own, count = sum(lane.self_ns for lane in lanes), elements(lanes)
     if (steady := count - sum(lane.startup_elements for lane in lanes)) > 0:
         own, count = max(own - sum(lane.startup_self_ns for lane in lanes), 0), steady
-    return own / count / 1e9 if count else None
+    return own / count / NANO if count else None
 
 
 def cpu_share(lanes: Sequence[Lane]) -> float | None:
@@ -91,21 +96,16 @@ def where(lanes: Sequence[Lane]) -> str:
     names = set(workers.values())
     if len(names) <= 1:
         return next(iter(names), "")
-    one_process = len({process(lane) for lane in lanes}) == 1
-    return f"{len(workers)} {'threads' if one_process else 'workers'}"
+    return f"{len(workers)} {'threads' if len(processes(lanes)) == 1 else 'workers'}"
 
 
-def process(lane: Lane) -> str:
-    return lane.owner.process
+def processes(lanes: Iterable[Lane]) -> set[str]:
+    return {lane.owner.process for lane in lanes}
 
 
 def threads(lanes: Sequence[Lane]) -> float:
     """How many threads of one process run these lanes, on average."""
-    return len({lane.owner for lane in lanes}) / len(set(map(process, lanes)))
-
-
-def in_loader_worker(lane: Lane) -> bool:
-    return lane.owner.role == Role.LOADER
+    return len({lane.owner for lane in lanes}) / len(processes(lanes))
 
 
 def overlap(a: Sequence[Lane], b: Sequence[Lane]) -> float:
@@ -115,7 +115,7 @@ def overlap(a: Sequence[Lane], b: Sequence[Lane]) -> float:
 
 
 def _began(lane: Lane) -> float:
-    return lane.first - lane.startup_ns / max(lane.passes, 1) / 1e9
+    return lane.first - lane.startup_ns / max(lane.passes, 1) / NANO
 
 
 def timeline(lanes: Iterable[Lane]) -> Intervals:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from functools import cmp_to_key
 
-from pipestats.diagnosis.graph import Graph
+from pipestats.diagnosis.graph import Graph, by_host
 from pipestats.diagnosis.lanes import STREAMS, by_tag, grouped, timeline
 from pipestats.stats import Finding, Kind, Lane, Snapshot
 
@@ -13,8 +13,7 @@ from pipestats.stats import Finding, Kind, Lane, Snapshot
 def _predecessors(snapshot: Snapshot) -> dict[str, list[str]]:
     """For each stage, those that its input passed through just before, nearest first."""
     before: dict[str, list[str]] = {tag: [] for tag in snapshot}
-    for lanes in grouped(snapshot.lanes, lambda lane: lane.host).values():
-        graph = Graph(lanes)
+    for graph in by_host(snapshot.lanes).values():
         for tag, own in by_tag(graph.lanes).items():
             before[tag] += reversed(_in_order(snapshot, graph, graph.producers(own)))
         # Of the stages that run one after another in one place, each may feed a later function.
@@ -27,7 +26,7 @@ def _predecessors(snapshot: Snapshot) -> dict[str, list[str]]:
 
 
 def _in_order(snapshot: Snapshot, graph: Graph, lanes: list[Lane]) -> list[str]:
-    """Not just by first call: a random augmentation may skip the first samples."""
+    """The tags in pipeline order. First calls mislead where an augmentation skips samples."""
     stages = by_tag(sorted(lanes, key=lambda lane: lane.first or float("inf")))
 
     def compare(one: str, other: str) -> int:
@@ -35,11 +34,9 @@ def _in_order(snapshot: Snapshot, graph: Graph, lanes: list[Lane]) -> list[str]:
         if not mine or not theirs:
             return 0
         places = {(b.owner, b.caller): b for b in stages[other]}
-        pairs = [
-            (a, places[a.owner, a.caller]) for a in stages[one] if (a.owner, a.caller) in places
-        ]
+        a = next((a for a in stages[one] if (a.owner, a.caller) in places), None)
         # The findings must agree, since a stage that runs first may be handling the last element.
-        lateness = sum(_lateness(graph, a, b) for a, b in pairs[:1])
+        lateness = _lateness(graph, a, places[a.owner, a.caller]) if a else 0
         return lateness if lateness * (mine.time - theirs.time) > 0 else 0
 
     return sorted(stages, key=cmp_to_key(compare))

@@ -36,7 +36,7 @@ def rows(
     others = [lane for lane in graph.lanes if id(lane) not in fed and lane.tag != graph.root]
     starts = [*by_tag(graph.inputs).values(), *by_tag(others).values(), *stages.values()]
     for start in starts:
-        # The loop's stages share its clock; any other tree has its own.
+        # The loop's stages get rates over the loop's time, and other trees over their own.
         in_loop = any(start[0] is lane for lane in graph.inputs)
         seconds = _loop_seconds(loop) if in_loop else _seconds(start)
         pending: list[tuple[list[Lane], str | None, int, float]] = [(start, None, 0, seconds)]

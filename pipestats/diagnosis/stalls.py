@@ -7,14 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis.graph import Graph
+from pipestats.diagnosis.graph import by_host
 from pipestats.stats import InFlight, Kind, Role, Snapshot, StageStats, Worker, text
 from pipestats.stats.values import LOOP_BLOCKED
 
 LEAST_SECONDS, MOST_SECONDS = 1.0, 60.0  # The limit that is worked out lies between these.
 _TIMES_MEDIAN, _TIMES_LONGEST = 10, 2  # A stuck call is this much longer than earlier ones.
-SUSPECT = 0.5  # A call that has taken this share of another's limit may be what that waits for.
-_FEW_TAKEN, _MOST_FANOUT = 3, 2  # Past so few elements, a consumer yields at most so many of each.
+SUSPECT = 0.5  # An overdue call may be waiting for any call older than this share of its limit.
+_MOST_FANOUT = 2  # A consumer yields at most this many elements for each that it receives.
+_FEW_TAKEN = 3  # That ratio isn't checked until the consumer has yielded this many.
 
 _LIBRARY = r'[/\\](?:queues?|threading|multiprocessing.\w+|futures.\w+)\.py", line \d+, in '
 _PUTS = re.compile(_LIBRARY + r"put\b")
@@ -45,8 +46,10 @@ class Stall:
         return f"{tag} has been blocked for {age} at {element} ({worker})"
 
 
-def usual_limit(snapshot: Snapshot, call: InFlight) -> float:
-    """How long a call may take before it counts as stuck: far longer than any before it."""
+def time_limit(snapshot: Snapshot, given: float | None, call: InFlight) -> float:
+    """The seconds after which a call is stuck: `given`, or far more than any before it took."""
+    if given:
+        return given
     stage = snapshot.get(call.tag)
     if not stage or not stage.elements:
         return LEAST_SECONDS
@@ -65,17 +68,15 @@ def stuck(
     overdue = [call for call in calls if not call.dead and call.seconds >= limit(call)]
     if not overdue:
         return causes, []
-    hosts = figures.grouped(snapshot.lanes, lambda lane: lane.host).values()
-    graphs = [Graph(lanes, snapshot.run.root) for lanes in hosts]
+    graphs = by_host(snapshot.lanes, snapshot.run.root).values()
     pools = [pool for graph in graphs for pool in graph.pools if pool.consumer]
     feeds = {(lane.tag, pool.consumer) for pool in pools for lane in pool.outermost}
     loops = {lane.owner for graph in graphs for lane in graph.roots if lane.elements}
     roots = {graph.root for graph in graphs}
     loop_is_fine = bool(loops) and not any(call.owner in loops for call in overdue)
     # A call that began a little later is waited for until it passes its own limit.
-    oldest = {
-        (c.tag, c.owner, c.caller, c.consumer): c for c in sorted(calls, key=lambda c: c.seconds)
-    }
+    by_age = sorted(calls, key=lambda call: call.seconds)
+    oldest = {(c.tag, c.owner, c.caller, c.consumer): c for c in by_age}
     suspects = [call for call in oldest.values() if not call.dead]
     waiting = []
     for call in sorted(overdue, key=lambda call: -call.seconds):
@@ -92,9 +93,7 @@ def _with_dataset_indices(snapshot: Snapshot) -> list[InFlight]:
     kinds = {(lane.owner, lane.tag, lane.kind) for lane in snapshot.lanes}
     items: dict[tuple[Worker, bool], InFlight] = {}
     calls = []
-    for call in sorted(
-        snapshot.in_flight, key=lambda call: (call.started, call.caller is not None)
-    ):
+    for call in sorted(snapshot.in_flight, key=lambda c: (c.started, c.caller is not None)):
         item = items.get((call.owner, call.dead))
         if (call.owner, call.tag, Kind.ITEM) in kinds:
             items[call.owner, call.dead] = call
@@ -106,10 +105,8 @@ def _with_dataset_indices(snapshot: Snapshot) -> list[InFlight]:
 
 def _inside(inner: InFlight, outer: InFlight) -> bool:
     nested = inner.owner == outer.owner and outer.tag in (inner.caller, inner.consumer)
-    later = inner.started > outer.started or (
-        inner.started == outer.started and inner.tag != outer.tag
-    )
-    return nested and later
+    tied = inner.started == outer.started and inner.tag != outer.tag
+    return nested and (inner.started > outer.started or tied)
 
 
 def _behind(

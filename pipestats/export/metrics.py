@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, get_args
 
 from pipestats.diagnosis.report import Verdict
-from pipestats.export.state import State
+from pipestats.export.state import State, oldest_by_tag
 from pipestats.stats import Histogram, Snapshot, StageStats
 from pipestats.stats.counters import COUNTERS, Counter
 from pipestats.stats.histogram import NANO
@@ -96,10 +96,7 @@ def _nonfinite(reading: Reading) -> Iterator[Row]:
 
 
 def _in_flight(reading: Reading) -> Iterator[Row]:
-    oldest = dict.fromkeys(reading.snapshot, 0.0)
-    for call in reading.snapshot.in_flight:
-        if not call.dead:
-            oldest[call.tag] = max(call.seconds, oldest.get(call.tag, 0.0))
+    oldest = dict.fromkeys(reading.snapshot, 0.0) | oldest_by_tag(reading.snapshot.in_flight)
     return (((tag,), seconds) for tag, seconds in oldest.items())
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from multiprocessing.util import Finalize
 
 from pipestats import process
@@ -16,7 +17,7 @@ logger = logging.getLogger("pipestats")
 _publishers: dict[str, Publisher] = {}  # the open ones, by destination
 
 
-class Publisher:
+class Publisher(AbstractContextManager["Publisher"]):
     """What `push` and `write_textfile` return. It is a context manager."""
 
     def __init__(
@@ -53,9 +54,6 @@ class Publisher:
         if self._finish:
             self._finish()
         return self._delivered
-
-    def __enter__(self) -> Publisher:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -74,10 +75,15 @@ class Recent:
 
 def _stalled_seconds(snapshot: Snapshot) -> dict[str, float]:
     # Judged on the whole run: a window may hold no call that tells how long one usually takes.
-    limit = partial(stalls.usual_limit, snapshot)
+    limit = partial(stalls.time_limit, snapshot, None)
+    return oldest_by_tag(stalls.stuck(with_stacks(snapshot, limit, _local_stack), limit)[0])
+
+
+def oldest_by_tag(calls: Iterable[InFlight]) -> dict[str, float]:
+    """Each stage's greatest age. A dead worker shows only in the stage that waits for it."""
     seconds: dict[str, float] = {}
-    for call in stalls.stuck(with_stacks(snapshot, limit, _local_stack), limit)[0]:
-        if not call.dead:  # whoever waits for a dead worker is stalled in its turn
+    for call in calls:
+        if not call.dead:
             seconds[call.tag] = max(call.seconds, seconds.get(call.tag, 0.0))
     return seconds
 

@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipestats.adapters.torch.batches import first_length
 from pipestats.monitors import BaseMonitor, Run
@@ -16,7 +16,24 @@ from pipestats.wrap.probe import Probe
 from pipestats.wrap.watch import kind_of
 from pipestats.wrap.wrapper import is_wrapper
 
-TAG = "train_loader"
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from pipestats.wrap.options import Options
+
+
+class DrivingCallback:
+    """The first base class of each trainer's callback."""
+
+    def __init__(
+        self,
+        monitors: Iterable[BaseMonitor] = (),
+        tag: str = "train_loader",
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__()
+        self._driver = Driver(monitors, tag, options)
+        self.run = self._driver.run
 
 
 class Driver:

@@ -53,12 +53,12 @@ def _describe(rank: int, store: Store | None) -> _Rank:
 
 
 def _share(source: StatsAggregator, me: _Rank, sharers: list[_Rank]) -> Snapshot:
-    """This rank's part of the whole, in which nothing is another's too."""
+    """This rank's part of the job's statistics. No two ranks' parts overlap."""
     store = store_behind(source)
     if store is None or len(sharers) < 2:
         return source.snapshot().on_host(socket.gethostname(), me.rank)
-    # Ranks that one program spawned have one store. Workers' files change hands, so the first
-    # rank alone reads those, and deals them out by parent.
+    # Ranks that one program spawned have one store. A worker's file may pass to a successor, so
+    # only the first rank reads those files. It assigns each to the rank of the worker's parent.
     owners = {pid: one.rank for one in sharers for pid in one.pids}
     files: dict[int | None, list[Contents]] = {}
     for file in store.read():

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 
-from pipestats.integrations._trainer import TAG, Driver, counting_rows, find_in_callers
-from pipestats.monitors import BaseMonitor
+from pipestats.integrations._trainer import DrivingCallback, counting_rows, find_in_callers
 from pipestats.notices import private_api, warn
 from pipestats.wrap.watch import wrap_iterable
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from pipestats.wrap.options import Options
 
 __all__ = ["PipestatsCallback"]
 
@@ -24,18 +17,11 @@ Logs = dict[str, Any] | None
 _UNMEASURED = "the training data isn't measured: wrap it with pipestats.watch()"
 
 
-class PipestatsCallback(keras.callbacks.Callback):  # type: ignore[misc]
+class PipestatsCallback(DrivingCallback, keras.callbacks.Callback):  # type: ignore[misc]
     """Drives `monitors` through `fit`, and measures the training data as the stage `tag`.
 
     The options are `watch`'s. `run` is the Run, with its `stop_reason`.
     """
-
-    def __init__(
-        self, monitors: Iterable[BaseMonitor] = (), tag: str = TAG, **options: Unpack[Options]
-    ) -> None:
-        super().__init__()
-        self._driver = Driver(monitors, tag, options)
-        self.run = self._driver.run
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._driver.begin()

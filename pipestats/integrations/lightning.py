@@ -2,38 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from lightning.pytorch import Callback
 
-from pipestats.integrations._trainer import TAG, Driver
-from pipestats.monitors import BaseMonitor
+from pipestats.integrations._trainer import DrivingCallback
 from pipestats.notices import private_api
 from pipestats.wrap.watch import wrap_iterable
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from pipestats.wrap.options import Options
 
 __all__ = ["PipestatsCallback"]
 
 
-class PipestatsCallback(Callback):  # type: ignore[misc]
+class PipestatsCallback(DrivingCallback, Callback):  # type: ignore[misc]
     """Drives `monitors` through `fit`, and measures the training loader as the stage `tag`.
 
     The options are `watch`'s. `run` is the Run, with its `stop_reason`.
     """
 
-    def __init__(
-        self, monitors: Iterable[BaseMonitor] = (), tag: str = TAG, **options: Unpack[Options]
-    ) -> None:
-        self._driver = Driver(monitors, tag, options)
-        self.run = self._driver.run
-        self._replaced: list[Any] = []  # the combined loader, and what it held
-        self._before_validation: dict[str, Any] = {}
-        self._validation_names: set[str] = set()
+    _replaced: tuple[Any, Any] | None = None  # the combined loader, and what it held
+    _before_validation: Mapping[str, Any] = {}
+    _validation_names: frozenset[str] = frozenset()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         done = trainer.global_step
@@ -57,7 +46,7 @@ class PipestatsCallback(Callback):  # type: ignore[misc]
             probe = self._driver.probe(loader, given if len(current) == 1 else None, number)
             if probe is None:
                 continue
-            self._replaced = [combined, combined.flattened]
+            self._replaced = combined, combined.flattened
             current[number] = wrap_iterable(loader, probe)
             if begun and begun.iterators:
                 begun.iterables = current
@@ -66,7 +55,7 @@ class PipestatsCallback(Callback):  # type: ignore[misc]
 
     def _restore(self) -> None:
         if self._replaced:
-            (combined, loaders), self._replaced = self._replaced, []
+            (combined, loaders), self._replaced = self._replaced, None
             combined.flattened = loaders
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
@@ -100,7 +89,7 @@ class PipestatsCallback(Callback):  # type: ignore[misc]
         if self._driver.active:
             before, metrics = self._before_validation, trainer.callback_metrics
             new = {name: value for name, value in metrics.items() if value is not before.get(name)}
-            self._validation_names.update(new)
+            self._validation_names |= set(new)
             self._driver.log_epoch("eval", new)
             trainer.should_stop |= self._driver.stopped
 

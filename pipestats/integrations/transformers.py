@@ -2,39 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from pipestats.integrations._trainer import TAG, Driver, counting_rows, find_in_callers
-from pipestats.monitors import BaseMonitor
+from pipestats.adapters.base import replace_until
+from pipestats.integrations._trainer import DrivingCallback, counting_rows, find_in_callers
 from pipestats.notices import private_api
 from pipestats.wrap.watch import wrap_iterable
 from pipestats.wrap.wrapper import unwrap
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from pipestats.wrap.options import Options
-
 __all__ = ["PipestatsCallback"]
 
 
-class PipestatsCallback(TrainerCallback):  # type: ignore[misc]
+class PipestatsCallback(DrivingCallback, TrainerCallback):  # type: ignore[misc]
     """Drives `monitors` through `train`, and measures the training loader as the stage `tag`.
 
     A step is an optimizer's step. The options are `watch`'s. `run` is the Run, with its
     `stop_reason`.
     """
 
-    def __init__(
-        self, monitors: Iterable[BaseMonitor] = (), tag: str = TAG, **options: Unpack[Options]
-    ) -> None:
-        self._driver = Driver(monitors, tag, options)
-        self.run = self._driver.run
-        self._loss: Any = None
-        self._batches: Any = None
+    _loss: Any = None
+    _batches: Any = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._driver.begin(state.global_step)
@@ -51,16 +41,12 @@ class PipestatsCallback(TrainerCallback):  # type: ignore[misc]
     @private_api("Transformers", "the training loader or the loss isn't seen")
     def _observe(self, trainer: Any, name: str, observer: Callable[..., Any]) -> None:
         method = getattr(trainer, name)
-        if name in vars(trainer):
-            self._driver.undo.callback(setattr, trainer, name, method)
-        else:
-            self._driver.undo.callback(delattr, trainer, name)
 
         def observed(*args: Any, **kwargs: Any) -> Any:
             with self._driver.ending_on_error():
                 return observer(method, *args, **kwargs)
 
-        setattr(trainer, name, observed)
+        replace_until(self._driver.undo, trainer, name, observed)
 
     def _training_step(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         loss = method(*args, **kwargs)  # this batch's part of the step's loss

@@ -40,7 +40,7 @@ class StepClock:
         return self.seconds[mode]
 
     def end_step(self, mode: str, rewind_to: float | None, left: bool) -> None:
-        """A step that was `left` by a `break` has had its time already."""
+        """The time of a step that was `left` by a `break` has been added already."""
         moment = now()
         if rewind_to is not None:
             self.seconds[mode] = rewind_to
@@ -57,6 +57,6 @@ class StepClock:
         self._rested[mode] = now()
 
     def skip(self, mode: str) -> None:
-        """Reports take the time between two elements for a step, unless they are told."""
+        """Tell the stages to leave the mode's rest out of the time between their elements."""
         if mode in self._rested:
             this_thread().skip(self._rested[mode], now())

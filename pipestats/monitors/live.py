@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from pipestats.aggregators import Aggregators, StatsAggregator, readable
 from pipestats.diagnosis import Report, diagnose
-from pipestats.diagnosis.stalls import SUSPECT, usual_limit
+from pipestats.diagnosis.stalls import SUSPECT, time_limit
 from pipestats.notices import check_number
 from pipestats.stats import InFlight, Snapshot
 from pipestats.wrap.stacks import stack_of
@@ -41,10 +42,7 @@ def report(
 def live_snapshot(aggregator: StatsAggregator, stall_after: float | None = None) -> Snapshot:
     """A snapshot with the stacks of what is stuck."""
     taken = aggregator.snapshot()
-
-    def limit(call: InFlight) -> float:
-        return stall_after or usual_limit(taken, call)
-
+    limit = partial(time_limit, taken, stall_after)
     return with_stacks(taken, limit, lambda call: stack_of(call, aggregator))
 
 
@@ -56,11 +54,10 @@ def with_stacks(
     limits = [limit(call) for call in calls if call.seconds >= limit(call)]
     if not limits:
         return snapshot
-    callers = {(call.owner, call.caller) for call in calls if call.seconds >= min(limits) * SUSPECT}
-    old = [
-        c for c in calls if c.seconds >= min(limits) * SUSPECT and (c.owner, c.tag) not in callers
-    ]
+    old = [call for call in calls if call.seconds >= min(limits) * SUSPECT]
+    callers = {(call.owner, call.caller) for call in old}
+    innermost = [call for call in old if (call.owner, call.tag) not in callers]
     recursive = [c for c in calls if c.caller == c.tag][-1:]
-    stacks = {id(call): stack(call) for call in (old + recursive)[:_MOST_STACKS]}
+    stacks = {id(call): stack(call) for call in (innermost + recursive)[:_MOST_STACKS]}
     found = (replace(call, stack=stacks.get(id(call))) for call in snapshot.in_flight)
     return replace(snapshot, in_flight=tuple(found))

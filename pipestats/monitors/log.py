@@ -32,7 +32,7 @@ class LogMonitor(RateMonitor):
                     parts.append(f"{text.size(rates.bytes_per_second)}/s")
                 parts.append(f"wait {text.percent(rates.wait_fraction)}")
         for name, value in (outputs or {}).items():
-            if (scalar := number(value)) is not None:  # anything larger could be an element
+            if (scalar := number(value)) is not None:  # Arrays may hold the user's data.
                 parts.append(f"{text.printable(str(name))}={scalar:.6g}")
         line = f"{self._mode} step {step}{': ' if parts else ''}{', '.join(parts)}"
         if logger.hasHandlers():

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipestats.aggregators.memory import store_behind
 from pipestats.diagnosis.origin import nonfinite_origin
 from pipestats.monitors.base import Action, EveryN, check_action
+from pipestats.monitors.run import Run
 from pipestats.notices import check_name, warn
 from pipestats.stats import NonFiniteError, Snapshot
 from pipestats.stats.text import quoted
-
-if TYPE_CHECKING:
-    from pipestats.monitors.run import Run
 
 
 def check_names(argument: str, given: str | Iterable[str] | None) -> frozenset[str] | None:
@@ -59,11 +57,9 @@ class NaNMonitor(EveryN):
     def end(self, session: Run | None = None) -> None:
         super().end(session)
         self._poll()
-        if (
-            self._tags
-            and not self._off()
-            and (unknown := self._tags - set(self._source().snapshot()))
-        ):
+        if not self._tags or self._off():
+            return
+        if unknown := self._tags - set(self._source().snapshot()):
             names = ", ".join(map(quoted, sorted(unknown)))
             warn(f"pipestats: NaNMonitor never saw a stage called {names}.")
 

@@ -46,7 +46,7 @@ def rank() -> int:
 
 
 class Agreement:
-    """One Run's part in it. It never touches the job's own groups."""
+    """One Run's side of the protocol. It never touches the job's own groups."""
 
     def __init__(self) -> None:
         self._gate: _Gate | None = None  # from the end of the first training step
@@ -129,7 +129,7 @@ class _Gate:
             self._propose(f"{max(self._position, passed)} {text}")
 
     def go_on(self, position: int) -> str | None:
-        """Returns the reason why not."""
+        """Move the gate up to `position`. Returns the reason to stop, if it closed before that."""
         while self.reason is None and self._position < position:
             self._propose(str(position))
         return self.reason if position > self._position else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from pipestats.aggregators import InMemoryAggregator
 from pipestats.aggregators.memory import poll
@@ -13,9 +13,6 @@ from pipestats.diagnosis.lanes import steady_busy
 from pipestats.monitors.base import EveryN
 from pipestats.stats import StageStats
 from pipestats.stats.histogram import NANO
-
-if TYPE_CHECKING:
-    from pipestats.monitors.run import Run
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ class _Reading(NamedTuple):
 
 
 class RateMonitor(EveryN):
-    """A mode's first poll only sets the mark, so start-up is in no rate."""
+    """A mode's first poll only takes a reading to compare with, so no rate includes start-up."""
 
     _tag: str | None = None
     _reading: _Reading | None = None
@@ -64,14 +61,12 @@ class RateMonitor(EveryN):
     _PER_MODE = (*EveryN._PER_MODE, "_reading", "_aside")
 
     def _rates(self, step: int) -> Rates | None:
-        run: Run | None = self.run
         tag = self._stage()
         totals = self._totals(tag)
         if tag != self._tag and not totals.elements:  # it records into another aggregator
             tag = None
-        seconds, untimed = (
-            (run._clock.seconds[self._mode], run._clock.untimed[self._mode]) if run else (now(), 0)
-        )
+        seconds = self.run._clock.seconds[self._mode] if self.run else now()
+        untimed = self.run._clock.untimed[self._mode] if self.run else 0
         reading = _Reading(tag, step, untimed, seconds, totals)
         before, self._reading = self._reading, reading
         if before is None or before.tag != tag:

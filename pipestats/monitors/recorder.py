@@ -45,9 +45,9 @@ class RunRecorder:
         return [store.cell(*name) for store in stores.values()]
 
     def step(self, mode: str) -> None:
-        for cell in self._steps.get(mode) or self._steps.setdefault(
-            mode, self._cells("steps", mode)
-        ):
+        if mode not in self._steps:
+            self._steps[mode] = self._cells("steps", mode)
+        for cell in self._steps[mode]:
             cell[0] += 1
 
     def event(self, monitor: str, name: str, count: int) -> None:

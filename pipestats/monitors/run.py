@@ -124,7 +124,7 @@ class Run:
         if error is not None:
             self._ranks = None  # the others may be waiting for us in an all-reduce of their own
         try:
-            for close in (self._close_steps, self._close_epoch, self._leave):
+            for close in (self._close_steps, self._close_epoch, lambda: self._settle(ranks.LEAVE)):
                 try:
                     close()
                 except Exception as raised:
@@ -139,9 +139,6 @@ class Run:
             raise raised_here
         if raised_here and not isinstance(raised_here, type(error)):
             logger.warning("pipestats: on the way out, a monitor raised %r", raised_here)
-
-    def _leave(self) -> None:
-        self._settle(ranks.LEAVE)
 
     def epochs(self, n: int | None = None) -> Iterator[int]:
         """Yields 0 to `n - 1`, or without end, until the run stops."""
@@ -225,7 +222,7 @@ class Run:
                 self._clock.resume(self._open_mode())
 
     def _find_root(self, mode: str, probes: deque[Any]) -> None:
-        # Calls on the hot path don't show, so a stream that was seen before keeps its root.
+        # The hot path doesn't list its calls, so the root changes only when a new stream appears.
         stream = next((probe.tag for probe in reversed(probes) if probe.kind != Kind.CALL), None)
         if probes and (mode not in self._roots or stream not in (None, self._streams.get(mode))):
             self._streams[mode] = stream or ""
@@ -383,7 +380,7 @@ class Run:
             logger.warning("pipestats: stopping. %s", self._pending_stop)
 
     def _settle(self, occasion: int | None) -> None:
-        """Let a stop or an error take effect. Among ranks, only where they all can hear of it."""
+        """Let a stop or an error take effect. With several ranks, wait until all have agreed."""
         if self._ranks and self.stop_reason is None and self._ranks.needed():
             if occasion is None:
                 return

@@ -91,11 +91,9 @@ class TerminateOnNaN(BaseMonitor):
             if "loss" in str(name).lower() if names is None else name in names or "*" in names:
                 self._matched = True
                 if type(value) is not float or not math.isfinite(value):
-                    found = count_nonfinite(value)
-                    if found.kind:
-                        bad.append(
-                            f"{'NaN' if found.kind == 'nan' else 'Inf'} in {quoted(str(name))}"
-                        )
+                    kind = count_nonfinite(value).kind
+                    if kind:
+                        bad.append(f"{'NaN' if kind == 'nan' else 'Inf'} in {quoted(str(name))}")
         return bad
 
     def _stop(self, bad: list[str], when: str) -> bool:

@@ -32,7 +32,7 @@ class ThroughputMonitor(RateMonitor):
 
     run_on_all_workers = True
     _warned = False
-    _rateless = 0  # training's polls in a row
+    _rateless = 0  # training polls in a row that gave no rate
     _history: tuple[float, ...] = ()
     _PER_MODE = (*RateMonitor._PER_MODE, "_history")
 
@@ -71,19 +71,18 @@ class ThroughputMonitor(RateMonitor):
             self._event("slow", 0)
 
     def every_n_step_end(self, step: int, outputs: dict[str, Any]) -> bool:
-        rates = None if self._off() else self._rates(step)
-        if self._mode == "train" and not self._off():
+        if self._off():
+            return False
+        rates = self._rates(step)
+        if self._mode == "train":
             self._rateless = 0 if rates else self._rateless + 1
             if self._rateless > _MOST_RATELESS:
                 self._warn("ThroughputMonitor has no rate to check: each loop takes one step only.")
         if rates is None:
             return False
         # The floors are training's. They hold for another mode only in a run that doesn't train.
-        if (
-            self._mode != "train"
-            and self.run
-            and (self.run.global_step or not rates.elements_per_second)
-        ):
+        idle = not rates.elements_per_second
+        if self._mode != "train" and self.run and (self.run.global_step or idle):
             return False
         problems = self._below_floors(rates) + self._below_usual(rates)
         self.rates = rates
@@ -94,11 +93,8 @@ class ThroughputMonitor(RateMonitor):
         return self._act(self._action, "slow", error, error)
 
     def _below_floors(self, rates: Rates) -> list[str]:
-        if (
-            self._tag
-            and not rates.elements_per_second
-            and self._tag not in self._source().snapshot()
-        ):
+        idle = not rates.elements_per_second
+        if self._tag and idle and self._tag not in self._source().snapshot():
             raise ValueError(f"ThroughputMonitor's tag {text.quoted(self._tag)} names no stage")
         problems = []
         for unit, floor in self._floors.items():
@@ -110,7 +106,7 @@ class ThroughputMonitor(RateMonitor):
         return problems
 
     def _cannot_check(self, unit: str) -> None:
-        """A mistake in the set-up shows at the first check. Later, the job is worth more."""
+        """Raise at the first check, where it is a set-up mistake. Later, warn and keep the job."""
         message = (
             f"ThroughputMonitor can't check min_{unit}_per_second. It needs the loop's iterable "
             "wrapped with watch(), with the Run's aggregator"
@@ -126,13 +122,11 @@ class ThroughputMonitor(RateMonitor):
             warn(f"pipestats: {message}")
 
     def _below_usual(self, rates: Rates) -> list[str]:
-        rate, unit = (
-            (rates.rows_per_second, "rows") if rates.tag else (rates.steps_per_second, "steps")
-        )
-        history = self._history
+        unit = "rows" if rates.tag else "steps"
+        rate, history = getattr(rates, f"{unit}_per_second"), self._history
         if self._slowdown and len(history) >= _LEAST_HISTORY:
             usual = sorted(history)[(len(history) - 1) // 2]
-            if rate * self._slowdown < usual:  # and a slow spell doesn't become the usual
+            if rate * self._slowdown < usual:  # A slow rate is kept out of the history.
                 return [f"{text.amount(rate)} {unit}/s, against a usual {text.amount(usual)}"]
         self._history = (*history[1 - _HISTORY :], rate)
         return []

@@ -6,7 +6,6 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from pipestats.aggregators import Aggregators, StatsAggregator, readable
 from pipestats.aggregators.memory import poll
@@ -14,16 +13,14 @@ from pipestats.diagnosis import Stall
 from pipestats.diagnosis.stalls import stuck
 from pipestats.monitors.base import BaseMonitor
 from pipestats.monitors.live import with_stacks
+from pipestats.monitors.run import Run
 from pipestats.notices import check_callable, check_number
 from pipestats.stats import InFlight, StageStats, text
 from pipestats.wrap.stacks import stack_of
 
-if TYPE_CHECKING:
-    from pipestats.monitors.run import Run
-
 logger = logging.getLogger("pipestats")
 
-_LONGEST_PAUSE = 0.4
+_LONGEST_PAUSE = 0.4  # seconds between two looks
 
 Key = tuple[object, str, float]
 
@@ -123,7 +120,7 @@ class _Watch:
             causes, waiting = stuck(snapshot, self._limit)
             self._excused.update(dict.fromkeys(map(_key, waiting), snapshot.end))
             for call in filter(self._is_news, causes):
-                # After a recovery, the stages that waited for it get their time anew.
+                # A call that was waiting for another is timed from when that one recovered.
                 if call.dead or snapshot.end - self._excused.get(_key(call), 0) >= self._after:
                     self._reported[_key(call)] = call
                     self._tell(Stall.of(call))
@@ -153,9 +150,8 @@ class _Watch:
 
     def _is_news(self, call: InFlight) -> bool:
         known = self._reported.get(_key(call))
-        return (call.dead or call.seconds >= self._after) and not (
-            known and known.dead == call.dead
-        )
+        reported = known is not None and known.dead == call.dead
+        return not reported and (call.dead or call.seconds >= self._after)
 
     def _stack(self, call: InFlight) -> str | None:
         """Asks once per length of the limit, so that a worker isn't signalled at every look."""

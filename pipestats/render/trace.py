@@ -15,21 +15,17 @@ def trace(snapshot: Snapshot) -> str:
         found += [(start, end, lane.tag, lane.task) for start, end in lane.timeline.tolist()]
     for call in snapshot.in_flight:
         if not call.dead:
-            name = f"{call.tag} (in flight)"
+            found = slices.setdefault((call.owner, call.worker), [])
             end = max(snapshot.end, call.started)
-            slices.setdefault((call.owner, call.worker), []).append(
-                (call.started, end, name, False)
-            )
+            found.append((call.started, end, f"{call.tag} (in flight)", False))
     origin = min((entry[0] for found in slices.values() for entry in found), default=0.0)
     events: list[dict[str, Any]] = []
     processes: dict[str, int] = {}
     threads = 0
     for (owner, worker), found in slices.items():
-        process = owner.process
-        if process not in processes:
-            processes[process] = len(processes) + 1
-            events.append(_name("process_name", processes[process], 0, worker))
-        pid = processes[process]
+        if (pid := processes.get(owner.process)) is None:
+            pid = processes[owner.process] = len(processes) + 1
+            events.append(_name("process_name", pid, 0, worker))
         tracks: list[tuple[int, list[int]]] = []  # each with the ends of its open slices
         for start, end, tag, awaited in sorted(found, key=lambda entry: (entry[0], -entry[1])):
             begin, finish = round((start - origin) * 1e9), round((end - origin) * 1e9)

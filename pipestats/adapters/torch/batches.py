@@ -8,6 +8,7 @@ from typing import Any
 
 from pipestats.adapters.base import RowCounter
 from pipestats.notices import pass_signal, private_api
+from pipestats.wrap.wrapper import innermost
 
 
 def is_loader(value: object) -> bool:
@@ -21,20 +22,13 @@ def is_subset(dataset: Any) -> bool:
     return type(dataset) is getattr(sys.modules.get("torch.utils.data"), "Subset", None)
 
 
-def row_counter(loader: Any, iterator: Any) -> RowCounter | None:
-    with private_api("DataLoader", "a batch counts as one row"):
-        return _counter(loader, iterator)
-    return None
-
-
 def first_length(batch: Any, position: int) -> int:
     """For batches that have no sampler to ask."""
     return _lengths(batch, columns=True)[0]
 
 
-def _counter(loader: Any, iterator: Any) -> RowCounter | None:
-    from pipestats.wrap.wrapper import innermost
-
+@private_api("DataLoader", "a batch counts as one row")
+def row_counter(loader: Any, iterator: Any) -> RowCounter | None:
     data, sampler = sys.modules["torch.utils.data"], loader._index_sampler
     if not (loader._auto_collation or isinstance(sampler, data.BatchSampler)):
         return None

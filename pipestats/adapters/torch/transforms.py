@@ -49,17 +49,17 @@ class StagedTransforms:
         try:
             for patch in plan.patches:
                 patch.open(plan.stages)
-            for holder, key, _, stand_in in plan.swaps:
-                holder[key] = stand_in
+            for holder, key, _, staged in plan.swaps:
+                holder[key] = staged
             return function(*arguments)
         finally:
             for patch in plan.patches:
                 patch.close(plan.restores)
-            for holder, key, original, stand_in in plan.swaps:
-                if _get(holder, key) is stand_in:
+            for holder, key, original, staged in plan.swaps:
+                if _get(holder, key) is staged:
                     holder[key] = original
                 elif type(holder) is list:  # the call has reordered it
-                    holder[:] = [original if item is stand_in else item for item in holder]
+                    holder[:] = [original if item is staged else item for item in holder]
 
 
 def _get(holder: Any, key: Any) -> object:

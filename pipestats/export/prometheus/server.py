@@ -67,7 +67,7 @@ def serve(
     return Server(listener.socket.getsockname()[1], listener)
 
 
-class Server:
+class Server(contextlib.AbstractContextManager["Server"]):
     """What `serve` returns. `port` is the port in use. It is a context manager."""
 
     def __init__(self, port: int, listener: _Listener | None) -> None:
@@ -89,9 +89,6 @@ class Server:
                 listener.socket.shutdown(socket.SHUT_RDWR)
             listener.shutdown()
             listener.server_close()
-
-    def __enter__(self) -> Server:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -126,7 +123,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A scrape is no news."""
+        """The base class would print a line for every scrape."""
 
 
 class _Listener(socketserver.ThreadingTCPServer):

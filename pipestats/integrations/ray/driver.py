@@ -21,7 +21,7 @@ from pipestats.stats import Snapshot
 from pipestats.store import Store, default_store
 
 PATIENCE = 5.0  # seconds that a read waits for a node: half of Prometheus' default timeout
-PERIOD = 2.0  # seconds between unasked readings, which bound what a lost node takes along
+PERIOD = 2.0  # seconds between background readings, and so the most that a dead node loses
 
 
 def collect(aggregator: Aggregators = None) -> None:
@@ -59,7 +59,7 @@ class _Node:
     answer: concurrent.futures.Future[Snapshot] | None = None
 
     def freeze(self) -> None:
-        """Keep the counts, but nothing that claims to be of the present."""
+        """Keep the counts and deaths, and drop the live calls and workers, which are stale."""
         deaths = tuple(call for call in self.reading.in_flight if call.dead)
         self.reading = replace(self.reading, in_flight=deaths, live_workers=0)
 

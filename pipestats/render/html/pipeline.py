@@ -15,7 +15,8 @@ _CHARACTER = 7.3  # pixels, generously: no script is there to measure text
 _LONGEST = 30
 
 
-def picture(report: Report, rows: list[StageRow]) -> Markup:
+def picture(report: Report) -> Markup:
+    rows = list(report.stages)
     notes = {row.tag: _note(report, row) for row in rows}
     widths = [0.0] * (1 + max(row.depth for row in rows))
     for row in rows:
@@ -48,7 +49,7 @@ def picture(report: Report, rows: list[StageRow]) -> Markup:
 
 
 def _middles(rows: list[StageRow]) -> tuple[dict[str, float], float]:
-    """Sources get a line each, and a stage sits midway between its feeders. Then the height."""
+    """Sources get a line each, and a stage sits midway between its producers. Also the height."""
     fed = {row.feeds for row in rows}
     sources = [row.tag for row in rows if row.tag not in fed]
     middles = {tag: (line + 0.5) * _PITCH for line, tag in enumerate(sources)}

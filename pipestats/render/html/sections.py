@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 
 from pipestats.diagnosis.advice import times
 from pipestats.diagnosis.report import Report
-from pipestats.diagnosis.rows import StageRow
 from pipestats.render.html import charts, pipeline
 from pipestats.render.html.markup import Markup, element, row, table
 from pipestats.render.html.timeline import timeline
@@ -16,19 +15,19 @@ from pipestats.stats import Histogram, text
 
 def body(report: Report) -> Iterator[Markup]:
     yield from _verdict(report)
-    if not (rows := list(report.stages)):
+    snapshot, rows = report.snapshot, report.stages
+    if not rows:
         return
-    snapshot = report.snapshot
     latencies = {one.tag: snapshot[one.tag].latency_seconds for one in rows}
     sizes = {one.tag: snapshot[one.tag].size_bytes for one in rows}
     sections = {
-        "Pipeline": [_note(_flow(rows)), pipeline.picture(report, rows)],
-        "Findings": _findings(report, rows),
-        "Where the time goes": _time(report, rows),
-        "Workers": timeline(report, rows),
+        "Pipeline": [_note(_flow(report)), pipeline.picture(report)],
+        "Findings": _findings(report),
+        "Where the time goes": _time(report),
+        "Workers": timeline(report),
         "Latency": _distributions(report, latencies, text.duration, ", upstream included"),
         "Size": _distributions(report, sizes, text.size, ""),
-        "Groups": _groups(report, rows),
+        "Groups": _groups(report),
     }
     for heading, parts in sections.items():
         if parts:
@@ -39,9 +38,11 @@ def _note(sentence: str) -> Markup:
     return element("p", sentence, cls="ps-note")
 
 
-def _flow(rows: list[StageRow]) -> str:
+def _flow(report: Report) -> str:
     shares = " A line's width is the share of the loop's wait that lies behind it."
-    return "Times are each stage's own." + (shares if any(one.share for one in rows) else "")
+    return "Times are each stage's own." + (
+        shares if any(one.share for one in report.stages) else ""
+    )
 
 
 def _verdict(report: Report) -> Iterator[Markup]:
@@ -80,18 +81,17 @@ def _mark(report: Report, tag: str) -> str:
     return "ps-hot" if tag == report.bottleneck else ""
 
 
-def _time(report: Report, rows: list[StageRow]) -> list[Markup]:
-    blamed = any(one.share for one in rows)
+def _time(report: Report) -> list[Markup]:
+    blamed = any(one.share for one in report.stages)
     # Where the loop hardly waits no stage is to blame, so there are no shares to draw.
     last = ("share of the wait", "") if blamed else ()
     lines = []
-    for one in rows:
+    for one in report.stages:
         *figures, share = cells(one)[1:]
         total = text.duration(report.snapshot[one.tag].self_seconds)
         bar = ("" if one.share is None else charts.bar(one.share), share) if blamed else ()
-        lines.append(
-            row((_name(one.tag, one.depth), *figures, total, *bar), _mark(report, one.tag))
-        )
+        name = _name(one.tag, one.depth)
+        lines.append(row((name, *figures, total, *bar), _mark(report, one.tag)))
     note = "Self time leaves out nested stages. A low CPU share means waiting: for I/O or a queue."
     return [_note(note), table((*HEADINGS[:-1], "self time", *last), lines)]
 
@@ -112,14 +112,14 @@ def _distributions(
     ]
 
 
-def _findings(report: Report, rows: list[StageRow]) -> list[Markup]:
+def _findings(report: Report) -> list[Markup]:
     parts, lines = [], []
     if origin := report.nonfinite_origin:
         stage = report.snapshot[origin.tag]
         listed = element("ul", (element("li", f"{f.label}: {f.place}") for f in stage.findings))
         intro = f"{text.quoted(origin.tag)} is the origin. Its first finding, and its latest:"
         parts.append(element("div", intro, listed, cls="ps-alarm"))
-    for one in rows:
+    for one in report.stages:
         s = report.snapshot[one.tag]
         scanned, others = (s.nan, s.inf, s.nulls), (s.errors, s.unsized, s.unscanned, s.failures)
         if any(scanned + others):
@@ -131,9 +131,9 @@ def _findings(report: Report, rows: list[StageRow]) -> list[Markup]:
     return [*parts, table(headings, lines)] if lines else parts
 
 
-def _groups(report: Report, rows: list[StageRow]) -> list[Markup]:
+def _groups(report: Report) -> list[Markup]:
     lines = []
-    for one in rows:
+    for one in report.stages:
         stage = report.snapshot[one.tag]
         total = sum(group.rows for group in stage.groups.values()) or 1
         for name, group in sorted(stage.groups.items(), key=lambda entry: -entry[1].rows):

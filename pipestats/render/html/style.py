@@ -1,7 +1,5 @@
 """The report's styles. Every selector starts at `.pipestats`, so that none leaks to a notebook."""
 
-HUES = 6
-
 _LIGHT = """
 --paper:#fcfcfb; --card:#fff; --ink:#1c2128; --soft:#5b6470; --line:#dfe2e6; --plain:#7d9cc4;
 --hot:#b8480a; --hot-fill:#ec7a32; --hot-wash:#fff1e6; --bad:#c0262d; --bad-wash:#fdecec;
@@ -13,6 +11,7 @@ _DARK = """
 --good:#63d197; --wait:#414a57;
 """
 _COLOURS = ("#5b8fd6", "#3aa99f", "#9a7fd1", "#86ad4b", "#d078ad", "#b5a04a")
+HUES = len(_COLOURS)
 
 _RULES = """
 * {box-sizing:border-box}

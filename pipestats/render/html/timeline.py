@@ -6,7 +6,6 @@ import numpy as np
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.report import Report
-from pipestats.diagnosis.rows import StageRow
 from pipestats.render.html.markup import Markup, element, svg
 from pipestats.render.html.style import HUES
 from pipestats.stats import Lane, Role, text
@@ -15,24 +14,23 @@ _LEFT, _WIDTH, _PITCH, _HEIGHT = 130, 820, 26, 18
 _MOST_WORKERS = 32
 
 
-def timeline(report: Report, rows: list[StageRow]) -> list[Markup]:
+def timeline(report: Report) -> list[Markup]:
     """A note, the chart and its legend; nothing if no stage has kept an element's times."""
     lanes = [lane for lane in report.snapshot.lanes if len(lane.timeline)]
     if not lanes:
         return []
-    # Only where every lane's record is whole: a forgotten stretch would look like an idle one.
+    # The chart starts where every lane has times, since missing ones would look like idle time.
     cut = [lane.timeline[0, 0] for lane in lanes if len(lane.timeline) < lane.elements]
     start = float(max(cut, default=min(lane.timeline[:, 0].min() for lane in lanes)))
     seconds = float(max(lane.timeline[:, 1].max() for lane in lanes)) - start
     if seconds <= 0:
         return []
-    places = {row.tag: place for place, row in enumerate(rows)}
+    places = {row.tag: place for place, row in enumerate(report.stages)}
     # Outer stages first, so that those nested in them are painted over them.
-    lanes = sorted(
-        (a for a in lanes if a.timeline[:, 1].max() > start), key=lambda a: places[a.tag]
-    )
+    lanes = [lane for lane in lanes if lane.timeline[:, 1].max() > start]
+    lanes.sort(key=lambda lane: places[lane.tag])
     workers = sorted(
-        figures.grouped(lanes, lambda lane: lane.owner).values(),
+        figures.by_owner(lanes),
         key=lambda own: (own[0].owner.role != Role.MAIN, len(own[0].worker), own[0].worker),
     )
     shown = workers[:_MOST_WORKERS]
