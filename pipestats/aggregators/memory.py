@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import fields
 from typing import Any
 
 from pipestats.aggregators.base import StatsAggregator
-from pipestats.aggregators.recording import COUNTED, Delivery, write
+from pipestats.aggregators.recording import Delivery, write
 from pipestats.clock import now
 from pipestats.notices import check_integer, check_name
 from pipestats.stats import Kind, Measurement, Snapshot
 from pipestats.store import LaneWriter, Store, attach, default_store, this_thread
 
 Aggregators = StatsAggregator | Sequence[StatsAggregator] | None
+_INTEGER_FIELDS = [field.name for field in fields(Measurement) if field.type == "int"]
 
 
 class InMemoryAggregator(StatsAggregator):
@@ -30,9 +32,8 @@ class InMemoryAggregator(StatsAggregator):
 
     def record(self, measurement: Measurement) -> None:
         m = measurement
-        for name in ("rows", *COUNTED):
-            if type(count := getattr(m, name)) is not bool:
-                check_integer(name, count, 0)
+        for name in _INTEGER_FIELDS:
+            check_integer(name, getattr(m, name), 0)
         if m.size_bytes is not None:
             check_integer("size_bytes", m.size_bytes, 0)
         if not (0 <= m.latency_seconds < 1e9 and 0 <= m.self_seconds < 1e9):
@@ -42,11 +43,10 @@ class InMemoryAggregator(StatsAggregator):
         call, end = this_thread().delivery, now()
         timing = call.timing if call and call.tag == m.tag else None
         # A wrapper's measurement keeps its place in the pipeline, unless its time was edited.
-        if timing and timing[1] - timing[0] == m.latency_seconds:
-            write(self._lane(m.tag, m.scanned, call), m, *timing)
-        else:
+        if not timing or timing[1] - timing[0] != m.latency_seconds:
             inner = max(m.latency_seconds - m.self_seconds, 0.0)
-            write(self._lane(m.tag, m.scanned, None), m, end - m.latency_seconds, end, inner, 0)
+            call, timing = None, (end - m.latency_seconds, end, inner, 0)
+        write(self._lane(m.tag, m.scanned, call), m, *timing)
 
     def record_error(self, tag: str) -> None:
         call = this_thread().delivery
@@ -123,7 +123,7 @@ def readable(aggregator: Aggregators) -> StatsAggregator:
 
 
 def poll(aggregator: StatsAggregator, tags: Collection[str]) -> Snapshot:
-    """A snapshot that holds at least `tags`: quicker than a whole one, where the store serves."""
+    """A snapshot that holds at least `tags`. A store gives it faster than a whole one."""
     store = store_behind(aggregator)
     return store.snapshot(tags) if store else aggregator.snapshot()
 

@@ -127,12 +127,14 @@ class StageStats(StageCounters):
         self, *, size_bytes: Histogram = _NO_SIZES, latency_seconds: Histogram = _NO_LATENCIES,
         scans: bool = False, groups: dict[str, GroupStats] | None = None,
         sections: dict[str, Section] | None = None, lanes: tuple[Lane, ...] = (),
-        findings: tuple[Finding, ...] = (), touched: tuple[str, ...] = (),
+        findings: tuple[Finding, ...] | None = None, touched: tuple[str, ...] | None = None,
         buffer: Buffer | None = None, counts: Mapping[str, int] | None = None, **counters: int,
     ) -> None:
         sections = dict(sections or {})
-        if findings or touched:
-            sections |= {Findings.name: Findings(findings), Touched.name: Touched(touched)}
+        if findings is not None:
+            sections[Findings.name] = Findings(findings)
+        if touched is not None:
+            sections[Touched.name] = Touched(touched)
         if buffer:
             counters |= {f"buffer_{name}": count for name, count in vars(buffer).items()}
         self._fill(
@@ -157,9 +159,9 @@ class StageStats(StageCounters):
 
     @property
     def buffer(self) -> Buffer | None:
-        if not any(lane.kind == Kind.PREFETCH for lane in self.lanes):
-            return None
-        return Buffer(self.buffer_size, self.buffer_capacity, self.buffer_found, self.buffer_room)
+        queue = Buffer(self.buffer_size, self.buffer_capacity, self.buffer_found, self.buffer_room)
+        prefetches = any(lane.kind == Kind.PREFETCH for lane in self.lanes)
+        return queue if prefetches or queue != Buffer() else None
 
     @property
     def touched(self) -> tuple[str, ...]:
