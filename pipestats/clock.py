@@ -10,7 +10,7 @@ from typing import Any
 
 now = time.perf_counter  # All of a host's processes share this clock.
 cpu_now = time.thread_time
-EPOCH = time.time() - now()  # It is fixed, so that setting the system's clock bends no interval.
+EPOCH = time.time() - now()  # It is fixed, so setting the system's clock changes no interval.
 
 _libc: Any = None
 if sys.platform == "linux":

@@ -10,19 +10,19 @@ from pipestats.clock import EPOCH, now
 from pipestats.stats import Finding, Kind, Measurement
 from pipestats.stats.counters import COUNTERS
 from pipestats.stats.sections import Findings
-from pipestats.store import SIZE_OFF, UNSIZED, LaneWriter
+from pipestats.store import SIZE_OFF, UNSIZED, LaneWriter, Where
 
-# A Measurement's field adds to the counter of its name. The ring's record holds the other two.
+# Each field of a Measurement adds to the counter of its name. The ring holds `rows` and `unsized`.
 COUNTED = [f.name for f in fields(Measurement) if f.name in COUNTERS.keys() - {"rows", "unsized"}]
 _counts = attrgetter(*COUNTED)
 
 
 class Delivery(NamedTuple):
-    """What a Measurement doesn't say of the call that a user's `record` is being told about."""
+    """The place and time of a call, kept while its Measurement is with a user's `record`."""
 
     tag: str
     kind: Kind
-    where: tuple[str | None, str | None, bool]  # Its lane's caller, consumer and task.
+    where: Where
     timing: tuple[float, float, float, int] | None  # `write` takes these. An error has none.
 
 

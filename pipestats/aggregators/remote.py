@@ -67,7 +67,7 @@ class HostReader:
         return assemble(files, None)
 
     def _named(self, file: Contents) -> Contents:
-        """The workers get no origin of their own, since they feed the driver's loop."""
+        """Put the host into the workers' names only, since they serve the driver's loop."""
 
         def name(worker: str, pid: int | None = None) -> str:
             place = self._host if pid is None else f"{self._host} pid {pid}"

@@ -1,4 +1,4 @@
-"""Scanning a dense array of numbers in bounded memory, for every library that can lend one."""
+"""Scanning a dense array of numbers in bounded memory, for any library with a numpy view."""
 
 from __future__ import annotations
 

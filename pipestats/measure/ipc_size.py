@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from pipestats.measure.registry import RULES
 from pipestats.measure.rule import Parts, failure, no_step, unmeasurable
-from pipestats.measure.walk import MAX_DEPTH, MAX_LEAVES, too_deep, too_many_leaves
+from pipestats.measure.walk import MAX_DEPTH, Walk, too_deep
 
 _SCALARS = (type(None), bool, int, float, str, bytes, bytearray, date, time, timedelta, Decimal)
 _COLUMNS = (pa.Array, pa.ChunkedArray, list)
@@ -34,11 +34,8 @@ def ipc_size(x: object) -> int:
         raise failure(x, error) from None
 
 
-class _Rebuilder:
-    """Turns an element into scalars, lists, dicts and Arrow data."""
-
-    def __init__(self) -> None:
-        self.leaves_left = MAX_LEAVES
+class _Rebuilder(Walk[Any]):
+    """Turns an element into scalars, lists, dicts and Arrow data, within a walk's leaf limit."""
 
     def rebuild(self, x: Any, depth: int) -> Any:
         cls = type(x)
@@ -78,11 +75,6 @@ class _Rebuilder:
         if len(fields) != len(values):
             raise ValueError("field names repeat")
         return fields
-
-    def spend(self, leaves: int) -> None:
-        self.leaves_left -= leaves
-        if self.leaves_left < 0:
-            raise too_many_leaves()
 
 
 def _from_numpy(a: Any) -> Any:

@@ -19,12 +19,9 @@ from pipestats.measure.results import (
     wait_for,
 )
 from pipestats.measure.rule import Parts, failure
-from pipestats.measure.walk import Walk
+from pipestats.measure.walk import BULK_LENGTH, Walk
 
 _ALWAYS_FINITE = frozenset({int, bool, str, bytes})
-
-# From this length, checking a container in C loops beats a Python loop over it.
-_BULK = 16
 
 
 def count_nonfinite(x: object) -> NonFinite:
@@ -65,7 +62,7 @@ class _ScanWalk(Walk[Found]):
 
     def measure(self, parts: Parts) -> Found:
         values = parts.values
-        if len(values) >= _BULK and _uniform_and_finite(values):
+        if len(values) >= BULK_LENGTH and _uniform_and_finite(values):
             return CLEAN
         summed = None
         for index, value in enumerate(values):

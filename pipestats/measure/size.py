@@ -13,11 +13,8 @@ from pipestats.measure.libraries.python import text_size
 from pipestats.measure.registry import MAX_CACHED_TYPES, QUICK_SIZES, RULES
 from pipestats.measure.results import UnmeasurableError
 from pipestats.measure.rule import Parts, failure
-from pipestats.measure.walk import Walk
+from pipestats.measure.walk import BULK_LENGTH, Walk
 from pipestats.notices import pass_signal
-
-# From this length, checking a container in C loops beats a Python loop over it.
-_BULK = 16
 
 
 def sizeof(x: object, method: str = "payload") -> int:
@@ -73,7 +70,7 @@ class _SizeWalk(Walk[int]):
     def measure(self, parts: Parts) -> int:
         values = parts.values
         total = parts.own_bytes
-        if len(values) >= _BULK and (uniform := _uniform_size(values)) is not None:
+        if len(values) >= BULK_LENGTH and (uniform := _uniform_size(values)) is not None:
             return total + uniform
         for value in values:
             try:
@@ -136,7 +133,7 @@ def _dict_size(x: dict[Any, Any]) -> int:
 
 
 def _sequence_size(x: list[Any] | tuple[Any, ...]) -> int:
-    if len(x) >= _BULK:
+    if len(x) >= BULK_LENGTH:
         return _payload(x)
     total = 0
     walk = None

@@ -10,6 +10,9 @@ from pipestats.measure.rule import Parts
 MAX_DEPTH = 64
 MAX_LEAVES = 5_000_000
 
+# From this length, checking a container in C loops beats a Python loop over it.
+BULK_LENGTH = 16
+
 # Below this many values, walking a shared container again is cheaper than remembering them all.
 _WORTH_REMEMBERING = 256
 
@@ -58,7 +61,7 @@ class Walk(Generic[T]):
             self.spend(leaves)
             return result
         if self.depth >= MAX_DEPTH:
-            # A scan goes on to the other parts; the charge ends one whose parts are all endless.
+            # A scan goes on with the other parts. This charge stops it if they are all too deep.
             self.leaves_left -= MAX_LEAVES // 100
             raise too_deep()
 

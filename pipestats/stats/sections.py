@@ -1,4 +1,4 @@
-"""Sections: a stage's richer statistics. The store, Snapshot and JSON carry them unseen."""
+"""Sections: a stage's richer statistics. The store, Snapshot and JSON treat them all alike."""
 
 from __future__ import annotations
 

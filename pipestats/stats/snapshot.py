@@ -104,8 +104,8 @@ class Snapshot(Mapping[str, StageStats]):
                     "`later - earlier` needs two snapshots of one aggregator, in that order: "
                     f"under {quoted(tag)}, {error}"
                 ) from None
-        buried = {(call.owner.id, call.started) for call in earlier.in_flight if call.dead}
-        calls = tuple(c for c in self.in_flight if (c.owner.id, c.started) not in buried)
+        old_deaths = {(call.owner.id, call.started) for call in earlier.in_flight if call.dead}
+        calls = tuple(c for c in self.in_flight if (c.owner.id, c.started) not in old_deaths)
         run = self.run.combined(earlier.run, -1)
         start = min(max(earlier.end, self.start), self.end)
         return Snapshot(stages, start, self.end, calls, self.live_workers, run)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import time
 import zlib
 
@@ -14,11 +15,12 @@ from _blake2 import blake2b
 from pipestats.store import layout, system
 
 PREFIX = "pipestats-"
-KEEP_SECONDS = 7 * 24 * 3600  # how long what a killed program left stays readable
+_NAME = re.compile(PREFIX + "[0-9a-f]{24}")
+KEEP_SECONDS = 7 * 24 * 3600  # The store of a killed program stays readable for this long.
 
 
 def _base() -> str:
-    """Unlike tempfile, it keeps to a directory that is full, so that all workers agree."""
+    """The temporary directory. tempfile skips a full one, so workers could disagree on it."""
     for chosen in map(os.environ.get, ("TMPDIR", "TEMP", "TMP")):
         if chosen and os.path.isdir(chosen):
             return os.path.abspath(chosen)
@@ -62,11 +64,9 @@ def stores() -> list[str]:
     found = []
     with contextlib.suppress(OSError), os.scandir(_base()) as entries:
         for entry in entries:
-            token = entry.name.removeprefix(PREFIX)
-            if token != entry.name and len(token) == 24 and not token.strip("0123456789abcdef"):
-                with contextlib.suppress(OSError):
-                    if system.is_private_directory(entry.path):
-                        found.append(entry.path)
+            with contextlib.suppress(OSError):
+                if _NAME.fullmatch(entry.name) and system.is_private_directory(entry.path):
+                    found.append(entry.path)
     return found
 
 

@@ -18,7 +18,7 @@ from pipestats.store import layout, system
 from pipestats.store.layout import Name
 
 _CHUNK = 2**16  # a multiple of every system's mapping granularity
-_SPARE_FILES = 64  # kept for processes of their own pool before any process may take them
+_SPARE_FILES = 64  # Up to this many files are reserved for processes of the same pool.
 
 
 class File:
@@ -27,11 +27,11 @@ class File:
     def __init__(self, on_failure: Callable[[OSError], None]) -> None:
         self.path: str | None = None
         self.token = os.urandom(6).hex()
-        self.lock = threading.RLock()  # for new blocks and notes; no record takes it
+        self.lock = threading.RLock()  # It guards new blocks and notes. Records don't take it.
         self.blocks: dict[Name, memoryview] = {}
         self.chunks: list[memoryview] = []
         self.words: dict[str, int] = {}  # for each counter, its word in this file's lanes
-        self.sections: dict[Name, Section] = {}  # the values that their notes hold
+        self.sections: dict[Name, Section] = {}  # It caches the sections' notes, decoded.
         self._notes: dict[Name, tuple[int, memoryview]] = {}
         self._on_failure = on_failure
         self._cursor = 0  # within the last chunk
@@ -39,7 +39,7 @@ class File:
         self._descriptor: system.Held | None = None
 
     def claim(self, directory: str, pool: str) -> None:
-        """Take over a dead process's file, or make one. So no count is ever moved or lost."""
+        """Take over a dead process's file and add to its counts, or else make a new file."""
         prefix = f"{zlib.crc32(pool.encode(errors='replace')):08x}-"
         names = sorted(name for name in os.listdir(directory) if name.endswith(layout.SUFFIX))
         others = [name for name in names if not name.startswith(prefix)]
@@ -48,13 +48,13 @@ class File:
             try:
                 if self._adopt(os.path.join(directory, name)):
                     return
-            except Exception:  # damaged or foreign: readers say so
+            except Exception:  # The file is damaged or of another layout, and readers report that.
                 self.chunks, self.blocks, self._notes = [], {}, {}
             self.close()
         draft = os.path.join(directory, self.token + ".new")
         try:
             self._descriptor = system.Held(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-            # A mapping keeps its descriptor's lock alive in forked children, so life has its own.
+            # The lock has its own descriptor, since a mapped one stays open in forked children.
             self._life = system.Held(draft)
             system.lock(self._life.fileno())
             self._start(self._map(0, _CHUNK))
@@ -132,7 +132,7 @@ class File:
                 self._grow(len(data))
             chunk, length = self.chunks[-1], len(data) - 8
             words = chunk.cast("Q")
-            # No call from here on, so no signal handler can come between.
+            # There is no function call from here on, so no signal handler can run in between.
             at = self._cursor
             chunk[at + 8 : at + length + 8] = rest
             body = chunk[at + length - size : at + length]

@@ -1,4 +1,4 @@
-"""One stage's way into a store."""
+"""The handle through which one stage writes to a store."""
 
 from __future__ import annotations
 
@@ -27,9 +27,7 @@ class StageHandle:
         self.prefix, self.tag, self.kind = prefix, tag, kind
         self.name = prefix + tag  # the tag as snapshots show it
         self.scans = False
-        self.hot_lanes: dict[
-            StageContext, LaneWriter
-        ] = {}  # by the caller's context: lanes for the hot path
+        self.hot_lanes: dict[StageContext, LaneWriter] = {}  # The key is the caller's context.
         self.lanes: dict[tuple[ThreadState, Where], LaneWriter] = {}
 
     @property
@@ -67,11 +65,13 @@ class StageHandle:
         return name if mark in known else OTHER_GROUP
 
     def add(self, section: Section) -> None:
-        """Merge it into this process's section of that name, and write the whole through."""
+        """Merge it into this process's section of that name, and write the result to the file."""
         file, name = self.store.file(), ("section", section.name, self.name)
         with file.lock:
             known = file.sections.get(name)
-            if known is None and (saved := file.read(name)):  # by the file's earlier writer
+            if known is None and (
+                saved := file.read(name)
+            ):  # An earlier writer of the file left it.
                 known = section.decode(json.loads(saved), section.name)
             whole = file.sections[name] = section.merged([known, section] if known else [section])
             file.write_json(name, whole.encode())

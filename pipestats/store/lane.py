@@ -16,7 +16,7 @@ from pipestats.store.totals import Totals
 if TYPE_CHECKING:
     from pipestats.store.handle import StageHandle
 
-BRIEF_SECONDS = 100e-6  # a stage below this samples CPU time once a lap, not once a stride
+BRIEF_SECONDS = 100e-6  # A faster stage samples CPU time once per ring, not once per stride.
 _STRIDE = 17  # a prime, so that it doesn't keep step with batches or workers
 _WARM_UP = 12
 
@@ -55,7 +55,7 @@ class LaneWriter:
         self.generation, self.fresh = 0, True
         self.seen, self.spent = 0, 0.0  # recent elements, and their time
         self._callers: set[StageContext] = set()  # from which calls take the hot path
-        self._promoted, self._sizing = 0, 0.0  # hot records since the last sample; one's cost
+        self._promoted, self._sizing = 0, 0.0  # Hot records since a sample, and the cost of one.
         self._skipped = self._skipped_to = 0.0  # seconds since the last record, and up to when
         self.due = True  # whether the next call should read the CPU clock
         self.spare: list[Slot] = []
@@ -128,7 +128,7 @@ class LaneWriter:
         return self.seen >= _WARM_UP and self.spent < self.seen * BRIEF_SECONDS
 
     def sampled(self, sizing: float) -> None:
-        """A call on the general path has ended. The first few all sample."""
+        """Note the end of a call on the general path. A lane's first few calls all sample."""
         self.due, self._sizing = self.seen < _WARM_UP, min(sizing, 2 * self._sizing) or sizing
 
     def promote(self, caller: StageContext) -> None:
@@ -145,7 +145,7 @@ class LaneWriter:
         return self.ends[self.used - 1] if self.used else self._totals.last
 
     def skip(self, start: float, end: float) -> None:
-        """The consumer took no step in this time, so it is left out of the open gap."""
+        """Leave this time out of the gap before the next element, since no step ran in it."""
         if 0 < self._last <= start and end > self._skipped_to:
             self._skipped += end - max(start, self._skipped_to)
             self._skipped_to = end

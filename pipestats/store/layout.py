@@ -43,7 +43,7 @@ SIZE, START, END, INNER, EXTRA_ROWS, FLAGS, COLUMNS = range(7)
 SMALL_RING, LARGE_RING = 256, 4096
 UNSIZED, SIZE_OFF = -1, -2
 FIRST, STARTUP = 1, 2  # flags: a pass's first element; part of the outermost stage's first
-FLAG_BITS = 2  # above them: the nanoseconds before the record that were no step of the consumer's
+FLAG_BITS = 2  # The higher bits hold the nanoseconds that `LaneWriter.skip` took out of the gap.
 
 CELL_BYTES = 32
 
@@ -52,7 +52,7 @@ _HALF = struct.Struct("IIQ")  # checksum, length, sequence number
 
 
 class DamagedError(ValueError):
-    """The bytes are no store file, or were copied while they changed."""
+    """The bytes are not a store file, or were copied while they changed."""
 
 
 def check_heading(data: bytes) -> None:

@@ -23,7 +23,7 @@ Tags = Collection[str] | None
 
 
 class _KnownFile:
-    """One file, and its last good bytes: counts never fall, whatever becomes of it."""
+    """One file and its last good bytes, which still count if the file is damaged or removed."""
 
     def __init__(self, token: str) -> None:
         self.parser = Parser(token)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -34,7 +35,7 @@ class Store:
     def __init__(self, path: str | None, owner: bool = False, creates: bool = False) -> None:
         self.path = path
         self.sources: list[Any] = []  # Each has a `read` that gives what other hosts recorded.
-        self._relay: Any = None  # It is pickled with the store, and gives one on another host.
+        self._relay: Any = None  # It is pickled with the store, and opens one on another host.
         self._owner, self._creates = owner, creates
         self._default = False
         self._start = now() + EPOCH
@@ -82,7 +83,7 @@ class Store:
 
     @property
     def is_unused(self) -> bool:
-        """Only then may it `join` another directory, or its counts would fall."""
+        """Whether nothing is recorded yet. A later `join` would lose the counts so far."""
         return self._file is None
 
     def join(self, path: str, relay: Any) -> None:
@@ -193,11 +194,11 @@ class Store:
             settle()
         own = self._file
         found = self._reader.read(self.path, own, tags)
-        # If it was damaged, its successor lists the tags.
+        # If our file was damaged, a new one has replaced it and lists the tags, so read again.
         return self._reader.read(self.path, self._file, tags) if own is not self._file else found
 
     def snapshot(self, tags: Tags = None) -> Snapshot:
-        """With `tags`, it holds those stages alone, which is quicker."""
+        """With `tags`, it holds those stages alone, which takes less time."""
         snapshot = assemble(self.read(tags), self._start, tags)
         others = [source.read() for source in self.sources]
         return Snapshot.merged([snapshot, *others]) if others else snapshot
@@ -211,11 +212,11 @@ class Store:
 
 
 stores: weakref.WeakSet[Store] = weakref.WeakSet()
-_swept = False
+_sweep_once = functools.cache(directory.sweep)
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:
-    """Spares a store the cycle that would keep its files until the next garbage collection."""
+    """Avoid a reference cycle, which would keep a store's files until a garbage collection."""
     reference = weakref.WeakMethod(method)
     return lambda *arguments: (reference() or (lambda *_: None))(*arguments)
 
@@ -240,10 +241,7 @@ def _record_deaths(file: File) -> None:
 def _remove_at_end(store: Store) -> None:
     from multiprocessing.util import Finalize
 
-    global _swept
-    if not _swept:
-        _swept = True
-        directory.sweep()
+    _sweep_once()
     # Unlike atexit, this runs after the children have been joined, and never in one of them.
     Finalize(store, remove, (weakref.ref(store), store.path), exitpriority=-100)
 

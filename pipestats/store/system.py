@@ -59,7 +59,7 @@ def is_private_directory(path: str) -> bool:
 
 
 def lock(descriptor: int, shared: bool = False) -> bool:
-    """Try to lock. A writer holds its file's lock for life, so success means that it is dead.
+    """Try to lock. A writer holds its file's lock until it ends, so success means it has ended.
 
     Without flock this always fails, and every writer counts as alive.
     """
@@ -74,7 +74,7 @@ def lock(descriptor: int, shared: bool = False) -> bool:
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[tuple[int, bool]]:
-    """A descriptor to read from, and whether the writer is alive. If not, it stays dead."""
+    """A descriptor to read from, and whether the writer is alive. A dead one can't write again."""
     descriptor = open_path(path)
     try:
         yield descriptor, not lock(descriptor, shared=True)

@@ -12,7 +12,7 @@ from typing import Any
 from pipestats import process
 from pipestats.stats import Kind, Role
 
-_SPARE_STATES = 32  # This many wait for a thread of their own pool, before any may take them.
+_SPARE_STATES = 32  # Up to this many free states are reserved for threads of the same pool.
 _MOST_CONTEXTS = 10_000
 
 
@@ -36,7 +36,7 @@ class StageContext:
         self.twin: StageContext | None = None
 
     def restart_callees(self) -> None:
-        """A new pass begins, also for the functions that it calls, and those that they call."""
+        """Number from 0 again the calls of each function that this stage calls, at any depth."""
         found = list(self.callees)
         for context in found:
             context.index = 0
@@ -47,7 +47,6 @@ class StageContext:
         if self.twin is None:
             twin = StageContext(self.tag, self.kind, self.lasting)
             twin.callees, twin.sampling, self.twin = self.callees, True, twin
-            return twin
         return self.twin
 
 
@@ -74,7 +73,7 @@ class ThreadState:
         self.item: Any = None  # the open call into a map-style dataset
         self.delivery: Any = None  # the call that a user's `record` is being told about
         self.spans: list[Any] = []
-        self.finished: deque[Any] | None = None  # outermost calls' probes, while a Run asks
+        self.finished: deque[Any] | None = None  # A Run collects outermost calls' probes here.
         self._contexts: dict[tuple[str, str, str | None], StageContext] = {}
         self.generation += 1
         thread = threading.current_thread()
@@ -90,13 +89,13 @@ class ThreadState:
             lane.demote()
 
     def abandon(self, abandoned: bool) -> None:
-        """While nobody waits for the thread, its calls are no stalls. A finalizer may say so."""
+        """While nobody waits for the thread, its calls aren't stalls. Finalizers may call this."""
         self.abandoned = abandoned
         for lane in self._live_lanes():
             lane.abandoned[0] = abandoned
 
     def skip(self, start: float, end: float) -> None:
-        """The thread was between epochs, or in an eval: its stages' consumer took no step."""
+        """Leave a time between epochs, or in an eval, out of the consumer's time in each stage."""
         for lane in self._live_lanes():
             if not lane.nested:
                 lane.skip(start, end)
@@ -108,13 +107,13 @@ class ThreadState:
         return [lane for reference in self._lanes.valuerefs() if (lane := reference())]
 
     def context_without_lane(self, tag: str, kind: Kind, caller: str | None) -> StageContext:
-        """For a stage that records only into a user's own aggregator."""
+        """A context for a stage with no lane, which records only into a user's own aggregator."""
         if len(self._contexts) > _MOST_CONTEXTS:
             self._contexts.clear()
         key = tag, kind, caller
-        return self._contexts.get(key) or self._contexts.setdefault(
-            key, StageContext(tag, kind, lasting=False)
-        )
+        if key not in self._contexts:
+            self._contexts[key] = StageContext(tag, kind, lasting=False)
+        return self._contexts[key]
 
 
 class _Lease:
@@ -155,7 +154,7 @@ def _take_state() -> ThreadState:
     for state in fitting or (spare if len(spare) > _SPARE_STATES and pool != "main" else ()):
         try:
             _free.remove(state)
-        except ValueError:  # another thread was quicker
+        except ValueError:  # Another thread took it first.
             continue
         state.occupy()
         return state

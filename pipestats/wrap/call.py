@@ -1,9 +1,8 @@
 """The general path: one call into a stage, from its start to its record.
 
 Self time comes from a running total in the thread's state. A call notes `nested_seconds` as it
-begins, and whatever was added by its end ran inside it.
-Calls that may be suspended (awaited ones, and spans in a task) keep a total of their own instead,
-and find each other through a context variable.
+begins, and whatever was added by its end ran inside it. Calls that may be suspended (awaited ones,
+and spans in a task) keep a total of their own, and find each other through a context variable.
 """
 
 from __future__ import annotations
@@ -19,14 +18,14 @@ from pipestats.stats import Kind
 from pipestats.stats.histogram import NANO
 from pipestats.store import FIRST, STARTUP, LaneWriter, Slot, StageContext, ThreadState, this_thread
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.record import add, end_pass, record, record_nothing
+from pipestats.wrap.record import Outcome, add
 
 _suspendable: ContextVar[Call | None] = ContextVar("pipestats_call", default=None)
-awaiting: set[Call] = set()  # the open suspendable calls, for their stacks
+awaiting: set[Call] = set()  # Open suspendable calls are kept so that their stacks can be shown.
 
 
 class _Tasks(StageContext):
-    """A thread's context while suspendable calls are open on it: it sends all calls this way."""
+    """A thread's context while suspendable calls are open on it. No call takes the hot path."""
 
     __slots__ = ("open", "outer")
 
@@ -37,7 +36,7 @@ class _Tasks(StageContext):
 
 
 def running_task() -> Any:
-    """A weak reference, the same for all who ask: an abandoned task must still be collected."""
+    """A reference to the asyncio task. It is weak, so that an abandoned task is still collected."""
     asyncio = sys.modules.get("asyncio.tasks")
     loop = asyncio and sys.modules["asyncio.events"]._get_running_loop()
     task = asyncio.current_task(loop) if asyncio and loop else None
@@ -77,12 +76,12 @@ class Call:
         caller, consumer = outer.tag, state.consumer
         if suspends or type(outer) is _Tasks:
             caller, consumer = self._place_among_tasks(suspends)
-        self.nested = caller is not None
-        self.where = caller, (None if self.nested else consumer), suspends
+        self.where = caller, (consumer if caller is None else None), suspends
         lanes = self.lanes = self._find_lanes(state)
-        context = (
-            lanes[0].context if lanes else state.context_without_lane(probe.tag, probe.kind, caller)
-        )
+        if lanes:
+            context = lanes[0].context
+        else:
+            context = state.context_without_lane(probe.tag, probe.kind, caller)
         if self.index is None:
             self.index, context.index = context.index, context.index + 1
             outer.callees.add(context)
@@ -92,12 +91,12 @@ class Call:
             self.flags = FIRST
         # Only the outermost stage's first element is start-up: an inner one may restart often.
         # Nor is a call on a new thread, once the function has run on an earlier one.
-        self.outermost = not self.nested or outer.kind == Kind.SPAN
+        self.outermost = caller is None or outer.kind == Kind.SPAN
         if state.starting or (self.flags and self.outermost and (first or not lanes[0].used)):
             self.flags |= STARTUP
         samples = bool(lanes) and not suspends and (lanes[0].due or outer.sampling)
         if probe.kind == Kind.SPAN and samples and lanes[0].fresh:
-            samples = False  # it may be the only one, around the whole job
+            samples = False  # A first span may enclose the whole job, and make every call sample.
         self.context = context.sampled() if samples else context
         self.nested_seconds, self.idle_seconds = state.nested_seconds, state.idle_seconds
         self.was_starting, self.suspends = state.starting, suspends
@@ -107,10 +106,8 @@ class Call:
             self._open_among_tasks()
         else:
             self.context.in_loop = self.task is not None
-            state.context, state.starting = (
-                self.context,
-                self.flags >= STARTUP and probe.kind != Kind.SPAN,
-            )
+            state.context = self.context
+            state.starting = self.flags >= STARTUP and probe.kind != Kind.SPAN
             if samples:
                 self.cpu = cpu_now()
         position = self.index if type(self.index) is int and 0 <= self.index < 2**63 else -1
@@ -138,7 +135,7 @@ class Call:
 
     def _open_among_tasks(self) -> None:
         previous = _suspendable.get()
-        while previous and not previous.is_open:  # or a chain of tasks would never be freed
+        while previous and not previous.is_open:  # Closed calls are skipped so that they are freed.
             previous = previous.previous
         tasks = self.tasks = self.outer if type(self.outer) is _Tasks else _Tasks(self.outer)
         self.previous, self.state.context = previous, tasks
@@ -150,16 +147,15 @@ class Call:
         self.end = now()
         state = self.state
         if not self.suspends:
-            self.inner = min(
-                max(state.nested_seconds - self.nested_seconds, 0.0), self.end - self.start
-            )
+            nested = state.nested_seconds - self.nested_seconds
+            self.inner = min(max(nested, 0.0), self.end - self.start)
         if state is not this_thread():  # a span in a generator that another thread resumed
             self.lanes = self._find_lanes(this_thread())
         elif self.cpu >= 0:
             self._sample_cpu(state, cpu_now())
 
     def _sample_cpu(self, state: ThreadState, cpu: float) -> None:
-        """Nested calls were sampled too, but for brief ones, which count as all CPU."""
+        """Nested calls were sampled too, except brief ones, whose time all counts as CPU time."""
         elapsed, lanes = self.end - self.start, self.lanes
         idle = max(elapsed - (cpu - self.cpu), 0.0)
         own = elapsed - self.inner
@@ -181,20 +177,22 @@ class Call:
 
     def produce(self, element: Any, rows: int | None = None) -> None:
         """Record the element. Raises only the NonFiniteError that the user asked for."""
-        start, inner = self.start - self.carried, self.inner + self.carried_inner
-        self._record(element, self.index, rows, start, self.end, inner)
+        self._record(self._outcome(), element, self.index, rows)
 
     def produce_each(self, elements: Sequence[Any], indices: Sequence[Any]) -> None:
         """Record a bulk read, whose time is shared out evenly."""
         share, inner = (self.end - self.start) / len(elements), self.inner / len(elements)
         for number, (element, index) in enumerate(zip(elements, indices, strict=True)):
-            start = self.start + number * share
-            self._record(element, index, None, start, start + share, inner)
+            outcome, start = self._outcome(), self.start + number * share
+            outcome.start, outcome.end, outcome.inner = start, start + share, inner
+            self._record(outcome, element, index, None)
             self.flags &= ~FIRST
 
-    def _record(
-        self, element: Any, index: Any, rows: int | None, start: float, end: float, inner: float
-    ) -> None:
+    def _outcome(self) -> Outcome:
+        times = self.start - self.carried, self.end, self.inner + self.carried_inner
+        return Outcome(self.probe, self.lanes, self.state, self.where, *times, self.flags)
+
+    def _record(self, outcome: Outcome, element: Any, index: Any, rows: int | None) -> None:
         probe, before = self.probe, now()
         probe.used = True
         m = probe.measure(element, rows)
@@ -202,19 +200,15 @@ class Call:
         for lane in self.lanes:
             lane.fresh = False
             if not self.flags:
-                lane.seen, lane.spent = lane.seen + 1, lane.spent + end - start
-        timing = start, end, inner, self.flags
-        record(probe, self.lanes, self.state, self.where, m, element, index, timing)
+                lane.seen, lane.spent = lane.seen + 1, lane.spent + outcome.end - outcome.start
+        outcome.record(m, element, index)
 
     def abort(self, error: BaseException | None, ended: bool = False) -> None:
         """The call gave no element: it failed, or its stream `ended`."""
         if not self.is_open or self.end or not self.start:
-            return  # it is our own code that raised or was interrupted
+            return  # The error or interrupt came in our own code, and not in the stage's.
         self.stop()
-        start, inner = self.start - self.carried, self.inner + self.carried_inner
-        record_nothing(self.probe, self.lanes, self.where, error, ended, start, self.end, inner)
-        if ended and not self.flags & FIRST:
-            end_pass(self.lanes, self.start)
+        self._outcome().record_nothing(error, ended)
 
     def close(self) -> None:
         """Leave the stage. Can be run again if it is interrupted."""
@@ -230,9 +224,7 @@ class Call:
             self._close_among_tasks()
         elif self.probe.kind != Kind.SPAN or state.context is self.context:
             state.context, state.starting = self.outer, self.was_starting
-            state.nested_seconds = (
-                self.nested_seconds if self.above else self.nested_seconds + total
-            )
+            state.nested_seconds = self.nested_seconds + (0.0 if self.above else total)
         self.is_open = False
         if self.outermost and self.probe.kind != Kind.SPAN and state.finished is not None:
             state.finished.append(self.probe)

@@ -1,4 +1,4 @@
-"""A wrapper's state, and its way into the general path."""
+"""A wrapper's state, and the methods that send its calls down the general path."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pipestats.stats.histogram import NANO
 from pipestats.store import LaneWriter, StageContext, ThreadState
 from pipestats.wrap.call import Call
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.record import end_pass, record, record_nothing, rows_of
+from pipestats.wrap.record import Outcome, rows_of
 
 _NO_LANES: dict[StageContext, LaneWriter] = {}
 
@@ -22,22 +22,8 @@ class Cursor:
 
     # fmt: off
     __slots__ = (
-        "__weakref__",
-        "carried",
-        "carried_inner",
-        "count_rows",
-        "dtype",
-        "ended",
-        "ends",
-        "first",
-        "function",
-        "hot_lanes",
-        "index",
-        "keyed",
-        "probe",
-        "reader",
-        "sizes",
-        "target",
+        "__weakref__", "carried", "carried_inner", "count_rows", "dtype", "ended", "ends", "first",
+        "function", "hot_lanes", "index", "keyed", "probe", "reader", "sizes", "target",
     )
     # fmt: on
 
@@ -52,8 +38,8 @@ class Cursor:
         self.probe, self.target, self.function, self.ends = probe, target, function, ends
         self.sizes, self.keyed = probe.sizes, probe.kind == Kind.ITEM
         self.count_rows: Callable[[Any, int], int | None] | None = None
-        self.dtype: Any = None  # of the latest array, if its payload was its `nbytes`
-        self.reader: Any = None  # its twin for reads by index
+        self.dtype: Any = None  # It is the latest array's, if that array's size was its `nbytes`.
+        self.reader: Any = None  # Reads by index go through this second cursor.
         self.restart()
 
     def restart(self) -> None:
@@ -132,13 +118,12 @@ class Cursor:
     def has_failed(
         self, error: BaseException, lane: LaneWriter, state: ThreadState, *times: float
     ) -> bool:
-        """The hot path caught this. False if the element only has no quick size."""
+        """Handle an error from the hot path. False means that only the size shortcut failed."""
         start, end, nested = times
         if start and not end:
             ended, inner = self._has_ended(error), state.nested_seconds - nested
-            record_nothing(self.probe, (lane,), lane.where, error, ended, start, now(), inner)
-            if ended:
-                end_pass((lane,), start)
+            outcome = Outcome(self.probe, (lane,), state, lane.where, start, now(), inner)
+            outcome.record_nothing(error, ended)
             state.nested_seconds = nested + now() - start
         return not (end and isinstance(error, Exception)) or is_from_signal(error)
 
@@ -147,10 +132,11 @@ class Cursor:
     ) -> Any:
         """Record, for the hot path, an element that needs more than a quick size."""
         start, end, nested = times
-        timing = start, end, state.nested_seconds - nested, 0
+        inner = state.nested_seconds - nested
         try:
             m = self.probe.measure(element, rows_of(self.count_rows, element, index))
-            record(self.probe, (lane,), state, lane.where, m, element, index, timing)
+            outcome = Outcome(self.probe, (lane,), state, lane.where, start, end, inner)
+            outcome.record(m, element, index)
         finally:
             done = now()
             state.nested_seconds = nested + done - start

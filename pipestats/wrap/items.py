@@ -26,7 +26,7 @@ def _item_probe(probe: Probe) -> Probe:
 
 
 class _Reader(Cursor):
-    """A dataset's cursor for reads by index. The thread's open `Item` tells which."""
+    """A dataset's cursor for reads by index. The thread's open `Item` holds the index."""
 
     __slots__ = ()
 
@@ -88,7 +88,7 @@ def _is_many(index: Any) -> bool:
 
 
 def _is_selection(target: Any, index: Any) -> bool:
-    """A slice or mask of a dataset, or a table's columns, is no element."""
+    """Whether the index is a slice, a mask or a table's columns. Such reads are not recorded."""
     if type(index) is tuple:
         return any(part is ... or isinstance(part, slice) for part in index)
     if type(index) is list and index:
@@ -135,7 +135,7 @@ def _getitems(probe: Probe, method: Callable[..., Any], /, *args: Any, **kwargs:
         if type(batch) is not list or (batch and _is_collated(batch, asked)):
             call.produce(batch, None if asked is None else len(asked))
         elif batch:
-            unknown = [None] * len(batch)  # where samples were left out, no index is sure
+            unknown = [None] * len(batch)  # If samples were left out, we can't tell which.
             call.produce_each(batch, asked if asked and len(asked) == len(batch) else unknown)
         call.close()
     except BaseException as error:

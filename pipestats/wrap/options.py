@@ -57,7 +57,7 @@ def _complete(options: Mapping[str, Any]) -> dict[str, Any]:
 def portable(options: dict[str, Any]) -> dict[str, Any]:
     """The options in a form that always pickles: a lambda must not break a spawned worker."""
     if picklers.is_fingerprinting():
-        return {}  # a store's path differs in each run, and no cache would ever be hit
+        return {}  # A store's path differs in each run, so it would defeat the library's cache.
     functions = {name: _carried(options[name]) for name in _FUNCTIONS if callable(options[name])}
     return {**options, **functions, "aggregator": [_carried(a) for a in options["aggregator"]]}
 
@@ -79,7 +79,7 @@ def _carried(value: object) -> object:
 
 
 def _travels(value: object) -> bool:
-    """Unpacked, a value shares its parts with the rest of the pickle, and may hold a queue."""
+    """Whether it can be pickled as it is. Only then can it share objects or hold a queue."""
     if type(value) is types.FunctionType:
         return False
     trial = _Trial()
@@ -97,7 +97,7 @@ class _Trial(pickle.Pickler):
         super().__init__(types.SimpleNamespace(write=lambda data: None), protocol=5)
         self.starting = picklers.is_starting_process()
         self.shares_memory = False
-        self.from_script = False  # a worker can't import what stands under the main guard
+        self.from_script = False  # A worker can't import what is defined under the main guard.
 
     def reducer_override(self, obj: Any) -> Any:
         named = isinstance(obj, type | types.FunctionType)

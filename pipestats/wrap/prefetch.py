@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from pipestats.notices import check_integer, disabled
 from pipestats.stats import Kind
+from pipestats.wrap.call import Call
 from pipestats.wrap.cursor import Cursor
 from pipestats.wrap.options import Options, check
 from pipestats.wrap.prefetch_queue import PATIENCE_SECONDS, PrefetchQueue, close_source
@@ -85,8 +86,9 @@ class _Consumer(_Passes[T]):
         return self
 
     def __next__(self) -> T:
+        take = self._queue.take
         try:
-            element: T = self._cursor.take() if self._cursor else self._queue.take()[0]
+            element: T = (self._cursor.call(take) if self._cursor else take())[0]
         except StopIteration:
             self._ended = True
             raise
@@ -111,20 +113,12 @@ class _Consumer(_Passes[T]):
 
 
 class _Cursor(Cursor):
-    def take(self) -> Any:
-        queue, call = self.target, self._call()
-        try:
-            call.begin(self.first)
-            element, rows, found = queue.take()
-            call.stop()
-            for lane in call.lanes:
-                lane.count("buffer_found", found)
-                lane.count("buffer_room", queue.depth)
-            self.first = False
-            call.produce(element, rows)
-            queue.show_in(call.lanes)
-            call.close()
-        except BaseException as error:
-            self._abort(call, error)
-            raise
-        return element
+    def _produce(self, call: Call, taken: Any) -> None:
+        element, rows, found = taken
+        for lane in call.lanes:
+            lane.count("buffer_found", found)
+            lane.count("buffer_room", self.target.depth)
+        self.first = False
+        call.produce(element, rows)
+        self.target.show_in(call.lanes)
+        call.close()

@@ -14,7 +14,7 @@ from pipestats.hooks import ask
 from pipestats.store import LaneWriter, ThreadState, this_thread
 from pipestats.wrap.record import rows_of
 
-PATIENCE_SECONDS = 2.0  # for a thread to finish its element; its source may be blocked for good
+PATIENCE_SECONDS = 2.0  # The wait for a thread is limited, since its source may never return.
 
 
 class PrefetchQueue:
@@ -26,7 +26,7 @@ class PrefetchQueue:
         self.items = collections.deque()
         self.changed = threading.Condition()  # reentrant, since a finalizer may stop the queue
         self.stopped = self.finished = self.closes_source = False
-        self.lanes: Sequence[LaneWriter] = ()  # in which the size is shown
+        self.lanes: Sequence[LaneWriter] = ()  # These show the queue's size.
         self.thread: threading.Thread | None = None
         self.state: ThreadState | None = None  # the thread's, while it runs
         self.pid = 0
@@ -51,7 +51,7 @@ class PrefetchQueue:
                 self.state.consumer = self.tag
                 if self.stopped:
                     self._abandon(True)
-            # An abandoned pass may still be inside the source, which is not ours to share.
+            # An abandoned pass may still be reading the source, which may not be thread-safe.
             for other in _running.copy():
                 if other.stopped and not self.stopped and other.source is self.source:
                     other._abandon(False)
@@ -97,7 +97,7 @@ class PrefetchQueue:
             self._announce()
 
     def size(self) -> int:
-        """The stream's end waits in the queue, but is no element."""
+        """The number of elements, without the StopIteration that may wait behind them."""
         return len(self.items) - bool(self.items and isinstance(self.items[-1][2], StopIteration))
 
     def _announce(self) -> None:

@@ -49,15 +49,14 @@ class Probe:
         )
         # The hot path records by itself where a size from this table is all that it needs.
         self.sizes: dict[type, Callable[[Any], int]] = {}
-        if not (
-            self.scans or self.rows or self.by or self.key or self.listeners or kind == Kind.LOADER
-        ):
+        needs_more = self.scans or self.rows or self.by or self.key or self.listeners
+        if not needs_more and kind != Kind.LOADER:
             if self.size is None:
                 self.sizes = _SIZES_OFF
             elif isinstance(self.size, str) and self.size == "payload":
                 self.sizes = measure.QUICK_SIZES
         self.used = False
-        self.items: Probe | None = None  # its twin for reads by index
+        self.items: Probe | None = None  # Reads by index record through this second probe.
         self._said: set[object] = set()
         for handle in self.handles:
             handle.scans |= self.scans
@@ -79,7 +78,7 @@ class Probe:
         if self.handles:
             self.handles[0].store.warn_once(key, message)
             return
-        try:  # by aggregator, since each `with span()` makes a probe
+        try:  # Warnings are remembered by aggregator, since each `with span()` makes a probe.
             said = _said_for.setdefault(self.listeners[0], set())
         except TypeError:
             said = self._said
@@ -111,9 +110,9 @@ class Probe:
         )
 
     def touch(self, attribute: str) -> None:
-        """Note what is read from a wrapper before any element: a hint, should none ever come."""
-        if (self.tag, "touched", attribute) not in self._said:
-            self._said.add((self.tag, "touched", attribute))
+        """Note an attribute that is read before any element. It explains a stage that sees none."""
+        if ("touched", attribute) not in self._said:
+            self._said.add(("touched", attribute))
             for handle in self.handles:
                 self.guarded("its store", handle.add, Touched((attribute,)))
 
@@ -122,12 +121,9 @@ class Probe:
         m = Measurement(self.tag, scanned=self.scans)
         size = self.size
         try:
-            if size is None:
-                pass
-            elif type(size) is str or not callable(size):
-                m.size_bytes = _count(measure.sizeof(element, size))
-            else:
-                m.size_bytes = _count(size(element))
+            if size is not None:
+                named = type(size) is str or not callable(size)
+                m.size_bytes = _count(measure.sizeof(element, size) if named else size(element))
         except measure.UnmeasurableError as error:
             m.unsized = True
             self.warn_once(

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipestats import measure
-from pipestats.aggregators.recording import Delivery, write, write_finding
+from pipestats.aggregators.recording import Delivery, write, write_counts, write_finding
 from pipestats.clock import EPOCH
-from pipestats.measure.results import CLEAN
+from pipestats.measure.results import CLEAN, Found
 from pipestats.notices import pass_signal
 from pipestats.stats import Finding, Kind, Measurement, NonFiniteError
 from pipestats.stats.histogram import NANO
-from pipestats.store import LaneWriter, ThreadState, this_thread
+from pipestats.store import FIRST, LaneWriter, ThreadState, Where, this_thread
 from pipestats.wrap import deferred
 from pipestats.wrap.probe import Probe, label
 
-BULK = object()  # the index of a call that reads many items
+BULK = object()  # It stands for the index of a call that reads many items.
 
-_WORTH_TELLING = 0.5  # seconds that an interrupted call has taken
+_STUCK_SECONDS = 0.5  # A call that Ctrl-C interrupts sooner than this was probably not stuck.
 
 Lanes = Sequence[LaneWriter]
 
@@ -33,7 +32,7 @@ class Item:
 
     def __init__(self, probe: Probe, index: Any) -> None:
         self.probe, self.index = probe, index
-        self.keyless: Sequence[tuple[Lanes, Finding]] = ()
+        self.keyless: Sequence[tuple[LaneWriter, Finding]] = ()  # These wait for its key.
 
 
 def rows_of(count: Callable[[Any, int], int | None] | None, batch: Any, index: int) -> int | None:
@@ -45,96 +44,104 @@ def rows_of(count: Callable[[Any, int], int | None] | None, batch: Any, index: i
         return None
 
 
-def record(
-    probe: Probe,
-    lanes: Lanes,
-    state: ThreadState,
-    where: Any,
-    m: Measurement,
-    element: Any,
-    index: Any,
-    timing: Any,
-) -> None:
-    """Raises only the NonFiniteError that the user asked for."""
-    start, end, inner, _ = timing
-    try:
-        if probe.scans:
-            waits = probe.raises or probe.listeners
-            found = measure.count_nonfinite(element) if waits else measure.scan_later(element)
-            if found is not CLEAN:
-                _found(found, probe, lanes, state, m, element, index, end)
-        if probe.key and (item := state.item) and item.keyless and item.probe is probe:
-            key = probe.name(element, m)
-            for theirs, keyless in item.keyless:
-                for lane in theirs:
+@dataclass(slots=True)
+class Outcome:
+    """A call that has ended: where it ran, and when."""
+
+    probe: Probe
+    lanes: Lanes
+    state: ThreadState
+    where: Where
+    start: float
+    end: float
+    inner: float  # This many of its seconds passed in nested stages.
+    flags: int = 0
+
+    def record(self, m: Measurement, element: Any, index: Any) -> None:
+        """Raises only the NonFiniteError that the user asked for."""
+        probe, start, end, inner = self.probe, self.start, self.end, self.inner
+        try:
+            if probe.scans:
+                waits = probe.raises or probe.listeners
+                found = measure.count_nonfinite(element) if waits else measure.scan_later(element)
+                if found is not CLEAN:
+                    self._note_scan(found, m, element, index)
+            if probe.key and (item := self.state.item) and item.keyless and item.probe is probe:
+                key = probe.name(element, m)
+                for lane, keyless in item.keyless:
                     write_finding(lane, replace(keyless, key=key))
-        for lane in lanes[: probe.direct]:
-            write(lane, m, *timing)
-    except Exception as error:
-        probe.complain("measuring", error)
-        add(lanes, "failures", 1)
-        return
-    finding = m.finding
-    if probe.listeners:
-        m.latency_seconds, m.self_seconds = end - start, max(end - start - inner, 0.0)
-        failed = _tell(probe, "record", m, Delivery(probe.tag, probe.kind, where, timing))
-        add(lanes, "failures", failed)
-    if finding and probe.raises:
-        raise NonFiniteError(str(finding), finding)
+            for lane in self.lanes[: probe.direct]:
+                write(lane, m, start, end, inner, self.flags)
+        except Exception as error:
+            probe.complain("measuring", error)
+            add(self.lanes, "failures", 1)
+            return
+        finding = m.finding
+        if probe.listeners:
+            m.latency_seconds, m.self_seconds = end - start, max(end - start - inner, 0.0)
+            add(self.lanes, "failures", self._tell("record", m, (start, end, inner, self.flags)))
+        if finding and probe.raises:
+            raise NonFiniteError(str(finding), finding)
 
+    def record_nothing(self, error: BaseException | None, ended: bool) -> None:
+        """The call gave no element: the stream `ended`, it failed, or it was interrupted."""
+        lanes, seconds = self.lanes, self.end - self.start
+        if isinstance(error, KeyboardInterrupt):
+            for lane in lanes if seconds >= _STUCK_SECONDS else ():
+                lane.interrupted(self.start, self.end)
+            return  # How long someone waited before giving up says nothing of the stage's pace.
+        add(lanes, "busy_ns", int(seconds * NANO))
+        add(lanes, "covered_ns", int(seconds * NANO))
+        add(lanes, "self_ns", int(max(seconds - self.inner, 0.0) * NANO))
+        if ended:
+            deferred.settle(wait=True)
+            add(lanes, "closing_ns", int(seconds * NANO))
+            for lane in () if self.flags & FIRST else lanes:
+                with contextlib.suppress(ValueError, OverflowError):  # The file may be damaged.
+                    lane.end_pass(self.start)
+        elif isinstance(error, Exception):
+            add(lanes[: self.probe.direct], "errors", 1)
+            self._tell("record_error", self.probe.tag, None)
 
-def _tell(probe: Probe, method: str, argument: object, delivery: Delivery) -> int:
-    """Call a method of the user's own aggregators. Returns how many of them raised."""
-    state, failed = this_thread(), 0
-    outer = state.delivery
-    try:
-        state.delivery = delivery
-        for one in probe.listeners:
-            if hook := getattr(one, method, None):
-                failed += not probe.guarded(f"the aggregator {type(one).__name__}", hook, argument)
-    finally:
-        state.delivery = outer
-    return failed
+    def _tell(self, method: str, argument: object, timing: Any) -> int:
+        """Call a method of the user's own aggregators. Returns how many of them raised."""
+        probe, state, failed = self.probe, this_thread(), 0
+        outer = state.delivery
+        try:
+            state.delivery = Delivery(probe.tag, probe.kind, self.where, timing)
+            for one in probe.listeners:
+                if hook := getattr(one, method, None):
+                    what = f"the aggregator {type(one).__name__}"
+                    failed += not probe.guarded(what, hook, argument)
+        finally:
+            state.delivery = outer
+        return failed
 
+    def _note_scan(self, found: Found, m: Measurement, element: Any, index: Any) -> None:
+        """Put a scan's result into `m`, or record it later if an accelerator still has it."""
+        probe, item, worker = self.probe, self.state.item, self.state.worker
+        in_item = probe.kind == Kind.CALL and item and item.index is not BULK
+        index = item.index if in_item else index
+        element = None if probe.key is None else element  # Only `key=` needs it to be kept.
 
-def _found(
-    found: measure.NonFinite | measure.PendingScan,
-    probe: Probe,
-    lanes: Lanes,
-    state: ThreadState,
-    m: Measurement,
-    element: Any,
-    index: Any,
-    end: float,
-) -> None:
-    item = (
-        state.item
-        if probe.kind == Kind.CALL and state.item and state.item.index is not BULK
-        else None
-    )
-    note = partial(_note, probe, item.index if item else index, state.worker, end + EPOCH)
-    if not isinstance(found, measure.NonFinite):
-        deferred.settle(wait=False)
-        deferred.add(found, probe, lanes, note, element if probe.key else None)
-        return
-    note(found, m, element)
-    if m.finding and item and item.probe.key and not probe.key:
-        item.keyless = [*item.keyless, (lanes, m.finding)]
+        def note(result: measure.NonFinite, into: Measurement) -> None:
+            probe.count(result, into)
+            if kind := result.kind:
+                key, path, moment = probe.name(element, into), result.path or "", self.end + EPOCH
+                into.finding = Finding(probe.tag, _index(index), key, path, kind, worker, moment)
 
+        def record_later(result: measure.NonFinite) -> None:
+            late = Measurement(probe.tag)
+            note(result, late)
+            for lane in self.lanes:
+                write_counts(lane, late)
 
-def _note(
-    probe: Probe,
-    index: Any,
-    worker: str,
-    moment: float,
-    found: measure.NonFinite,
-    m: Measurement,
-    element: Any,
-) -> None:
-    probe.count(found, m)
-    if found.kind:
-        key, path = probe.name(element, m), found.path or ""
-        m.finding = Finding(probe.tag, _index(index), key, path, found.kind, worker, moment)
+        if not isinstance(found, measure.NonFinite):
+            deferred.add(found, probe, record_later)
+            return
+        note(found, m)
+        if m.finding and in_item and item.probe.key and not probe.key:
+            item.keyless = [*item.keyless, *((lane, m.finding) for lane in self.lanes)]
 
 
 def _index(index: Any) -> int | str | None:
@@ -145,38 +152,6 @@ def _index(index: Any) -> int | str | None:
     except (AttributeError, TypeError):
         pass
     return None
-
-
-def record_nothing(
-    probe: Probe,
-    lanes: Lanes,
-    where: Any,
-    error: BaseException | None,
-    ended: bool,
-    start: float,
-    end: float,
-    inner: float,
-) -> None:
-    """A call gave no element: the stream `ended`, it failed, or it was interrupted."""
-    if isinstance(error, KeyboardInterrupt):
-        for lane in lanes if end - start >= _WORTH_TELLING else ():
-            lane.interrupted(start, end)
-        return  # how long someone waited before giving up says nothing of the stage's pace
-    add(lanes, "busy_ns", int((end - start) * NANO))
-    add(lanes, "covered_ns", int((end - start) * NANO))
-    add(lanes, "self_ns", int(max(end - start - inner, 0.0) * NANO))
-    if ended:
-        deferred.settle(wait=True)
-        add(lanes, "closing_ns", int((end - start) * NANO))
-    elif isinstance(error, Exception):
-        add(lanes[: probe.direct], "errors", 1)
-        _tell(probe, "record_error", probe.tag, Delivery(probe.tag, probe.kind, where, None))
-
-
-def end_pass(lanes: Lanes, moment: float) -> None:
-    for lane in lanes:
-        with contextlib.suppress(ValueError, OverflowError):  # only in a damaged file
-            lane.end_pass(moment)
 
 
 def add(lanes: Lanes, counter: str, amount: int) -> None:

@@ -70,7 +70,7 @@ class _Span:
 
 
 def _unlink(call: Call) -> None:
-    """Spans in generators may close in any order. None may later restore this one's context."""
+    """Spans in generators may close in any order, so a later one must not restore this context."""
     spans = call.state.spans
     if call in spans:
         at = spans.index(call)

@@ -99,7 +99,7 @@ class _Function:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """pydantic and Ray refuse a method that is no function. Picklers must not be told so."""
+        """Pass for a function to pydantic and Ray, which insist on one, but not to picklers."""
         frame = sys._getframe(1)
         if frame.f_code is inspect.isfunction.__code__ and frame.f_back:
             frame = frame.f_back
@@ -170,7 +170,7 @@ def _layers(module: object, name: str) -> list[Any]:
 
 
 def _load(module: str, name: str, depth: int, named: bool, probe: Probe) -> Any:
-    """Find a function by name. Here it may be a stage already, or not."""
+    """Find a function by name. In this process the name may already lead to a stage."""
     layers = _layers(importlib.import_module(module), name)
     if layers[0] is None:
         raise AttributeError(f"Can't get attribute {name!r} on module {module!r}")

@@ -42,7 +42,7 @@ _EXPORTS = _dunders("array array_struct arrow_c_array arrow_c_stream add mul")
 _PATTERNS = {1 << 5: Sequence, 1 << 6: Mapping}  # the type flags that `match` goes by
 _SETTINGS = (type(None), bool, int, float, str)
 
-# What unwraps results that can't be wrappers, such as an Arrow reader.
+# `unwrap` looks here for results of `watch` that can't be wrappers, such as an Arrow reader.
 originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -128,7 +128,7 @@ def _read(wrapper: Any, name: str) -> Any:
 
 
 def _kept(wrapper: Any, result: Any) -> Any:
-    """Where a method returns its own object, as `with_epoch` does, the wrapper stays on."""
+    """Where a method returns its own object, as `with_epoch` does, return the wrapper."""
     if result is not wrapper._pipestats.target:
         return result
     _follow(wrapper)
@@ -183,7 +183,7 @@ def _ordinary(cls: type, name: str, value: Any) -> _Attribute:
 def _special(name: str, original: Any) -> Any:
     if ask("composes", original):
         return original
-    # Built-in types and comparisons take no wrapper for their operand.
+    # Operands are unwrapped, since built-in types and comparisons refuse a wrapper.
     unwraps, converts, exports = name in _BINARY, name in _CONVERSIONS, name in _EXPORTS
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -215,7 +215,8 @@ def _signature(wrapper: Any) -> inspect.Signature | None:
         return None
 
 
-def _build(cls: type, style: Style) -> type:
+@functools.lru_cache(1000)  # It is bounded, since classes may be made in a loop.
+def _class_for(cls: type, style: Style) -> type:
     attributes: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         attributes.update(vars(base))
@@ -270,7 +271,6 @@ def _is_builtin_iterator(cls: type) -> bool:
     return simple and hasattr(cls, "__next__")
 
 
-_class_for = functools.lru_cache(1000)(_build)  # bounded, since classes may be made in a loop
 _set_class = vars(object)["__class__"].__set__
 
 
@@ -305,6 +305,6 @@ def unwrap(wrapper: T) -> T:
     """What `watch`, `stage` or `prefetch` was given. Anything else is returned as it is."""
     try:
         original: T = _inner(wrapper) if is_wrapper(wrapper) else originals.get(wrapper, wrapper)
-    except TypeError:  # can't be hashed or weakly referenced, so it is no wrapper
+    except TypeError:  # It can't be hashed or weakly referenced, so it isn't in `originals`.
         return wrapper
     return original
