@@ -34,17 +34,15 @@ def collect(aggregator: Aggregators = None) -> None:
 
     if not ray.is_initialized():
         raise RuntimeError("collect() needs a running Ray: call ray.init() first")
-    if (
-        ray.util.client.ray.is_connected()
-        or ray.get_runtime_context().worker.mode != ray.SCRIPT_MODE
-    ):
-        raise RuntimeError(
-            "collect() must be called on a driver that runs on one of the cluster's nodes, not "
-            "in a task, in an actor or through Ray Client"
-        )
-    for store in [] if disabled() else stores:
-        if not any(isinstance(old, _Cluster) and old.connected() for old in store.sources):
-            with private_api("Ray", "its workers' statistics don't reach the driver"):
+    with private_api("Ray", "its workers' statistics don't reach the driver"):
+        is_client = ray.util.client.ray.is_connected()
+        if is_client or ray.get_runtime_context().worker.mode != ray.SCRIPT_MODE:
+            raise RuntimeError(
+                "collect() must be called on a driver that runs on one of the cluster's nodes, "
+                "not in a task, in an actor or through Ray Client"
+            )
+        for store in [] if disabled() else stores:
+            if not any(isinstance(old, _Cluster) and old.connected() for old in store.sources):
                 _Cluster(ray, store).attach(store)
 
 
