@@ -122,6 +122,11 @@ def readable(aggregator: Aggregators) -> StatsAggregator:
     )
 
 
+def lane_of(aggregator: InMemoryAggregator, tag: str) -> LaneWriter:
+    """This thread's lane in a stage, for code outside a wrapper that counts or adds a section."""
+    return aggregator._lane(tag, False, None)
+
+
 def poll(aggregator: StatsAggregator, tags: Collection[str]) -> Snapshot:
     """A snapshot that holds at least `tags`. A store gives it faster than a whole one."""
     store = store_behind(aggregator)

@@ -17,7 +17,7 @@ class Counter(NamedTuple):
 
 
 # fmt: off
-_TABLE = [
+_TABLE = [  # `StageStats` takes the first eight by position too, so new rows go after them.
     Counter("rows", "stage", "Rows, samples or tokens in the elements.", "rows_total"),
     Counter("errors", "stage", "Exceptions raised through the stage.", "errors_total"),
     Counter("unsized", "stage", "Elements that could not be sized.", "unsized_elements_total"),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from pipestats.stats.counters import LaneCounters, StageCounters, since, summed
+from pipestats.stats.counters import COUNTERS, LaneCounters, StageCounters, since, summed
 from pipestats.stats.histogram import NANO, Histogram
 from pipestats.stats.sections import Findings, Section, Touched
 from pipestats.stats.text import quoted
@@ -124,12 +124,14 @@ class StageStats(StageCounters):
 
     # fmt: off
     def __init__(
-        self, *, size_bytes: Histogram = _NO_SIZES, latency_seconds: Histogram = _NO_LATENCIES,
-        scans: bool = False, groups: dict[str, GroupStats] | None = None,
+        self, *ordered: int, size_bytes: Histogram = _NO_SIZES,
+        latency_seconds: Histogram = _NO_LATENCIES, scans: bool = False,
+        groups: dict[str, GroupStats] | None = None,
         sections: dict[str, Section] | None = None, lanes: tuple[Lane, ...] = (),
         findings: tuple[Finding, ...] | None = None, touched: tuple[str, ...] | None = None,
         buffer: Buffer | None = None, counts: Mapping[str, int] | None = None, **counters: int,
     ) -> None:
+        counters.update(zip(COUNTERS, ordered, strict=False))
         sections = dict(sections or {})
         if findings is not None:
             sections[Findings.name] = Findings(findings)

@@ -104,6 +104,10 @@ def test_recording_by_hand(agg):
     assert (stage.latency_seconds.sum, stage.self_seconds) == pytest.approx((0.25, 0.125))
     with pytest.raises(ValueError, match="latency_seconds"):
         agg.record(ps.Measurement("x", latency_seconds=math.nan))
+    with pytest.raises(TypeError, match="rows"):
+        agg.record(ps.Measurement("x", rows=True))
+    agg.record(ps.Measurement("x", unscanned=np.True_))
+    assert agg.snapshot()["x"].unscanned == 1
 
 
 def test_groups_beyond_a_hundred_count_under_other(agg):
@@ -159,3 +163,46 @@ def test_the_later_windows_logged_value_wins(agg):
             snapshots.append(agg.snapshot())
     a, b, c = snapshots
     assert ((b - a) + (c - b)).run.values == {"train": {"loss": 1.0}}
+
+
+class Subclass(ps.Accumulator):
+    def record(self, measurement):
+        super().record(measurement)
+
+
+class Delegating(ps.StatsAggregator):
+    def __init__(self):
+        self.inner = ps.Accumulator()
+
+    def record(self, measurement):
+        self.inner.record(measurement)
+
+    def snapshot(self):
+        return self.inner.snapshot()
+
+
+@pytest.mark.parametrize("make", [Subclass, Delegating])
+def test_an_own_record_keeps_the_stage_tree_and_the_wait(clock, make):
+    own = make()
+    read = ps.watch(clock.paced(0.001, range(200)), "read", aggregator=own)
+    parse = ps.stage(lambda x: clock.burn(0.004) or x, "parse", aggregator=own)
+    for _ in ps.watch(map(parse, read), "train", aggregator=own):
+        clock.sleep(0.002)
+    report = ps.report(own)
+    assert own.snapshot().feeds == {("read", "train"), ("parse", "train")}
+    assert [stage.elements for stage in own.snapshot().values()] == [200] * 3
+    assert (report.bottleneck, round(report.wait_fraction, 2)) == ("parse", 0.71)
+
+
+def test_an_own_record_may_leave_out_or_change_a_measurement():
+    class Choosy(ps.Accumulator):
+        def record(self, measurement):
+            if measurement.size_bytes:
+                measurement.rows = 5
+                super().record(measurement)
+                super().record(ps.Measurement("derived", latency_seconds=2))
+
+    own = Choosy()
+    list(ps.watch([b"", b"a"] * 300, "x", aggregator=own))
+    x, derived = own.snapshot().values()
+    assert (x.elements, x.rows, derived.latency_seconds.sum) == (300, 1500, pytest.approx(600))

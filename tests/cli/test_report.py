@@ -170,3 +170,10 @@ def test_a_killed_program_names_the_worker_that_it_waited_for(cli, home, start):
     job.wait()
     heading = " ".join(cli("report", job.pid).out.split())
     assert 'died in "train", waiting for "fetch" (' in heading
+
+
+def test_another_layouts_store_gets_a_clear_message(cli, home):
+    store = home / "tmp" / f"pipestats-{'0' * 24}"
+    store.mkdir(0o700)
+    (store / "0-0.stats").write_bytes(b"pipestats store\x01".ljust(2**16, b"\0"))
+    assert "it has store layout 1, and this pipestats reads layout 2" in cli("report").err

@@ -204,3 +204,23 @@ def test_a_pool_that_writes_what_the_loop_read_does_not_feed_it(agg):
         for _ in ps.watch(map(dataset.__getitem__, range(20)), "train", aggregator=agg):
             pool.submit(save)
     assert ps.report(agg).bottleneck == "read"
+
+
+@pytest.mark.parametrize("name", ["producer", "worker 1", "main"])
+def test_a_threads_name_decides_nothing(agg, name):
+    handed = queue.Queue(2)
+    make = ps.stage(lambda n: time.sleep(0.01) or n, "make", aggregator=agg)
+
+    def produce():
+        for n in range(30):
+            handed.put(make(n))
+            time.sleep(0.003)  # So the thread is not always at work, as a loader's would be.
+        handed.put(None)
+
+    thread = threading.Thread(target=produce, name=name)
+    thread.start()
+    list(ps.watch(iter(handed.get, None), "train", aggregator=agg))
+    thread.join()
+    report = ps.report(agg)
+    assert (report.root, report.bottleneck) == ("train", "make")
+    assert report.snapshot["make"].lanes[0].owner.role == "other"

@@ -1,6 +1,7 @@
 """A wrapper that is unpickled where its store doesn't exist."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -35,3 +36,12 @@ def test_data_flows_and_one_warning_says_how_to_collect(script, tmp_path, aggreg
     assert done.stderr.count("unpickled where its store") == 1
     assert "pipestats.serve()" in done.stderr and "ray.collect()" in done.stderr
     assert not list((tmp_path / "tmp").iterdir())
+
+
+def test_wrappers_that_the_first_release_pickled_still_load(script):
+    source = """
+        import pickle, sys, pipestats as ps
+        data, function = pickle.load(open(sys.argv[1], "rb"))
+        print(*map(function, data), ps.snapshot()["abs"].elements)
+    """
+    assert script(source, Path(__file__).with_name("released.pickle")).stdout == "1 2 2\n"

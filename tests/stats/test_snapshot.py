@@ -1,3 +1,5 @@
+import dataclasses
+import hashlib
 import json
 import math
 import pickle
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 
 import pipestats as ps
+from pipestats.stats import Buffer
 from pipestats.stats.text import width
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -99,6 +102,37 @@ def test_format_version_1_opens_whole():
 
 
 @pytest.mark.parametrize(
+    ("name", "digest"),
+    [("version-1", "86615e344f4828ee"), ("version-1-workers", "c3e8c5cf303a7fb2")],
+)
+def test_a_released_sample_never_changes(name, digest):
+    assert hashlib.sha256((SAMPLES / f"{name}.json").read_bytes()).hexdigest().startswith(digest)
+
+
+@pytest.mark.parametrize("name", ["version-1-workers", "version-2"])
+def test_workers_ranks_and_queues_open_whole(name):
+    snapshot = ps.Snapshot.from_json((SAMPLES / f"{name}.json").read_text())
+    assert ps.Snapshot.from_json(snapshot.to_json()) == snapshot
+    assert f"{snapshot}\n" == (SAMPLES / f"{name}.txt").read_text()
+    assert {(a.worker, a.owner.rank, a.owner.role) for a in snapshot.lanes if a.elements} == {
+        ("rank 1/main", 1, "main"),
+        ("rank 1/prefetch train", 1, "other"),
+        ("rank 1/worker 0", 1, "loader"),
+        ("rank 1/worker 1", 1, "loader"),
+    }
+    assert (snapshot["train"].buffer.room, snapshot["unused"].touched) == (8, ("keys",))
+    report = ps.report(snapshot)
+    assert (report.bottleneck, report.nonfinite_origin.index) == ("loader/fetch", 5)
+    assert [(s.tag, s.worker, s.dead) for s in report.stalls] == [("die", "rank 1/helper", True)]
+
+
+def test_a_field_that_a_file_lacks_takes_its_default(rich_snapshot):
+    body = json.loads(rich_snapshot.to_json())
+    del body["live_workers"], body["stages"]["train"]["sections"], body["in_flight"][0]["stack"]
+    assert ps.Snapshot.from_json(json.dumps(body)) == rich_snapshot
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("", "empty"),
@@ -138,3 +172,13 @@ def test_the_table_fits_80_columns_and_keeps_text_as_text(agg):
         assert max(map(width, text.splitlines())) <= 80
         assert "\x1b" not in text
         assert r"a\nb\x1b[2J" in text
+
+
+def test_stage_stats_are_built_and_replaced_as_released():
+    finding = ps.Finding("x", 1, None, "", "nan", "main")
+    stage = ps.StageStats(7, 1, nan=2, buffer=Buffer(1, 2), findings=(finding,), touched=("map",))
+    assert (stage.rows, stage.errors, stage.nan, stage.buffer) == (7, 1, 2, Buffer(1, 2))
+    changed = dataclasses.replace(stage, nan=0, findings=())
+    assert (changed.rows, changed.nan, changed.findings, changed.touched) == (7, 0, (), ("map",))
+    with pytest.raises(TypeError, match="nans"):
+        ps.StageStats(nans=1)

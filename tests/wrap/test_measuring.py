@@ -14,6 +14,8 @@ import pytest
 import pipestats as ps
 from pipestats import measure
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 SECRET = "a private value"
 
 

@@ -13,6 +13,8 @@ import pytest
 
 import pipestats as ps
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 @pytest.fixture
 def stage(agg):

@@ -8,7 +8,9 @@ import pytest
 
 import pipestats as ps
 
-# Slow stages take the general path, and quick ones the hot path.
+pytestmark = pytest.mark.usefixtures("either_path")
+
+# Slow stages take the general path, and brief ones the hot path.
 both_paths = pytest.mark.parametrize(("unit", "count"), [(0.01, 5), (1e-6, 600)])
 
 
@@ -35,13 +37,7 @@ def test_self_time_leaves_out_upstream_and_consumer(agg, clock, unit, count):
     assert agg.snapshot()["out"].lanes[0].gap_ns == pytest.approx(7e9 * total, rel=1e-3)
 
 
-def test_the_hot_path_is_really_taken(agg, clock):
-    watched = ps.watch(clock.paced(1e-6, range(100)), "x", aggregator=agg)
-    list(watched)
-    assert agg.snapshot()["x"].lanes[0].samples < 20
-
-
-def test_measuring_is_billed_to_no_stage(agg, clock):
+def test_measuring_counts_in_no_stage(agg, clock):
     inner = ps.watch(range(4), "inner", aggregator=agg, size=lambda _: clock.sleep(1) or 0)
     list(ps.watch(clock.paced(0.5, inner), "outer", aggregator=agg))
     assert times(agg) == {"inner": (0, 0), "outer": (6, 2)}
@@ -171,7 +167,7 @@ def test_self_time_under_gather(agg, clock):
     assert agg.snapshot().feeds == feeds
 
 
-def test_a_suspended_call_is_not_billed_for_another_tasks_stages(agg, clock):
+def test_a_suspended_call_does_not_count_another_tasks_stages(agg, clock):
     work = ps.stage(lambda: clock.sleep(1), "work", aggregator=agg)
 
     async def other():

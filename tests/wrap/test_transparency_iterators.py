@@ -14,6 +14,8 @@ import pytest
 
 from tests.wrap.sources import Flaky, Rewinding
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 def echo(log):
     try:
