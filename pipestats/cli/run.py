@@ -18,6 +18,7 @@ from pipestats.diagnosis import Report, diagnose
 from pipestats.hooks import adapters
 from pipestats.monitors.live import live_snapshot
 from pipestats.notices import disabled
+from pipestats.process import launched_rank
 from pipestats.stats import Snapshot, text
 
 _NOTHING = (
@@ -120,9 +121,9 @@ def _remarks(report: Report, found: dict[str, str], root: str | None) -> Iterato
 
 
 def _rank() -> str | None:
-    """Under torchrun, each rank runs this command."""
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return rank if rank.isdecimal() and size.isdecimal() and int(size) > 1 else None
+    """Under torchrun, srun or mpirun, each rank runs this command."""
+    rank = launched_rank()
+    return str(rank.number) if rank and rank.one_of_several else None
 
 
 def _own(path: str | None) -> str | None:

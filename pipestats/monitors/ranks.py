@@ -20,6 +20,7 @@ import sys
 from typing import Any
 
 from pipestats.notices import warn
+from pipestats.process import launched_rank
 
 STEP, EPOCH, LEAVE = range(3)
 
@@ -41,8 +42,7 @@ def distributed() -> Any:
 def rank() -> int:
     if dist := distributed():
         return int(dist.get_rank())
-    given = os.environ.get("RANK", "")
-    return int(given) if given.isdigit() else 0
+    return given.number if (given := launched_rank()) else 0
 
 
 class Agreement:

@@ -1,13 +1,14 @@
 import pytest
 
 import pipestats as ps
+from pipestats import process
 from tests.prometheus.helpers import scrape
 
 
 @pytest.fixture(autouse=True)
 def no_rank(monkeypatch):
-    monkeypatch.delenv("RANK", raising=False)
-    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    for rank, *_ in process._LAUNCHERS:
+        monkeypatch.delenv(rank, raising=False)
 
 
 @pytest.fixture

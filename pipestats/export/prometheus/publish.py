@@ -17,6 +17,7 @@ from pipestats.export.periodic import Publisher
 from pipestats.export.prometheus.aggregator import exporter_of
 from pipestats.export.prometheus.exporter import CONTENT_TYPE, Labels
 from pipestats.notices import check_callable, check_name, check_number, disabled
+from pipestats.process import launched_rank
 
 _TEXTFILE_TIMEOUT_SECONDS = 10.0
 
@@ -117,5 +118,4 @@ def _check_gateway(gateway: str) -> str:
 
 
 def _rank_label() -> dict[str, str]:
-    given = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK"))
-    return next(({"rank": rank} for rank in given if rank.isdecimal()), {})
+    return {"rank": str(rank.number)} if (rank := launched_rank()) else {}

@@ -35,16 +35,16 @@ def serve(
 ) -> Server:
     """Serve the statistics at http://addr:port/metrics from a thread, until `close()` or exit.
 
-    Port 0 takes any free one; otherwise ranks on one host take `port + LOCAL_RANK`. `labels` go on
+    Port 0 takes any free one; otherwise each rank adds its local rank to `port`. `labels` go on
     every series. A second call for the same port takes over from the first.
     """
     port = check_integer("port", port, 0)
     check_name("addr", addr)
     exporter = exporter_of(aggregator, labels)
-    if port and (rank := os.environ.get("LOCAL_RANK", "")).isdecimal():
-        port += int(rank)
+    if port and (rank := process.launched_rank()):
+        port += rank.local
     if port > _LAST_PORT:
-        raise ValueError(f"port, with LOCAL_RANK added, must be 0 to {_LAST_PORT}, not {port}")
+        raise ValueError(f"port, with the local rank added, must be 0 to {_LAST_PORT}, not {port}")
     if process.is_bootstrapping():  # a worker that imports the main module again: its parent serves
         return Server(port, None)
     try:
