@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import Callback
-
 from pipestats.integrations._trainer import DrivingCallback
-from pipestats.notices import private_api
+from pipestats.notices import pass_signal, private_api
 from pipestats.wrap.watch import wrap_iterable
 
 __all__ = ["PipestatsCallback"]
 
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
-class PipestatsCallback(DrivingCallback, Callback):  # type: ignore[misc]
+
+def _callback_classes() -> list[type]:
+    """Each package asks for its own Callback, and the program may not have imported its one yet."""
+    classes, errors = [], []
+    for package in sorted(_PACKAGES, key=lambda name: name not in sys.modules):
+        try:
+            classes.append(importlib.import_module(package).Callback)
+        except Exception as error:  # A package that the program doesn't use may be broken.
+            pass_signal(error)
+            errors.append(error)
+    if not classes:
+        raise errors[0]
+    return classes
+
+
+class PipestatsCallback(DrivingCallback, *_callback_classes()):  # type: ignore[misc]
     """Drives `monitors` through `fit`, and measures the training loader as the stage `tag`.
 
     The options are `watch`'s. `run` is the Run, with its `stop_reason`.

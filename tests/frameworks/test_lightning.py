@@ -193,6 +193,24 @@ def test_under_ddp_the_rebuilt_loader_keeps_its_tag_and_ranks_stop_together(tmp_
         assert seen == ["DistributedSampler", 9, ["mine"], 72, "mine", "rank 1"]
 
 
+@pytest.mark.parametrize(
+    ("package", "missing"),
+    [
+        ("pytorch_lightning", None),
+        ("pytorch_lightning", "lightning"),
+        ("lightning", "pytorch_lightning"),
+    ],
+)
+def test_the_callback_works_with_the_package_that_is_imported_after_it(tmp_path, package, missing):
+    start = f"import sys; sys.modules[{missing!r}] = None\n" if missing else ""
+    start += "import pipestats.integrations.lightning\n"
+    program = documented("trainers.md")["Lightning"].replace("[callback]", "callback")
+    program = program.replace("import lightning", f"import {package} as lightning")
+    done = run_source(start + program, tmp_path)
+    assert 'NaN in "loss" at train step 6' in done.stdout and "train_loader" in done.stdout
+    assert "PipestatsWarning" not in done.stderr
+
+
 def test_the_documented_program(tmp_path):
     blocks = documented("trainers.md")
     assert list(blocks) == ["Lightning", "Transformers", "Keras", "TensorBoard"]
