@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,7 +19,7 @@ _KEPT_ATTRIBUTES = 4
 _classes: dict[str, type[Section]] = {}
 
 
-class Section(ABC):
+class Section:  # It is no ABC, because on Python 3.10 an ABC refuses the keyword `name`.
     """Declare one as `class Mine(Section, name="mine")`. A dataclass needs only `merged`."""
 
     name: ClassVar[str]
@@ -31,6 +31,7 @@ class Section(ABC):
     @abstractmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
         """Several workers' or several moments' values as one."""
+        raise NotImplementedError
 
     def since(self, earlier: Self) -> Self:
         """What a window holds. A section that can't subtract keeps its whole value."""
