@@ -46,6 +46,16 @@ def walk(x: object) -> int:
     return x.nbytes
 
 
+def annotations(count: int) -> list[dict[str, object]]:
+    """COCO's records, of 59 leaves each."""
+    rng = np.random.default_rng(0)
+    ids = {"image_id": 1, "category_id": 1, "iscrowd": 0, "area": 1.0}
+    return [
+        {"id": i, **ids, "bbox": rng.random(4).tolist(), "segmentation": [rng.random(50).tolist()]}
+        for i in range(count)
+    ]
+
+
 def quick_ratio(x: object) -> float:
     """The wrappers' own call, against the recursive walk."""
     assert sizeof(x) == QUICK_SIZES[type(x)](x) == walk(x)
@@ -74,6 +84,7 @@ def size_rows() -> list[tuple[str, float, float]]:
             quick_ratio(rng.integers(0, 50_000, 2048).tolist()),
             0.3,
         ),
+        ("size of 1,000 COCO annotations / a recursive walk", quick_ratio(annotations(1000)), 0.2),
     ]
     # A text column has to be read through a Python object of its own, and making that object
     # alone takes over half of what `nbytes` spends on a column.
@@ -103,6 +114,11 @@ def scan_rows() -> list[tuple[str, float, float]]:
         (
             "scan of a 64 MiB torch tensor / isfinite().all()",
             ratio(scan, "x.isfinite().all()", torch.from_numpy(singles)),
+            0.2,
+        ),
+        (
+            "scan of 1,000 COCO annotations / a recursive size walk",
+            ratio(scan, "walk(x)", annotations(1000)),
             0.2,
         ),
         ("memory to scan 128 MiB of NaN / 16 MiB", peak_mib(count_nonfinite, all_nan) / 16, 1.0),

@@ -1,7 +1,8 @@
 """What an element weighs, and whether its numbers are finite.
 
 `registry` finds the `Rule` for a type, from `libraries/`. A rule measures a value or hands back
-its parts, and `size` and `scan` walk those. Nothing here warns, logs or changes an element.
+its parts, and `size` and `scan` walk those. Nothing here changes an element, and the only
+warning is for a library whose private names have changed.
 """
 
 from pipestats.measure.registry import QUICK_SIZES, register_type, table_rows

@@ -18,6 +18,7 @@ from pipestats.notices import pass_signal
 # A package, and the file in libraries/ that is imported when one of its types is met.
 _LIBRARIES = {
     "PIL": "pillow",
+    "datasets.formatting": "huggingface",
     "google._upb": "protobuf",
     "google.protobuf": "protobuf",
     "jax": "jax",
@@ -44,6 +45,9 @@ QUICK_SIZES: dict[type, Callable[[Any], int]] = {}
 Call `sizeof` when the type is missing or the function raises.
 """
 
+LEAF_SIZES: dict[type, Callable[[Any], int]] = {}
+"""The size rules that never give parts, of types met in containers. It is quicker than `RULES`."""
+
 _registered: dict[type, dict[str, Any]] = {}
 
 
@@ -54,6 +58,10 @@ class _Rules(dict[type, Rule]):
             self.clear()
         self[cls] = rule
         return rule
+
+    def clear(self) -> None:
+        super().clear()
+        LEAF_SIZES.clear()
 
 
 RULES = _Rules()

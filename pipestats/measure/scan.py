@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import islice
 from math import isfinite
 from operator import countOf
 from typing import Any
 
+from pipestats.measure.columns import BULK_LENGTH, Column
+from pipestats.measure.libraries.python import scan_float
 from pipestats.measure.registry import RULES
 from pipestats.measure.results import (
     CLEAN,
@@ -16,10 +18,11 @@ from pipestats.measure.results import (
     NonFinite,
     PendingScan,
     combine,
+    only_nulls,
     wait_for,
 )
-from pipestats.measure.rule import Parts, failure
-from pipestats.measure.walk import BULK_LENGTH, Walk
+from pipestats.measure.rule import Parts, clean, failure
+from pipestats.measure.walk import Walk, holds_records
 
 _ALWAYS_FINITE = frozenset({int, bool, str, bytes})
 
@@ -64,8 +67,22 @@ class _ScanWalk(Walk[Found]):
         values = parts.values
         if len(values) >= BULK_LENGTH and _uniform_and_finite(values):
             return CLEAN
-        summed = None
-        for index, value in enumerate(values):
+        if not holds_records(values):
+            summed = self.one_by_one(parts, values, 0, None)
+        else:
+            summed = None
+            for start, run, found in self.by_columns(values, _scan_columns):
+                if found is None:
+                    summed = self.one_by_one(parts, run, start, summed)
+                elif found is not CLEAN:
+                    summed = summed or _ContainerScan(parts)
+                    summed.add(start, found)
+        return CLEAN if summed is None else summed.total()
+
+    def one_by_one(
+        self, parts: Parts, values: Iterable[Any], start: int, summed: _ContainerScan | None
+    ) -> _ContainerScan | None:
+        for index, value in enumerate(values, start):
             cls = type(value)
             try:
                 if cls in _ALWAYS_FINITE or (cls is float and isfinite(value)):
@@ -78,7 +95,22 @@ class _ScanWalk(Walk[Found]):
             if found is not CLEAN:
                 summed = summed or _ContainerScan(parts)
                 summed.add(index, found)
-        return CLEAN if summed is None else summed.total()
+        return summed
+
+
+def _scan_columns(columns: list[Column]) -> Found | None:
+    """The nulls among plain, finite values. Otherwise None, as only the walk can give a path."""
+    nulls = 0
+    for cls, values in columns:
+        scan = RULES[cls].scan
+        if values[0] is None:
+            nulls += len(values)
+        elif scan is scan_float:
+            if not (isfinite(sum(values)) if cls is float else all(map(isfinite, values))):
+                return None
+        elif scan is not clean:
+            return None
+    return only_nulls(nulls)
 
 
 def _uniform_and_finite(values: Collection[Any]) -> bool:

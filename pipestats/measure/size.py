@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from math import hypot
 from typing import Any
 
 from numpy import ndarray
 
+from pipestats.measure.columns import BULK_LENGTH, CONTAINERS, Column
 from pipestats.measure.libraries.numpy import PLAIN_DTYPES
 from pipestats.measure.libraries.python import text_size
-from pipestats.measure.registry import MAX_CACHED_TYPES, QUICK_SIZES, RULES
+from pipestats.measure.registry import LEAF_SIZES, MAX_CACHED_TYPES, QUICK_SIZES, RULES
 from pipestats.measure.results import UnmeasurableError
 from pipestats.measure.rule import Parts, failure
-from pipestats.measure.walk import BULK_LENGTH, Walk
+from pipestats.measure.walk import Walk, holds_records
 from pipestats.notices import pass_signal
+
+_SIMPLE = (float, int, str, bytes)
 
 
 def sizeof(x: object, method: str = "payload") -> int:
@@ -72,27 +75,57 @@ class _SizeWalk(Walk[int]):
         total = parts.own_bytes
         if len(values) >= BULK_LENGTH and (uniform := _uniform_size(values)) is not None:
             return total + uniform
+        if not holds_records(values):
+            return total + self.one_by_one(values)
+        for _, run, size in self.by_columns(values, _columns_size):
+            total += self.one_by_one(run) if size is None else size
+        return total
+
+    def one_by_one(self, values: Iterable[Any]) -> int:
+        total = 0
         for value in values:
+            cls = type(value)
+            if cls is float or (cls is int and value.bit_length() <= 64):
+                total += 8
+                continue
             try:
-                size: Any = RULES[type(value)].size(value)
+                size: Any = RULES[cls].size(value)
                 total += self.descend(value, size) if type(size) is Parts else size
             except Exception as error:
                 raise failure(value, error) from None
         return total
 
-    def inside(self, root: Collection[Any]) -> _SizeWalk:
+    def inside(self, root: Collection[Any], nested_leaves: int) -> _SizeWalk:
         """Take over from a shortcut that is partway through `root`."""
-        self.spend(len(root))
+        self.spend(len(root) + nested_leaves)
         self.entered[id(root)] = root
         self.depth = 1
         return self
 
 
+def _columns_size(columns: list[Column]) -> int | None:
+    total = 0
+    for cls, values in columns:
+        size: Any = _simple_size(cls, values) if cls in _SIMPLE else None
+        if size is not None:
+            total += size
+            continue
+        for size in map(RULES[cls].size, values):
+            if type(size) is Parts:
+                return None
+            total += size
+    return total
+
+
 def _uniform_size(values: Collection[Any]) -> int | None:
     """The size of values that all have one simple type, such as token ids. Otherwise None."""
     cls = type(next(iter(values)))
-    if cls not in (int, float, str, bytes) or [*map(type, values)].count(cls) != len(values):
+    if cls not in _SIMPLE or [*map(type, values)].count(cls) != len(values):
         return None
+    return _simple_size(cls, values)
+
+
+def _simple_size(cls: type, values: Collection[Any]) -> int | None:
     if cls is bytes:
         return sum(map(len, values))
     if cls is str:
@@ -105,50 +138,57 @@ def _uniform_size(values: Collection[Any]) -> int | None:
 
 
 # The shortcuts below run once per element of most pipelines. They save a call per common leaf,
-# and the cost of a walk wherever nothing is nested.
+# and the cost of a walk for a small element that is nested one level at most.
 
 
 def array_size(x: ndarray[Any, Any]) -> int:
     return x.nbytes if x.dtype in PLAIN_DTYPES else _payload(x)
 
 
-def _dict_size(x: dict[Any, Any]) -> int:
-    total = 0
+def _container_size(x: Any, nested: bool = False) -> Any:
+    """The size of a dict, list or tuple. If it is `nested` and needs a walk, the result is None."""
+    if type(x) is dict:
+        values = x.values()
+    elif len(x) < BULK_LENGTH:
+        values = x
+    else:
+        return _payload(x)
+    total = nested_leaves = 0
     walk = None
-    for value in x.values():
+    for value in values:
         cls = type(value)
         if (cls is int and (0 <= value < 10**9 or value.bit_length() <= 64)) or cls is float:
             total += 8
+        elif cls in LEAF_SIZES:
+            total += LEAF_SIZES[cls](value)
         elif cls is ndarray and value.dtype in PLAIN_DTYPES:
             total += value.nbytes
         elif (cls is str and value.isascii()) or cls is bytes:
             total += len(value)
+        elif (
+            cls in CONTAINERS
+            and not (nested or walk)
+            and len(value) < BULK_LENGTH
+            and len(x) < BULK_LENGTH
+            and (size := _container_size(value, True)) is not None
+        ):
+            total += size
+            nested_leaves += len(value)
         else:
-            size: Any = RULES[cls].size(value)
-            if type(size) is Parts:
-                walk = walk or _SizeWalk().inside(x)
+            rule = RULES[cls]
+            size = rule.size(value)
+            if rule.size is rule.quick and cls is not str:  # Text is quicker in line, above.
+                LEAF_SIZES[cls] = rule.size
+            elif type(size) is Parts:
+                if nested:
+                    return None
+                walk = walk or _SizeWalk().inside(x, nested_leaves)
                 size = walk.descend(value, size)
             total += size
     return total
 
 
-def _sequence_size(x: list[Any] | tuple[Any, ...]) -> int:
-    if len(x) >= BULK_LENGTH:
-        return _payload(x)
-    total = 0
-    walk = None
-    for value in x:
-        size: Any = RULES[type(value)].size(value)
-        if type(size) is Parts:
-            walk = walk or _SizeWalk().inside(x)
-            size = walk.descend(value, size)
-        total += size
-    return total
-
-
 _SHORTCUTS: dict[type, Callable[[Any], int]] = {
     ndarray: array_size,
-    dict: _dict_size,
-    list: _sequence_size,
-    tuple: _sequence_size,
+    **dict.fromkeys(CONTAINERS, _container_size),
 }

@@ -121,10 +121,6 @@ def _scan_masked_array(a: Any) -> Found | Parts:
     return scan_array(data) if mask is np.ma.nomask else scan_masked(data, np.asarray(mask))
 
 
-def _scan_narrow_float(number: Any) -> NonFinite:
-    return scan_float(float(number))
-
-
 # A plain view keeps a subclass's own indexing and ufuncs (matrix, memmap, units) out of the way.
 _VIEWED = Rule(
     lambda x: array_size(np.asarray(x)), lambda x: scan_array(np.asarray(x)), to_arrow=np.asarray
@@ -141,7 +137,7 @@ def rule_for(cls: type) -> Rule | None:
     if issubclass(cls, (str, bytes)):
         return None
     if issubclass(cls, (np.float16, np.float32, np.float64)):
-        return fixed(np.dtype(cls).itemsize, _scan_narrow_float)
+        return fixed(np.dtype(cls).itemsize, scan_float)
     if issubclass(cls, (np.integer, np.bool_)) and not issubclass(cls, np.timedelta64):
         return leaf(lambda number: int(number.itemsize))
     if issubclass(cls, np.generic):
