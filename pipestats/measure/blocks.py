@@ -42,13 +42,16 @@ def unravel(flat: int, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def surely_finite(a: Array) -> bool:
-    """One read of a float32, float64 or complex array. An overflow makes a false alarm.
+    """One read of a float32, float64 or complex array. False only means that it may not be finite.
 
+    That is the answer after an overflow, and for a large broadcast array, which is not read.
     Unlike `sum` and `dot`, no call here warns or obeys `np.errstate`.
     """
     if a.size <= _LONGEST_DOT:
         return cmath.isfinite(np.vdot(a, a))
     if not a.flags.forc:
+        if a.size > BLOCK and 0 in a.strides:
+            return False
         return cmath.isfinite(np.einsum(a, range(a.ndim), ()))
     # Two streams from memory are faster than one, and a product keeps NaN and Inf (0 * Inf is NaN).
     flat, half = a.ravel("K"), (a.size + 1) // 2
@@ -129,7 +132,6 @@ def scan_numbers(a: Array, mask: Array | None = None, locate: Locate = position_
     if dtype.char == "e":
         return scan_blocks(a, _classify_float16, mask, locate)
     # Swapped bytes would need a cast, which warns of a signalling NaN.
-    screened = dtype.char in "fdFD" and dtype.isnative and (a.size <= BLOCK or 0 not in a.strides)
-    if screened and surely_finite(a):
+    if dtype.char in "fdFD" and dtype.isnative and surely_finite(a):
         return CLEAN
     return scan_blocks(a, classify_floats, mask, locate)

@@ -85,6 +85,10 @@ def never(_: object) -> bool:
     return False
 
 
+def itself(x: Any) -> Any:
+    return x
+
+
 class Rule(NamedTuple):
     """How to measure one type. An exception from either function marks the part as unmeasurable."""
 
@@ -98,6 +102,8 @@ class Rule(NamedTuple):
     """False where serializing would decode, read or copy from a device."""
     to_arrow: Callable[[Any], Any] | None = None
     """Gives the value as Arrow data, a numpy array or a dict of those, for the "arrow" size."""
+    readable: Callable[[Any], Any] = itself
+    """Gives the value in a form that one rank can read without the others, or None."""
 
 
 def leaf(size: Callable[[Any], int], scan: Callable[[Any], Found | Parts] = clean) -> Rule:

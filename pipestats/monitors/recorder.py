@@ -9,6 +9,7 @@ import numpy as np
 
 from pipestats.aggregators import Aggregators, InMemoryAggregator, resolve
 from pipestats.clock import now
+from pipestats.measure.registry import RULES
 from pipestats.notices import check_name, disabled, pass_signal, warn
 
 MAX_VALUES = 200
@@ -16,11 +17,12 @@ _DEVICE_SECONDS = 1.0  # reading a value on an accelerator waits for it, so it i
 
 
 def number(value: Any) -> float | None:
-    """A logged value as a float, if it is one real number."""
+    """A logged value as a float, if it is one real number that this rank can read by itself."""
     try:
         if isinstance(value, numbers.Real):
             return float(value)
-        if all(length == 1 for length in value.shape):
+        value = RULES[type(value)].readable(value)
+        if value is not None and all(length == 1 for length in value.shape):
             return float(value.item() if hasattr(type(value), "item") else value)
     except Exception as error:
         pass_signal(error)

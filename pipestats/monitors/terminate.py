@@ -9,9 +9,10 @@ from typing import Any
 from pipestats.measure import count_nonfinite
 from pipestats.monitors.base import BaseMonitor
 from pipestats.monitors.nan import check_names
+from pipestats.monitors.recorder import number
 from pipestats.monitors.run import MODES, Run
 from pipestats.notices import check_choice, warn
-from pipestats.stats.text import quoted
+from pipestats.stats.text import printable, quoted
 
 Names = str | Iterable[str] | None
 
@@ -50,6 +51,7 @@ class TerminateOnNaN(BaseMonitor):
             check_choice("mode", name, MODES, ', each with or without "!"')
         self._filters = mode is not None or ds_id is not None
         self._matched = False
+        self._unchecked: set[str] = set()
 
     def begin(self, max_steps: int | None = None) -> None:
         super().begin(max_steps)
@@ -90,11 +92,25 @@ class TerminateOnNaN(BaseMonitor):
         for name, value in outputs.items():
             if "loss" in str(name).lower() if names is None else name in names or "*" in names:
                 self._matched = True
-                if type(value) is not float or not math.isfinite(value):
-                    kind = count_nonfinite(value).kind
-                    if kind:
-                        bad.append(f"{'NaN' if kind == 'nan' else 'Inf'} in {quoted(str(name))}")
+                finite = type(value) is float and math.isfinite(value)
+                if not finite and (kind := self._kind(str(name), value)):
+                    bad.append(f"{'NaN' if kind == 'nan' else 'Inf'} in {quoted(str(name))}")
         return bad
+
+    def _kind(self, name: str, value: Any) -> str | None:
+        """Whether the value holds a "nan" or an "inf". It warns where it can't tell."""
+        found = count_nonfinite(value)
+        if found.kind or not found.unscanned:
+            return found.kind
+        if (scalar := number(value)) is not None:
+            return count_nonfinite(scalar).kind
+        if name not in self._unchecked:
+            self._unchecked.add(name)
+            warn(
+                f"pipestats: TerminateOnNaN can't check {quoted(name)}, because of "
+                f"{printable(found.unscanned)}. Log it as a float, such as loss.item()."
+            )
+        return None
 
     def _stop(self, bad: list[str], when: str) -> bool:
         self._reason = f"{', '.join(bad)} at {when}"

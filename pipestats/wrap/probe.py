@@ -168,7 +168,8 @@ class Probe:
         if found.unscanned:
             m.unscanned = True
             self.warn_once(
-                ("unscanned", found.unscanned),
+                # A stage that was meant to raise has its own warning, since a NaN may have passed.
+                ("unscanned", found.unscanned, self.raises and self.tag),
                 f"pipestats: an element of {quoted(self.tag)} was not scanned whole for NaN, "
                 f"because of {printable(found.unscanned)}. It counts in `unscanned`.",
             )

@@ -1,7 +1,9 @@
 import gc
 import pickle
+import types
 import weakref
 
+import numpy as np
 import pytest
 
 from pipestats.measure import NonFinite, PendingScan, count_nonfinite, scan_later
@@ -203,7 +205,7 @@ def test_queueing_a_scan_reads_no_value():
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        def __torch_dispatch__(self, operation, classes, args=(), kwargs=None):
             tags.update(operation.tags)
             return operation(*args, **(kwargs or {}))
 
@@ -225,3 +227,27 @@ def test_a_failing_device_leaves_the_tensor_unscanned(monkeypatch):
     pending = scan_later([torch.zeros(2), NAN])
     assert pending.ready()
     assert pending.result() == NonFinite(1, 0, 0, "[1]", "nan", "torch.Tensor")
+
+
+@pytest.mark.usefixtures("_anywhere")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_an_expanded_tensor_is_scanned_once(dtype):
+    shape = (10**6, 2, 10**6, 3)  # Reading this many values would take hours.
+    stored = torch.tensor([[[0, 0, 0]], [[0, INF, NAN]]])
+    expected = (10**12, 10**12, 0, "[0, 1, 0, 1]")
+    assert scan(stored.to(dtype).expand(shape)) == expected
+    assert scan(np.broadcast_to(stored.numpy(), shape)) == expected
+    assert scan(stored[:1].to(dtype).expand(shape)) == CLEAN
+
+
+def test_a_cuda_mark_needs_only_the_api_of_old_versions(monkeypatch):
+    streams, device = [], torch.device("cuda", 1)
+    event = types.SimpleNamespace(query=bool, synchronize=bool, record=streams.append)
+    for name in ("Event", "accelerator"):
+        monkeypatch.setattr(torch, name, None, raising=False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", bool)
+    monkeypatch.setattr(torch.cuda, "Event", lambda: event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: f"stream of {device}")
+    _, _, mark = rules._marker(types.SimpleNamespace(device=device))
+    mark()
+    assert streams == ["stream of cuda:1"]

@@ -91,6 +91,7 @@ def test_terminate_stops_on_any_non_finite_value(agg, value):
     assert '"val_loss" at train step 1' in stops(agg, ps.TerminateOnNaN(), val_loss=value)
 
 
+@pytest.mark.filterwarnings("ignore:.*can't check")
 @pytest.mark.parametrize("value", [1.0, 10**400, "nan", None, {"a": 1}, object()], ids=type)
 def test_terminate_lets_other_values_pass(agg, value):
     assert stops(agg, ps.TerminateOnNaN(), loss=value) is None

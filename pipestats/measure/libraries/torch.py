@@ -42,6 +42,9 @@ _COLUMN_MAJOR = (torch.sparse_csc, torch.sparse_bsc)
 # These run each operation as it comes. On a tracing device (XLA) ours would join the user's graph.
 _EAGER_DEVICES = ("cuda", "xpu", "mps")
 
+# Reading a value on these runs the graph traced so far, whose collectives wait for every rank.
+_TRACING_DEVICES = ("xla", "lazy")
+
 # Larger than on the host, since each block costs several kernel launches.
 _DEVICE_BLOCK = 1 << 20
 
@@ -165,10 +168,12 @@ def scan_on_device(x: Any) -> PendingScan:
     Nothing here may read a value on the host, as `if tensor:` or `tensor[tensor]` would.
     """
     ready, wait, mark = _marker(x)
-    shape = tuple(x.shape)
+    # An expanded tensor can be far larger than memory, so each stored value is read once.
+    stored = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+    shape, repeats = tuple(stored.shape), x.numel() // stored.numel()
     rows, sizes = [], []
     for index in blocks(shape, _DEVICE_BLOCK):
-        block = x[index]
+        block = stored[index]
         if block.element_size() == 1:
             block = block.to(torch.bfloat16)  # 8-bit floats have few operations of their own
         nan = block.isnan().reshape(-1)
@@ -181,7 +186,7 @@ def scan_on_device(x: Any) -> PendingScan:
 
     def result() -> NonFinite:
         wait()
-        return _read_summary(summary.tolist(), sizes, shape)
+        return _read_summary(summary.tolist(), sizes, shape, repeats)
 
     return PendingScan(ready, result, "torch.Tensor")
 
@@ -195,13 +200,17 @@ def _marker(x: Any) -> tuple[Callable[[], bool], Callable[[], None], Callable[[]
         raise unmeasurable(x, f"tensors on {device.type} are not scanned")
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise unmeasurable(x, "a CUDA graph is being captured")
-    event = torch.Event(device)
-    stream = torch.accelerator.current_stream(device)
-    return event.query, event.synchronize, lambda: event.record(stream)
+    # `torch.Event` and `torch.accelerator` would serve every device, but only from torch 2.6.
+    backend = getattr(torch, device.type)
+    event = backend.Event()
+    stream = () if device.type == "mps" else (backend.current_stream(device),)
+    return event.query, event.synchronize, lambda: event.record(*stream)
 
 
-def _read_summary(rows: list[list[int]], sizes: list[int], shape: tuple[int, ...]) -> NonFinite:
-    nans, infs = sum(row[0] for row in rows), sum(row[1] for row in rows)
+def _read_summary(
+    rows: list[list[int]], sizes: list[int], shape: tuple[int, ...], repeats: int
+) -> NonFinite:
+    nans, infs = repeats * sum(row[0] for row in rows), repeats * sum(row[1] for row in rows)
     start = 0
     for (nan, inf, first_nan, first_inf), size in zip(rows, sizes, strict=True):
         if nan or inf:
@@ -240,11 +249,35 @@ def _jagged_size(x: Any) -> int | Parts:
     return _size(x._values) if x.lengths() is None else _jagged_parts(x)
 
 
+def _readable(x: Any) -> Any:
+    return None if x.device.type in _TRACING_DEVICES else x
+
+
+def _shard(x: Any) -> Any:
+    """This rank's part of a DTensor. Any operation on the whole might wait for the other ranks."""
+    with torch.no_grad():
+        return x.to_local()
+
+
+def _scan_shard(x: Any) -> Parts:
+    for placement in x.placements:
+        # A NaN or Inf in one rank's term survives a sum, while -Inf may not survive a maximum.
+        if placement.is_partial() and not str(placement.reduce_op).lower().endswith(("sum", "avg")):
+            raise unmeasurable(x, "its values depend on the other ranks")
+    return Parts([_shard(x)], step=lambda _: ".to_local()")
+
+
+def _readable_replica(x: Any) -> Any:
+    replicated = all(placement.is_replicate() for placement in x.placements)
+    in_mesh = x.device_mesh.get_coordinate() is not None
+    return _readable(_shard(x)) if replicated and in_mesh else None
+
+
 def rule_for(cls: Any) -> Rule | None:
     if not issubclass(cls, torch.Tensor):
         return None
     if cls is torch.Tensor or cls is torch.nn.Parameter:
-        return Rule(_size, _scan, _size, may_serialize=_may_serialize, to_arrow=_to_numpy)
+        return Rule(_size, _scan, _size, None, _may_serialize, _to_numpy, _readable)
     if issubclass(cls, torch.nn.parameter.UninitializedTensorMixin):
         return LAZY
     if cls.__module__.startswith("torch.nested"):
@@ -252,8 +285,10 @@ def rule_for(cls: Any) -> Rule | None:
     if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         # Distributed, fake and masked tensors: an operation on one may even wait for other ranks.
         refuse = refusing("it redefines torch's operations; add a rule with register_type()")
-        return Rule(refuse, refuse, may_serialize=never)
-    size, scan, may_serialize, to_numpy = map(
-        _as_plain_tensor, (_size, _scan, _may_serialize, _to_numpy)
+        if any(base.__name__ == "DTensor" for base in cls.__mro__):
+            return Rule(refuse, _scan_shard, may_serialize=never, readable=_readable_replica)
+        return Rule(refuse, refuse, may_serialize=never, readable=_readable)
+    size, scan, may_serialize, to_numpy, readable = map(
+        _as_plain_tensor, (_size, _scan, _may_serialize, _to_numpy, _readable)
     )
-    return Rule(size, scan, size, may_serialize=may_serialize, to_arrow=to_numpy)
+    return Rule(size, scan, size, None, may_serialize, to_numpy, readable)

@@ -12,7 +12,7 @@ from pipestats.measure.libraries.arrow.layout import chunks_of
 from pipestats.measure.libraries.arrow.scan import scan_column, scan_table
 from pipestats.measure.libraries.arrow.size import column_size, table_size
 from pipestats.measure.results import NULL, NonFinite
-from pipestats.measure.rule import LAZY, Rule, leaf
+from pipestats.measure.rule import LAZY, Rule, itself, leaf
 
 
 def _as_array(scalar: Any) -> Any:
@@ -31,16 +31,12 @@ def _scan_scalar(scalar: Any) -> NonFinite:
     return found if found.path is None else replace(found, path=found.path.removeprefix("[0]"))
 
 
-def _itself(x: Any) -> Any:
-    return x
-
-
 def rule_for(cls: type) -> Rule | None:
     if issubclass(cls, (pa.RecordBatch, pa.Table)):
-        return Rule(table_size, scan_table, table_size, rows=len, to_arrow=_itself)
+        return Rule(table_size, scan_table, table_size, rows=len, to_arrow=itself)
     if issubclass(cls, (pa.Array, pa.ChunkedArray)):
         rule = leaf(lambda x: column_size(chunks_of(x)), lambda x: scan_column(chunks_of(x)))
-        return rule._replace(to_arrow=_itself)
+        return rule._replace(to_arrow=itself)
     if issubclass(cls, pa.Scalar):
         return leaf(_scalar_size, _scan_scalar)
     if issubclass(cls, pa.Buffer):
