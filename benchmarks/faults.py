@@ -106,6 +106,26 @@ def threads_at_once(count):
     return agg
 
 
+def crowded_threads(count, each, stages=20):
+    """`count` threads, all alive at once, put `each` elements through every stage."""
+    agg, all_done = ps.InMemoryAggregator(), threading.Barrier(count)
+    steps = [ps.stage(lambda: ELEMENT, f"s{n}", aggregator=agg) for n in range(stages)]
+
+    def work():
+        for _ in range(each):
+            for step in steps:
+                step()
+        all_done.wait()
+
+    threads = [threading.Thread(target=work) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [stage.elements for stage in agg.snapshot().values()] == [count * each] * stages
+    return agg
+
+
 def _in_turn(make, count):
     agg = ps.InMemoryAggregator()
     data = ps.watch([ELEMENT] * 10, "x", aggregator=agg)

@@ -5,6 +5,7 @@ import os
 import resource
 import subprocess
 import sys
+import threading
 import time
 import warnings
 
@@ -27,6 +28,9 @@ GROWING = {
     "short_iterators": 100_000,
     "elements": 100_000_000,
 }
+# These give the elements for each of 1,000 threads with 20 stages, which must fit the limits.
+CROWDS = {"crowd_with_few_elements": 5, "crowd_with_many_elements": 300}
+CROWD_DISK_MIB, CROWD_RESIDENT_MIB = 84, 307
 MEMORY_CAP, SECONDS_CAP = 4 * 2**30, 900
 
 
@@ -44,9 +48,21 @@ def footprint(agg):
     }
 
 
+def crowd(name):
+    threading.stack_size(2**19)  # Stacks count against the cap on memory, touched or not.
+    agg = faults.crowded_threads(1000, CROWDS[name])
+    disk = sum(file.stat().st_size for file in os.scandir(agg._store.path)) / 2**20
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    print(f"{name}: exact; {disk:.0f} MiB on disk, at most {peak:.0f} MiB resident")
+    fits = disk <= CROWD_DISK_MIB and peak <= CROWD_RESIDENT_MIB
+    sys.exit(0 if fits else f"{name}: the footprint is too large")
+
+
 def run(name):
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     warnings.simplefilter("error", RuntimeWarning)
+    if name in CROWDS:
+        crowd(name)
     fault, start = getattr(faults, name), time.perf_counter()
     if name in SIZES:
         fault(SIZES[name])
@@ -65,6 +81,6 @@ if __name__ == "__main__":
     else:
         runs = [
             subprocess.run([sys.executable, __file__, name], timeout=SECONDS_CAP)
-            for name in {**SIZES, **GROWING}
+            for name in {**SIZES, **GROWING, **CROWDS}
         ]
         sys.exit(any(done.returncode for done in runs))

@@ -17,6 +17,7 @@ from pipestats.store import layout, system
 PREFIX = "pipestats-"
 _NAME = re.compile(PREFIX + "[0-9a-f]{24}")
 KEEP_SECONDS = 7 * 24 * 3600  # The store of a killed program stays readable for this long.
+ENDED = "ended"  # It marks a store that its program couldn't remove, so that the next one does.
 
 
 def _base() -> str:
@@ -50,13 +51,15 @@ def ensure(path: str, create: bool) -> None:
         raise PermissionError(errno.EACCES, "it is not a private directory of this user")
 
 
-def remove(path: str) -> None:
+def remove(path: str) -> bool:
+    """Returns whether the directory is gone."""
     with contextlib.suppress(OSError):
         ensure(path, create=False)
         for name in os.listdir(path):
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(path, name))
         os.rmdir(path)
+    return not os.path.lexists(path)
 
 
 def stores() -> list[str]:
@@ -72,6 +75,16 @@ def stores() -> list[str]:
 
 def files(path: str) -> list[str]:
     return [os.path.join(path, name) for name in os.listdir(path) if name.endswith(layout.SUFFIX)]
+
+
+def room(path: str, *shares: float) -> list[float]:
+    """The bytes by which the store may grow, if it is to take each share of the space it found."""
+    used = 0
+    for file in files(path):
+        with contextlib.suppress(FileNotFoundError):
+            used += os.lstat(file).st_size
+    found = system.free_bytes(path) + used
+    return [share * found - used for share in shares]
 
 
 def digest(value: object) -> str:
@@ -97,15 +110,19 @@ def marks(path: str | None, prefix: str) -> set[str]:
     return {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
 
 
+def has_writer(path: str) -> bool:
+    for file in files(path):
+        with contextlib.suppress(OSError):
+            if system.is_in_use(file):
+                return True
+    return False
+
+
 def sweep() -> None:
-    """Remove the stores that have had no live writer, and no write, for KEEP_SECONDS."""
+    """Remove the stores without a writer that have ended, or had no write for KEEP_SECONDS."""
     horizon = time.time() - KEEP_SECONDS
     for path in stores():
         with contextlib.suppress(OSError):
-            if os.stat(path).st_mtime < horizon and all(_stale(f, horizon) for f in files(path)):
+            stale = all(os.lstat(one).st_mtime < horizon for one in (path, *files(path)))
+            if (stale or marks(path, ENDED)) and not has_writer(path):
                 remove(path)
-
-
-def _stale(path: str, horizon: float) -> bool:
-    with system.opened(path) as (descriptor, alive):
-        return not alive and os.fstat(descriptor).st_mtime < horizon

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import errno
 import json
+import math
 import mmap
 import os
 import threading
@@ -14,11 +17,16 @@ from typing import Any
 from pipestats.notices import pass_signal
 from pipestats.stats.counters import COUNTERS
 from pipestats.stats.sections import Section
-from pipestats.store import layout, system
+from pipestats.store import directory, layout, system
 from pipestats.store.layout import Name
 
 _CHUNK = 2**16  # a multiple of every system's mapping granularity
 _SPARE_FILES = 64  # Up to this many files are reserved for processes of the same pool.
+_STEP = 2**21  # A file grows by half, until that is more than this; then by a sixteenth or more.
+# Of the space that was free, a store takes the first share for speed and for timelines. It takes
+# the second to keep counts exact. The rest is left for the program's own files.
+_AMPLE_SHARE, _MOST_SHARE = 1 / 8, 1 / 2
+_MOST_RINGS = {layout.SMALL_RING: 768, layout.LARGE_RING: 48}  # They come to 18 MiB in a file.
 
 
 class File:
@@ -27,6 +35,7 @@ class File:
     def __init__(self, on_failure: Callable[[OSError], None]) -> None:
         self.path: str | None = None
         self.token = os.urandom(6).hex()
+        self.provisional = False  # It serves only until this worker process has started.
         self.lock = threading.RLock()  # It guards new blocks and notes. Records don't take it.
         self.blocks: dict[Name, memoryview] = {}
         self.chunks: list[memoryview] = []
@@ -35,30 +44,35 @@ class File:
         self._notes: dict[Name, tuple[int, memoryview]] = {}
         self._on_failure = on_failure
         self._cursor = 0  # within the last chunk
+        self._folder = ""
+        self._rings: collections.Counter[int] = collections.Counter()  # by capacity
+        self._ample = math.inf  # The bytes that were left of the ample share at the last look.
         self._life: system.Held | None = None
         self._descriptor: system.Held | None = None
 
-    def claim(self, directory: str, pool: str) -> None:
+    def claim(self, folder: str, pool: str) -> None:
         """Take over a dead process's file and add to its counts, or else make a new file."""
+        self._folder = folder
         prefix = f"{zlib.crc32(pool.encode(errors='replace')):08x}-"
-        names = sorted(name for name in os.listdir(directory) if name.endswith(layout.SUFFIX))
+        names = sorted(name for name in os.listdir(folder) if name.endswith(layout.SUFFIX))
         others = [name for name in names if not name.startswith(prefix)]
         fitting = [name for name in names if name.startswith(prefix)]
         for name in fitting + (others if len(names) > _SPARE_FILES else []):
             try:
-                if self._adopt(os.path.join(directory, name)):
+                if self._adopt(os.path.join(folder, name)):
                     return
             except Exception:  # The file is damaged or of another layout, and readers report that.
                 self.chunks, self.blocks, self._notes = [], {}, {}
             self.close()
-        draft = os.path.join(directory, self.token + ".new")
+        draft = os.path.join(folder, self.token + ".new")
         try:
             self._descriptor = system.Held(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL)
             # The lock has its own descriptor, since a mapped one stays open in forked children.
-            self._life = system.Held(draft)
+            # It is writable, since NFS gives no exclusive lock otherwise.
+            self._life = system.Held(draft, os.O_RDWR)
             system.lock(self._life.fileno())
-            self._start(self._map(0, _CHUNK))
-            path = os.path.join(directory, prefix + self.token + layout.SUFFIX)
+            self._start(self._extend(0, _CHUNK))
+            path = os.path.join(folder, prefix + self.token + layout.SUFFIX)
             os.rename(draft, path) if os.name == "posix" else os.link(draft, path)
             self.path = path
         except OSError:
@@ -69,7 +83,7 @@ class File:
             raise
 
     def _adopt(self, path: str) -> bool:
-        self._life = system.Held(path)
+        self._life = system.Held(path, os.O_RDWR)
         if not system.lock(self._life.fileno()):
             return False
         self._descriptor = system.Held(path, os.O_RDWR)
@@ -86,8 +100,19 @@ class File:
                     self._notes[name[2:]] = sequence, self.blocks[name]
         self.words = {name: at for at, name in enumerate(self.read_json(("counters",), []))}
         self.chunks, self.path = [chunk], path
+        self._rings.update(name[1] for name in self.blocks if name[0] == "ring")
         self.token = os.path.basename(path).removesuffix(layout.SUFFIX).rpartition("-")[2]
         return True
+
+    def _extend(self, offset: int, size: int) -> memoryview:
+        try:
+            ample, most = directory.room(self._folder, _AMPLE_SHARE, _MOST_SHARE)
+        except FileNotFoundError:  # The directory has been swept, which a reader reports.
+            ample = most = math.inf
+        if size > most:
+            raise OSError(errno.ENOSPC, "the space that is left is kept for the program's files")
+        self._ample = ample - size
+        return self._map(offset, size)
 
     def _map(self, offset: int, size: int) -> memoryview:
         assert self._descriptor
@@ -100,11 +125,12 @@ class File:
 
     def _grow(self, needed: int) -> None:
         size = sum(map(len, self.chunks))
-        more = -(-max(needed, size // 2) // _CHUNK) * _CHUNK
+        step = max(min(size // 2, _STEP), size // 16) if self._ample > size else 0
+        more = -(-max(needed, step) // _CHUNK) * _CHUNK
         chunk = None
         if self._descriptor:
             try:
-                chunk = self._map(size, more)
+                chunk = self._extend(size, more)
             except OSError as error:
                 pass_signal(error)
                 self._descriptor.close()
@@ -139,6 +165,26 @@ class File:
             words[at // 8], self._cursor, self.blocks[name] = word, at + length, body
         return body
 
+    def integers(self, name: Name, size: int) -> memoryview:
+        """A block as int64. All callers get the same view, since each view takes 200 bytes."""
+        body = self.block(name, size)
+        if body.format != "q":
+            body = self.blocks[name] = body.cast("q")
+        return body
+
+    def grants_ring(self, capacity: int) -> bool:
+        """Whether one more lane may have a ring of this capacity, in place of a smaller one."""
+        size = layout.ring_bytes(capacity)
+        if self._rings[capacity] >= _MOST_RINGS[capacity] or size > self._ample:
+            return False
+        if self._descriptor and self._cursor + size > len(self.chunks[-1]):
+            try:  # The other processes may have taken the room since the last look.
+                (self._ample,) = directory.room(self._folder, _AMPLE_SHARE)
+            except OSError as error:
+                pass_signal(error)
+        self._rings[capacity] += size <= self._ample
+        return size <= self._ample
+
     def word(self, counter: str) -> int:
         """Give a counter the next word of each lane."""
         with self.lock:
@@ -149,7 +195,7 @@ class File:
             return self.words.setdefault(counter, len(self.words))
 
     def cell(self, *name: Any) -> memoryview:
-        return self.block(("cell", *name), layout.CELL_BYTES).cast("q")
+        return self.integers(("cell", *name), layout.CELL_BYTES)
 
     def write(self, name: Name, payload: bytes) -> None:
         """Replace a note's value. A reader gets the old one or the new, even if we die here."""
@@ -157,7 +203,7 @@ class File:
             sequence, body = self._notes.get(name, (0, None))
             data = layout.note_half(sequence + 1, payload)
             if body is None or 2 * len(data) > len(body):
-                half = 1 << max(len(data), 128).bit_length()
+                half = max(len(data) * 3 // 2, 128) // 8 * 8
                 body = self.block(("note", half, *name), 2 * half)
             at = (sequence + 1) % 2 * (len(body) // 2)
             body[at : at + len(data)] = data

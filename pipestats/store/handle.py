@@ -42,7 +42,7 @@ class StageHandle:
 
     def lane(self, thread: ThreadState, where: Where = (None, None, False)) -> LaneWriter:
         lane = self.lanes.get((thread, where))
-        if lane is None:
+        if lane is None or (lane.provisional and not self.store.file().provisional):
             self.declare(False)
             others = (name and self.prefix + name for name in where[:2])
             identity = (self.name, thread.id, self.kind, *others, where[2])

@@ -9,7 +9,7 @@ from pipestats.stats.counters import COUNTERS
 from pipestats.stats.histogram import NANO
 from pipestats.store import layout
 from pipestats.store.file import File
-from pipestats.store.layout import LAP, USED, Name
+from pipestats.store.layout import LAP, LARGE_RING, SMALL_RING, TINY_RING, USED, Name
 from pipestats.store.threads import StageContext, ThreadState
 from pipestats.store.totals import Totals
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 BRIEF_SECONDS = 100e-6  # A faster stage samples CPU time once per ring, not once per stride.
 _STRIDE = 17  # a prime, so that it doesn't keep step with batches or workers
 _WARM_UP = 12
+_HEAD_WORDS = layout.COLUMNS_AT // 8  # The columns follow them in `head`.
 
 Where = tuple[str | None, str | None, bool]  # A lane's caller, consumer and task.
 
@@ -40,26 +41,26 @@ class LaneWriter:
 
     # fmt: off
     __slots__ = (
-        "__weakref__", "_callers", "_ended", "_file", "_groups", "_identity", "_lap", "_promoted",
-        "_ring", "_sizing", "_skipped", "_skipped_to", "_slots", "_totals", "_words", "abandoned",
-        "began", "capacity", "context", "due", "ends", "flags", "fresh", "generation", "handle",
-        "head", "index", "inners", "limit", "nested", "rows", "seen", "sizes", "slot", "spare",
-        "spent", "starts", "used", "where",
+        "__weakref__", "_callers", "_ended", "_file", "_folded_to", "_groups", "_identity", "_lap",
+        "_promoted", "_sizing", "_skipped", "_skipped_to", "_slots", "_totals", "_words",
+        "abandoned", "began", "capacity", "context", "due", "ends", "fresh", "generation", "handle",
+        "head", "index", "inners", "limit", "nested", "provisional", "seen", "sizes", "slot",
+        "spare", "spent", "starts", "used", "where",
     )
     # fmt: on
 
     def __init__(self, handle: StageHandle, file: File, identity: Name, where: Where) -> None:
         self.handle, self._identity, self.where = handle, identity, where
         self.context = StageContext(handle.tag, handle.kind)
-        self.nested = where[0] is not None
+        self.nested, self.provisional = where[0] is not None, file.provisional
         self.generation, self.fresh = 0, True
         self.seen, self.spent = 0, 0.0  # recent elements, and their time
-        self._callers: set[StageContext] = set()  # from which calls take the hot path
+        self._callers: tuple[StageContext, ...] = ()  # from which calls take the hot path
         self._promoted, self._sizing = 0, 0.0  # Hot records since a sample, and the cost of one.
         self._skipped = self._skipped_to = 0.0  # seconds since the last record, and up to when
         self.due = True  # whether the next call should read the CPU clock
         self.spare: list[Slot] = []
-        self._slots: list[Slot] = []
+        self._slots: tuple[Slot, ...] = ()
         self.slot = Slot(self._open_in(file))
         self.began, self.index = self.slot.began, self.slot.index
         self._ended = self._last  # the end of the last element of the latest pass to finish
@@ -68,40 +69,46 @@ class LaneWriter:
         """Returns the memory of the lane's own slot."""
         self._file = file
         self._groups: dict[str, memoryview] = {}
-        body = file.block(("lane", 0, *self._identity), layout.SLOT_AT + layout.SLOT.size)
-        self._words = body[: layout.SLOT_AT].cast("q")
-        large = file.read(("totals", layout.LARGE_RING, *self._identity))
-        self._open_ring(layout.LARGE_RING if large else layout.SMALL_RING)
-        return body[layout.SLOT_AT :]
+        self._words = file.integers(("lane", 0, *self._identity), layout.SLOT_AT + layout.SLOT.size)
+        self._open_ring(self._first_capacity())
+        return self._words.cast("B")[layout.SLOT_AT :]
+
+    def _first_capacity(self) -> int:
+        """That of the ring which an earlier writer used, or else the usual one if there is room."""
+        file = self._file
+        if file.read(("totals", LARGE_RING, *self._identity)):
+            return LARGE_RING
+        for capacity in (SMALL_RING, TINY_RING):
+            if ("ring", capacity, *self._identity) in file.blocks:
+                return capacity
+        return SMALL_RING if file.grants_ring(SMALL_RING) else TINY_RING
+
+    def _saved_totals(self, capacity: int) -> Totals:
+        return Totals.from_bytes(self._file.read(("totals", capacity, *self._identity)))
 
     def _open_ring(self, capacity: int, seed: Totals | None = None) -> None:
-        size = layout.COLUMNS_AT + 8 * layout.COLUMNS * capacity
-        body = self._file.block(("ring", capacity, *self._identity), size)
+        head = self._file.integers(("ring", capacity, *self._identity), layout.ring_bytes(capacity))
         if seed:
             self._file.write(("totals", capacity, *self._identity), seed.to_bytes())
-        totals = Totals.from_bytes(self._file.read(("totals", capacity, *self._identity)))
-        head = body[: layout.COLUMNS_AT].cast("q")
+        totals = self._saved_totals(capacity)
         # An earlier writer may have died in the middle of a fold or of a record.
-        self._bind(body, capacity, totals, head[USED] if head[LAP] == totals.laps else 0)
-
-    def _bind(self, body: memoryview, capacity: int, totals: Totals, used: int) -> None:
-        ring, step = body[layout.COLUMNS_AT :], 8 * capacity
+        used = head[USED] if head[LAP] == totals.laps else 0
+        ring, step = head.cast("B")[layout.COLUMNS_AT :], 8 * capacity
         columns = [ring[i * step : (i + 1) * step] for i in range(layout.COLUMNS)]
         for column in columns[layout.INNER :]:
             column[8 * used :] = bytes(step - 8 * used)
-        size, start, end, inner, rows, flags = columns
+        size, start, end, inner = columns[: layout.EXTRA_ROWS]
         views = start.cast("d"), end.cast("d"), size.cast("q"), inner.cast("d")
-        more = rows.cast("q"), flags.cast("q"), body[: layout.COLUMNS_AT].cast("q")
         # No call from here on, so an interrupt can't leave half of the old ring bound.
         self.starts, self.ends, self.sizes, self.inners = views
-        self.rows, self.flags, self.head = more
-        self.head[USED], self.head[LAP] = used, totals.laps
-        self._ring, self._totals, self._lap = ring, totals, totals.laps
+        self.head, head[USED], head[LAP] = head, used, totals.laps
+        self._totals: Totals | None = None
+        self._lap, self._folded_to = totals.laps, totals.last
         self.capacity, self.limit, self.used = capacity, used, used
 
-    def detach(self) -> None:
+    def detach(self, scratch: File) -> None:
         """In a forked child: a call that is open must not write into the parent's file."""
-        self._open_in(File(lambda error: None))
+        self._open_in(scratch)
         for slot in (self.slot, *self._slots):
             slot.bind(memoryview(bytearray(layout.SLOT.size)))
         self.began, self.index = self.slot.began, self.slot.index
@@ -132,17 +139,20 @@ class LaneWriter:
         self.due, self._sizing = self.seen < _WARM_UP, min(sizing, 2 * self._sizing) or sizing
 
     def promote(self, caller: StageContext) -> None:
-        self._callers.add(caller)
+        if self.provisional:  # Only the general path notices that the worker has started.
+            return
+        if caller not in self._callers:
+            self._callers += (caller,)
         self.handle.hot_lanes[caller] = self
 
     def demote(self) -> None:
         for caller in self._callers:
             self.handle.hot_lanes.pop(caller, None)
-        self._callers = set()
+        self._callers = ()
 
     @property
     def _last(self) -> float:
-        return self.ends[self.used - 1] if self.used else self._totals.last
+        return self.ends[self.used - 1] if self.used else self._folded_to
 
     def skip(self, start: float, end: float) -> None:
         """Leave this time out of the gap before the next element, since no step ran in it."""
@@ -179,7 +189,7 @@ class LaneWriter:
             name = ("slots", len(self._slots), *self._identity)
             body = self._file.block(name, layout.SLOTS_PER_BLOCK * layout.SLOT.size)
             slots = [Slot(body[at:]) for at in range(0, len(body), layout.SLOT.size)]
-            self._slots += slots
+            self._slots += tuple(slots)
             self.spare += slots
         return self.spare.pop()
 
@@ -203,9 +213,10 @@ class LaneWriter:
         if inner:
             self.inners[i] = inner
         if rows != 1:
-            self.rows[i] = rows - 1
+            self.head[_HEAD_WORDS + layout.EXTRA_ROWS * self.capacity + i] = rows - 1
         if flags or self._skipped:
-            self.flags[i] = flags | int(self._skipped * NANO) << layout.FLAG_BITS
+            flags |= int(self._skipped * NANO) << layout.FLAG_BITS
+            self.head[_HEAD_WORDS + layout.FLAGS * self.capacity + i] = flags
             self._skipped = 0.0
         self.head[USED] = self.used = i + 1
         self._promoted -= 1
@@ -230,17 +241,20 @@ class LaneWriter:
 
     def _fold(self) -> None:
         """Move the full ring into the totals. An interrupted fold can be run again."""
-        before = self._totals
+        capacity, ring = self.capacity, self.head.cast("B")[layout.COLUMNS_AT :]
+        totals = before = self._totals or self._saved_totals(capacity)
         if before.laps == self._lap:
-            self._totals = before.plus(self._ring, self.used)
-        totals, capacity = self._totals, self.capacity
+            totals = before.plus(ring, self.used)
+        # Lanes with tiny rings may be many, so their totals aren't kept in memory as well.
+        self._totals = None if capacity == TINY_RING else totals
         self._file.write(("totals", capacity, *self._identity), totals.to_bytes())
-        lap_seconds = self.ends[capacity - 1] - self.ends[0]
-        sparse = self._ring[8 * capacity * layout.INNER :]
+        lap_seconds, self._folded_to = self.ends[capacity - 1] - self.ends[0], totals.last
+        sparse = ring[8 * capacity * layout.INNER :]
         sparse[:] = bytes(len(sparse))
         self.head[USED], self.head[LAP], self._lap, self.used = 0, totals.laps, totals.laps, 0
         if before.laps:
             mean = (totals.latencies.total - before.latencies.total) / capacity / NANO
             self.seen, self.spent = _WARM_UP, _WARM_UP * mean
-        if capacity == layout.SMALL_RING and lap_seconds < capacity * BRIEF_SECONDS:
-            self._open_ring(layout.LARGE_RING, totals)
+        quick = capacity < LARGE_RING and lap_seconds < capacity * BRIEF_SECONDS
+        if quick and self._file.grants_ring(LARGE_RING):
+            self._open_ring(LARGE_RING, totals)

@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import json
 import struct
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -40,12 +41,13 @@ LAP, USED = range(2)  # A ring begins with these words. Readers must see LAP fir
 COLUMNS_AT = 16
 # Then come its columns. The last three are zero for most records, which then needn't write them.
 SIZE, START, END, INNER, EXTRA_ROWS, FLAGS, COLUMNS = range(7)
-SMALL_RING, LARGE_RING = 256, 4096
+TINY_RING, SMALL_RING, LARGE_RING = 32, 256, 4096
 UNSIZED, SIZE_OFF = -1, -2
 FIRST, STARTUP = 1, 2  # flags: a pass's first element; part of the outermost stage's first
 FLAG_BITS = 2  # The higher bits hold the nanoseconds that `LaneWriter.skip` took out of the gap.
 
 CELL_BYTES = 32
+_CACHED_NAMES = 4096  # An ordinary file has fewer blocks than this.
 
 _BLOCK = struct.Struct("III")  # size, name length, name checksum
 _HALF = struct.Struct("IIQ")  # checksum, length, sequence number
@@ -67,6 +69,10 @@ def check_heading(data: bytes) -> None:
 
 def encode_json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
+
+
+def ring_bytes(capacity: int) -> int:
+    return COLUMNS_AT + 8 * COLUMNS * capacity
 
 
 def _body_at(name_length: int) -> int:
@@ -96,7 +102,11 @@ def blocks(data: bytes, names: dict[bytes, Name]) -> Iterator[tuple[Name, int, i
             text = data[at + _BLOCK.size : at + _BLOCK.size + length]
             if zlib.crc32(text) != checksum:
                 raise DamagedError("a block's name fails its checksum")
-            name = names.get(text) or names.setdefault(text, tuple(json.loads(text)))
+            if (name := names.get(text)) is None:
+                # Interned, since thousands of names may repeat the same few strings.
+                name = tuple([sys.intern(p) if type(p) is str else p for p in json.loads(text)])
+                if len(names) < _CACHED_NAMES:
+                    names[text] = name
             yield name, at + _body_at(length), at + size
         at += size
 

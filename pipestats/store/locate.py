@@ -12,9 +12,11 @@ import threading
 from typing import Any
 
 from pipestats import hooks, process
+from pipestats.notices import pass_signal
 from pipestats.stats.text import printable
-from pipestats.store import directory, threads
-from pipestats.store.store import Store, remove, stores
+from pipestats.store import directory, family, threads
+from pipestats.store.reader import Reader
+from pipestats.store.store import Store, borrowed, remove, stores
 
 _attached: collections.deque[Store] = collections.deque(maxlen=16)  # outlive a pool's tasks
 _default: dict[None, Store] = {}
@@ -36,19 +38,21 @@ def attach(path: str | None, consumer: str | None, relay: Any) -> Store:
         return Store(None)
     if process.is_bootstrapping():
         threads.work_for(consumer)
-    if path == directory.family_path():
+    if path == family.default_path():
         return default_store()
     for store in list(stores):
         if store.path == path:
             return store
     if relay is not None and (relayed := relay()):
         return relayed  # type: ignore[no-any-return]
-    if os.path.isdir(path):
+    if _is_running(path):
+        if process.is_main_process():
+            borrowed.add(path)
         _attached.append(Store(path))
         return _attached[-1]
     default_store().warn_once(
         "elsewhere",
-        f"pipestats: a wrapper was unpickled where its store ({printable(path)}) doesn't exist: "
+        f"pipestats: a wrapper was unpickled where its store ({printable(path)}) isn't in use: "
         "on another host, or after its program ended. It records into this process's default "
         "aggregator instead. To collect from here, call pipestats.serve() or pipestats.push() in "
         "this process; under Ray, call pipestats.integrations.ray.collect() on the driver.",
@@ -56,19 +60,34 @@ def attach(path: str | None, consumer: str | None, relay: Any) -> Store:
     return default_store()
 
 
+def _is_running(path: str) -> bool:
+    """A killed program's store stays on disk, but nobody would see what was added to it."""
+    try:
+        if directory.has_writer(path):
+            return True
+    except OSError as error:
+        pass_signal(error)
+        return os.path.isdir(path)
+    # The program may be between two sets of workers, if it has no file of its own.
+    files = Reader(lambda *_: None).read(path, tags=())
+    ended = any(not file.alive and file.process.get("worker") is False for file in files)
+    return not (ended or directory.marks(path, directory.ENDED))
+
+
 def _at_exit() -> None:
     """Workers may have made the default store though the main process never used it."""
     if not _default and "multiprocessing.util" in sys.modules and process.is_main_process():
         if sys.modules["multiprocessing"].active_children():
             default_store()
-        elif os.path.isdir(path := directory.family_path()):
+        elif os.path.isdir(path := family.default_path()):
             remove(default_store, path)
 
 
 def _before_fork() -> None:
-    """Parent and child must share the key that names the default store."""
+    """Parent and child must agree on the default store's path, even if TMPDIR changes later."""
     with contextlib.suppress(OSError):
         importlib.import_module("multiprocessing.util")
+        family.settings()[family.DEFAULT] = family.default_path()
 
 
 def _after_fork() -> None:

@@ -22,8 +22,20 @@ from pipestats.store.totals import Totals
 
 _WORDS = struct.Struct(f"{layout.WORDS}q")
 _CELL = struct.Struct("4q")
-_NO_NOTE, _NO_TOTALS = (0, b""), Totals()
+_NO_NOTE = (0, b"")
+_BATCH = 32  # Lanes with tiny rings may be many, so this many are merged and cached as one.
 NO_THREAD = ("", Role.OTHER, 0)  # A thread's note holds its name, its role and the kernel's id.
+
+
+class _Blocks:
+    """Where one lane's blocks begin and end in a file's bytes."""
+
+    __slots__ = ("identity", "rings", "totals", "words")
+
+    def __init__(self, identity: Name) -> None:
+        self.identity, self.words = identity, 0
+        self.rings: tuple[tuple[int, int, int], ...] = ()  # Each begins with its ring's capacity.
+        self.totals: tuple[tuple[int, int, int], ...] = ()
 
 
 @dataclass(eq=False, repr=False)
@@ -40,12 +52,14 @@ class Contents:
     interrupted: list[InFlight] = field(default_factory=list)  # as they were at that moment
     root: tuple[float, str] | None = None
     counters: list[str] = field(default_factory=list)  # the name of each of a lane's words
-    words: list[memoryview] = field(default_factory=list)  # of all lanes, read or not
+    data: bytes = b""
+    words_at: list[int] = field(default_factory=list)  # for all lanes, read or not
 
     def total(self, *counters: str) -> int:
         """The sum over all lanes of counters that no ring holds. It needs no snapshot."""
         wanted = [word for word, name in enumerate(self.counters) if name in counters]
-        return sum(words.cast("q")[word] for words in self.words for word in wanted)
+        lanes = (_WORDS.unpack_from(self.data, at) for at in self.words_at)
+        return sum(words[word] for words in lanes for word in wanted)
 
 
 def open_slots(name: Name, body: bytes | memoryview) -> Iterator[tuple[int, float, int]]:
@@ -64,7 +78,7 @@ class Parser:
     def __init__(self, token: str) -> None:
         self._token = token
         self._names: dict[bytes, Name] = {}
-        self._lanes: dict[Name, tuple[object, StageStats]] = {}
+        self._lanes: dict[Name, tuple[int, StageStats]] = {}
         self._values: dict[Name, tuple[bytes, Any]] = {}
 
     def parse(self, data: bytes, alive: bool, tags: Collection[str] | None) -> Contents:
@@ -77,14 +91,20 @@ class Parser:
             raise DamagedError("a block holds impossible values") from error
 
     def _parse(self, data: bytes, alive: bool, tags: Collection[str] | None) -> Contents:
-        contents = Contents(len(data), alive)
-        view, timed = memoryview(data), []
-        rings: dict[Name, list[tuple[int, memoryview]]] = {}
+        contents, view, busy = Contents(len(data), alive, data=data), memoryview(data), []
+        lanes: dict[Name, _Blocks] = {}
         notes: dict[Name, tuple[int, bytes]] = {}
+
+        def blocks_of(identity: Name) -> _Blocks:
+            return lanes.get(identity) or lanes.setdefault(identity, _Blocks(identity))
+
         for name, start, end in layout.blocks(data, self._names):
             if name[0] == "note":
                 note = layout.read_note(view, start, end)
-                notes[name[2:]] = max(note, notes.get(name[2:], _NO_NOTE))
+                if name[2] != "totals":
+                    notes[name[2:]] = max(note, notes.get(name[2:], _NO_NOTE))
+                elif note[0]:
+                    blocks_of(name[4:]).totals += ((name[3], start, end),)
             elif name[0] == "cell":
                 words = _CELL.unpack_from(data, start)
                 if name[1] != "value" and min(words) < 0:
@@ -94,28 +114,26 @@ class Parser:
                 else:
                     contents.cells[name[1:]] = words
             elif name[0] == "ring":
-                rings.setdefault(name[2:], []).append((name[1], view[start:end]))
+                blocks_of(name[2:]).rings += ((name[1], start, end),)
             elif name[0] != "padding":
-                timed.append((name, view[start:end]))
+                busy += [(name[2:], *slot[1:]) for slot in open_slots(name, view[start:end])]
+                if name[0] == "lane":
+                    blocks_of(name[2:]).words = start
+                    contents.words_at.append(start)
         values: dict[Name, Any] = {
             n: self._value(n, note[1]) for n, note in notes.items() if note[0]
         }
         contents.process = values.get(("process",), {})
         contents.root = tuple(values[("root",)]) if ("root",) in values else None
         contents.counters, moment = values.get(("counters",), []), now()
-        for name, body in timed:
-            identity = name[2:]
-            thread = values.get(("thread", identity[1]), NO_THREAD)
-            abandoned = contents.cells.get(("abandoned", identity[1]), (0,))[0]
-            for _, began, index in () if abandoned else open_slots(name, body):
+        for identity, began, index in busy:
+            if not contents.cells.get(("abandoned", identity[1]), (0,))[0]:
+                thread = values.get(("thread", identity[1]), NO_THREAD)
                 entry = (*identity, *thread, contents.process.get("pid", 0), began, index)
                 contents.calls.append(self._call(entry, moment, not alive))
-            if name[0] == "lane":
-                contents.words.append(body)
-                if tags is None or identity[0] in tags:
-                    counts = dict(zip(contents.counters, _WORDS.unpack_from(body), strict=False))
-                    stage = self._lane(identity, thread, counts, rings.get(identity, []), values)
-                    contents.stages.append((identity[0], stage))
+        wanted = [a for a in lanes.values() if a.words and (tags is None or a.identity[0] in tags)]
+        for batch in _batches(wanted):
+            contents.stages.append((batch[0].identity[0], self._merged(batch, view, values)))
         contents.calls += [self._call(death, moment, True) for death in values.get(("deaths",), ())]
         for name, value in values.items():
             if name[0] == "section" and (tags is None or name[2] in tags):
@@ -133,7 +151,7 @@ class Parser:
         if name[0] == "section":  # It is decoded only for a reader that wants its stage.
             value = functools.cache(functools.partial(_section, name[1], payload))
         else:
-            value = Totals.from_bytes(payload) if name[0] == "totals" else json.loads(payload)
+            value = json.loads(payload)
         self._values[name] = payload, value
         return value
 
@@ -147,23 +165,29 @@ class Parser:
             tag, worker, owner, index, began + EPOCH, age, caller, consumer, dead, pid, native
         )
 
-    def _lane(
-        self,
-        identity: Name,
-        thread: Any,
-        counts: dict[str, int],
-        rings: list[tuple[int, memoryview]],
-        values: dict[Name, Any],
+    def _merged(
+        self, batch: list[_Blocks], view: memoryview, values: dict[Name, Any]
     ) -> StageStats:
+        counters = values.get(("counters",), [])
+        threads = [tuple(values.get(("thread", a.identity[1]), NO_THREAD)) for a in batch]
+        state = hash((len(counters), *threads, *(_state(blocks, view) for blocks in batch)))
+        known = self._lanes.get(batch[0].identity)
+        if not known or known[0] != state:
+            parts = [self._lane(a, view, b, counters) for a, b in zip(batch, threads, strict=True)]
+            known = self._lanes[batch[0].identity] = state, StageStats.merged(parts)
+        return known[1]
+
+    def _lane(
+        self, blocks: _Blocks, view: memoryview, thread: Any, counters: list[str]
+    ) -> StageStats:
+        counts = dict(zip(counters, _WORDS.unpack_from(view, blocks.words), strict=False))
+        saved = {size: layout.read_note(view, *at)[1] for size, *at in blocks.totals}  # the newest
+        rings = [(capacity, view[start:end]) for capacity, start, end in blocks.rings]
         # A larger ring takes over once its totals, which include the earlier rings', are written.
-        rings = rings[:1] + [ring for ring in rings[1:] if ("totals", ring[0], *identity) in values]
+        rings = rings[:1] + [ring for ring in rings[1:] if ring[0] in saved]
         capacity, body = rings[-1] if rings else (0, memoryview(bytes(layout.COLUMNS_AT)))
-        totals = values.get(("totals", capacity, *identity), _NO_TOTALS)
+        totals = Totals.from_bytes(saved.get(capacity, b""))
         lap, used = body[: layout.COLUMNS_AT].cast("q")
-        state = counts, capacity, lap, used, totals.laps, thread
-        known = self._lanes.get(identity)
-        if known and known[0] == state:
-            return known[1]
         if min([lap, used, *counts.values()]) < 0 or used > capacity or lap > totals.laps:
             raise DamagedError("a lane's counters contradict each other")
         if lap == totals.laps:
@@ -173,16 +197,35 @@ class Parser:
         counts = summed((counts, totals.counts))
         # Another program's own counter is taken for a stage's.
         own = {n: counts.pop(n) for n in [*counts] if n in COUNTERS and COUNTERS[n].scope == "lane"}
-        tag, name, kind, *where = identity
+        tag, name, kind, *where = blocks.identity
         owner = Worker("", None, self._token, name, Role(thread[1]))
         first, last = (moment and moment + EPOCH for moment in (totals.first, totals.last))
         recent = b"".join(_recent(body, totals.last) for _, body in rings)[-16 * RECENT :]
         lane = Lane(tag, owner, thread[0], Kind(kind), *where, first, last, recent, own)  # type: ignore[call-arg]
-        stage = StageStats(
+        return StageStats(
             counts=counts, size_bytes=totals.sizes, latency_seconds=totals.latencies, lanes=(lane,)
         )
-        self._lanes[identity] = state, stage
-        return stage
+
+
+def _batches(lanes: list[_Blocks]) -> list[list[_Blocks]]:
+    batches: list[list[_Blocks]] = []
+    filling: dict[str, list[_Blocks]] = {}  # by tag
+    for lane in lanes:
+        tiny = bool(lane.rings) and lane.rings[-1][0] == layout.TINY_RING
+        batch = filling.get(lane.identity[0], []) if tiny else []
+        if not 0 < len(batch) < _BATCH:
+            batches.append(batch := [])
+        if tiny:
+            filling[lane.identity[0]] = batch
+        batch.append(lane)
+    return batches
+
+
+def _state(blocks: _Blocks, view: memoryview) -> bytes:
+    """Bytes that change whenever the lane's figures do."""
+    heads = [view[start : start + layout.COLUMNS_AT] for _, start, _ in blocks.rings]
+    totals = [view[start:end] for _, start, end in blocks.totals]
+    return b"".join([view[blocks.words : blocks.words + layout.SLOT_AT], *heads, *totals])
 
 
 def _section(name: str, payload: bytes) -> StageStats:

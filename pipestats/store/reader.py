@@ -139,7 +139,7 @@ def assemble(files: list[Contents], start: float | None, tags: Tags = None) -> S
         min([end, *began, start or end]),
         end,
         tuple(call for contents in files for call in contents.calls),
-        sum(contents.alive and contents.process.get("worker", False) for contents in files),
+        len({a.process.get("pid") for a in files if a.alive and a.process.get("worker")}),
         _run(files),
     )
 

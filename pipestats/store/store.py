@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import threading
@@ -16,7 +17,7 @@ from pipestats.clock import EPOCH, now
 from pipestats.notices import pass_signal, warn
 from pipestats.stats import InFlight, Kind, Snapshot
 from pipestats.stats.text import printable, quoted
-from pipestats.store import directory, system, threads
+from pipestats.store import directory, family, system, threads
 from pipestats.store.file import File
 from pipestats.store.handle import StageHandle
 from pipestats.store.parse import NO_THREAD, Contents, open_slots
@@ -27,17 +28,20 @@ OVERFLOW_TAG = "(too many tags)"
 _KEPT_DEATHS = 32
 
 before_read: list[Callable[[], None]] = []
+borrowed: set[str] = set()  # Other programs' stores, which wrappers unpickled here record into.
 
 
 class Store:
     """Without a path, it stays in this process's memory."""
 
     def __init__(self, path: str | None, owner: bool = False, creates: bool = False) -> None:
-        self.path = path
+        self._path = path
+        self._key: str | None = None  # A worker has yet to look up its parent's path under this.
         self.sources: list[Any] = []  # Each has a `read` that gives what other hosts recorded.
         self._relay: Any = None  # It is pickled with the store, and opens one on another host.
         self._owner, self._creates = owner, creates
-        self._default = False
+        self._had_owner = owner  # It stays true in a forked child.
+        self._is_default = False
         self._start = now() + EPOCH
         self._handles: dict[tuple[str, str, str], StageHandle] = {}
         self._tags: set[str] = set()
@@ -46,20 +50,43 @@ class Store:
         self._directory: system.Held | None = None
         self._reset()
         stores.add(self)
-        if owner:
-            _remove_at_end(self)
 
     @classmethod
     def shared(cls, default: bool = False) -> Store:
         """A store that worker processes can reach."""
         try:
-            path = directory.family_path() if default else directory.new_path()
-            store = cls(path, owner=not default or process.is_main_process(), creates=True)
+            key = family.DEFAULT if default else family.new_key()
+            inherits = default or key in family.settings() or process.is_bootstrapping()
+            path = family.default_path() if default else directory.new_path()
+            store = cls(path, process.is_main_process() or not inherits, creates=True)
+            store._key, store._is_default = key, default
+            if store._owner:
+                _own(store, key)
         except OSError as error:  # with no descriptor left, not even a module can be imported
             store = cls(None)
             store._unwritable(error)
-        store._default = default
         return store
+
+    @property
+    def path(self) -> str | None:
+        if self._key and not self._owner and not process.is_bootstrapping():
+            key, self._key = self._key, None
+            self._follow_parent(key)
+        return self._path
+
+    def _follow_parent(self, key: str) -> None:
+        """An import can't know the parent's path, and a fork server has a family of its own."""
+        if self._file and not self._file.provisional:
+            return
+        path = family.default_path() if self._is_default else family.settings().get(key)
+        self._path = path or (self._path if self._had_owner else None)
+        if not self._path:
+            self.warn_once(
+                "store",
+                "pipestats: an aggregator is made as this worker imports the program, but its "
+                "parent had none from that line, so it won't see these counts. Make the aggregator "
+                "before the worker, or pass it as an argument.",
+            )
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
@@ -69,11 +96,12 @@ class Store:
 
     def _abandon_file(self) -> None:
         file, self._file = self._file, None
+        scratch = File(lambda error: None)
         for handle in list(self._handles.values()):
             lanes, handle.lanes = handle.lanes, {}
             handle.hot_lanes.clear()
             for lane in lanes.values():
-                lane.detach()
+                lane.detach(scratch)
         if file:
             file.close()
 
@@ -89,7 +117,7 @@ class Store:
     def join(self, path: str, relay: Any) -> None:
         """Record from now on as a worker in `path`, which a remote source reads."""
         directory.ensure(path, create=True)
-        self.path, self._relay, self._owner = path, relay, False
+        self._path, self._key, self._relay, self._owner = path, None, relay, False
         self.file()
 
     def cell(self, *name: str) -> memoryview:
@@ -124,6 +152,8 @@ class Store:
         return handle
 
     def file(self) -> File:
+        if self._file and self._file.provisional and not process.is_bootstrapping():
+            self._abandon_file()
         if self._file is None:
             with self._lock:
                 if self._file is None:
@@ -134,16 +164,16 @@ class Store:
         file = File(_weakly(self._unwritable))
         number, worker = process.loader_worker(), not self._owner
         pool = threads.pool_of(process.process_name()) if number is None else f"worker {number}"
-        if self.path and self._default and worker and os.path.isdir(directory.family_path()):
-            self.path = directory.family_path()  # a fork server made it under a key of its own
-        if self.path:
+        if self._key and process.is_bootstrapping() and not _is_familys(self.path):
+            file.provisional = True  # The parent ran this import too, and counted its calls.
+        elif self.path:
             try:
                 self._open_directory()
                 file.claim(self.path, pool)
             except OSError as error:
                 self._unwritable(error)
         _record_deaths(file)
-        stacks = system.offer_stacks() if worker and file.path else None
+        stacks = system.offer_stacks(self.path) if worker and file.path and self.path else None
         ids = {"pid": os.getpid(), "parent": os.getppid(), "program": _program(), "stacks": stacks}
         file.write_json(("process",), {**ids, "worker": worker and bool(self.path)})
         return file
@@ -199,6 +229,14 @@ class Store:
 
     def snapshot(self, tags: Tags = None) -> Snapshot:
         """With `tags`, it holds those stages alone, which takes less time."""
+        if self._is_default and borrowed:
+            self.warn_once(
+                "borrowed",
+                "pipestats: these statistics leave out wrappers that were unpickled here, since "
+                "they count in the running program that pickled them "
+                f"({printable(min(borrowed))}). To count them here, pickle the plain object "
+                "(pipestats.unwrap) and wrap it after loading.",
+            )
         snapshot = assemble(self.read(tags), self._start, tags)
         others = [source.read() for source in self.sources]
         return Snapshot.merged([snapshot, *others]) if others else snapshot
@@ -221,6 +259,11 @@ def _weakly(method: Callable[..., None]) -> Callable[..., None]:
     return lambda *arguments: (reference() or (lambda *_: None))(*arguments)
 
 
+def _is_familys(path: str | None) -> bool:
+    """Whether a worker that is still starting can be sure that its parent reads this directory."""
+    return path == directory.family_path() and os.path.isdir(path)
+
+
 def _program() -> str:
     return os.path.basename(sys.argv[0]) if getattr(sys, "argv", None) else ""
 
@@ -229,7 +272,8 @@ def _record_deaths(file: File) -> None:
     """Keep a record of the calls in which the file's last writer died, and free their slots."""
     pid = file.read_json(("process",), {}).get("pid", 0)
     deaths = []
-    for name, body in list(file.blocks.items()):
+    for name, block in list(file.blocks.items()):
+        body = block.cast("B")
         for at, began, index in open_slots(name, body):
             thread = file.read_json(("thread", name[3]), NO_THREAD)
             deaths.append([*name[2:], *thread, pid, began, index])
@@ -238,12 +282,16 @@ def _record_deaths(file: File) -> None:
         file.write_json(("deaths",), (file.read_json(("deaths",), []) + deaths)[-_KEPT_DEATHS:])
 
 
-def _remove_at_end(store: Store) -> None:
+def _own(store: Store, key: str) -> None:
+    """Tell this process's workers the path, and remove the directory when the store ends."""
     from multiprocessing.util import Finalize
 
     _sweep_once()
+    settings = family.settings()
+    settings[key] = store.path
     # Unlike atexit, this runs after the children have been joined, and never in one of them.
     Finalize(store, remove, (weakref.ref(store), store.path), exitpriority=-100)
+    Finalize(store, settings.pop, (key, None))
 
 
 def remove(reference: Callable[[], Store | None], path: str) -> None:
@@ -251,7 +299,13 @@ def remove(reference: Callable[[], Store | None], path: str) -> None:
         store._said.add("store")
         store._creates = False
         store.read(tags=())
-    directory.remove(path)
+    if not directory.remove(path):  # Windows and NFS keep a file that is open.
+        if store:
+            store._path = None
+            store._abandon_file()
+        gc.collect()  # A file stays mapped until its lanes, which are in cycles, are freed.
+        if not directory.remove(path):
+            directory.mark(path, directory.ENDED)
 
 
 @process.after_fork

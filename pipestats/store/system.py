@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import faulthandler
+import math
 import os
 import signal
 import stat
@@ -86,6 +87,17 @@ def opened(path: str) -> Iterator[tuple[int, bool]]:
         os.close(descriptor)
 
 
+def is_in_use(path: str) -> bool:
+    if sys.platform == "win32":
+        try:
+            os.rename(path, path)  # Windows refuses this while any process has the file open.
+        except PermissionError:
+            return True
+        return False
+    with opened(path) as (_, alive):
+        return alive
+
+
 def read_start(descriptor: int, size: int) -> bytes:
     if sys.platform == "win32":
         os.lseek(descriptor, 0, os.SEEK_SET)
@@ -103,19 +115,40 @@ def allocate(descriptor: int, offset: int, size: int) -> None:
         size -= os.write(descriptor, bytes(size))
 
 
+def free_bytes(path: str) -> float:
+    if sys.platform == "win32":
+        import shutil
+
+        return shutil.disk_usage(path).free
+    status = os.statvfs(path)
+    # A file system without a limit reports a size of 0.
+    return status.f_bavail * status.f_frsize if status.f_blocks else math.inf
+
+
 _stack_files: dict[int, int] = {}  # by pid, so that a forked child makes its own
 
 
-def offer_stacks() -> int | None:
+def _nameless_file(folder: str) -> int:
+    with contextlib.suppress(AttributeError, OSError):  # conda's Python has no memfd_create
+        return os.memfd_create(_STACK_FILE)
+    # Memory comes first, since NFS keeps an unlinked file under another name.
+    folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else folder
+    path = os.path.join(folder, f"{_STACK_FILE}-{os.urandom(8).hex()}")
+    descriptor = open_path(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+    os.unlink(path)
+    return descriptor
+
+
+def offer_stacks(folder: str) -> int | None:
     """Let `ask_stack` reach this process with no thread of ours in it. Returns a descriptor.
 
     SIGURG is ignored by default, so it is harmless wherever it lands.
     """
     if os.getpid() not in _stack_files:
         try:
-            if signal.getsignal(signal.SIGURG) is not signal.SIG_DFL:
+            if sys.platform != "linux" or signal.getsignal(signal.SIGURG) is not signal.SIG_DFL:
                 return None
-            descriptor = os.memfd_create(_STACK_FILE)
+            descriptor = _nameless_file(folder)
             # Walking other threads' frames without the GIL could crash the process.
             faulthandler.register(signal.SIGURG, descriptor, all_threads=False, chain=True)
         except (AttributeError, OSError, RuntimeError):

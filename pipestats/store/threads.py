@@ -21,7 +21,8 @@ class StageContext:
 
     # fmt: off
     __slots__ = (
-        "__weakref__", "callees", "in_loop", "index", "kind", "lasting", "sampling", "tag", "twin",
+        "__weakref__", "_callees", "in_loop", "index", "kind", "lasting", "origin", "sampling",
+        "tag", "twin",
     )
     # fmt: on
 
@@ -31,22 +32,31 @@ class StageContext:
         self.lasting = lasting  # whether later calls will come with this same object
         self.in_loop = False  # whether its latest call was made under a running event loop
         self.index = 0  # a function stage's next position
-        self.callees: weakref.WeakSet[StageContext] = weakref.WeakSet()
+        self._callees: weakref.WeakSet[StageContext] | None = None
         self.sampling = False
         self.twin: StageContext | None = None
+        self.origin: StageContext | None = None  # A twin shares this context's callees.
+
+    @property
+    def callees(self) -> weakref.WeakSet[StageContext]:
+        """It is made on first use, since it takes a kilobyte and most stages call no other."""
+        owner = self.origin or self
+        if owner._callees is None:
+            owner._callees = weakref.WeakSet()
+        return owner._callees
 
     def restart_callees(self) -> None:
         """Number from 0 again the calls of each function that this stage calls, at any depth."""
-        found = list(self.callees)
+        found = list(self._callees or ())
         for context in found:
             context.index = 0
-            found += [callee for callee in context.callees if callee not in found]
+            found += [callee for callee in context._callees or () if callee not in found]
 
     def sampled(self) -> StageContext:
         """The context to use while a call samples CPU time. It makes nested calls sample too."""
         if self.twin is None:
             twin = StageContext(self.tag, self.kind, self.lasting)
-            twin.callees, twin.sampling, self.twin = self.callees, True, twin
+            twin.origin, twin.sampling, self.twin = self, True, twin
         return self.twin
 
 

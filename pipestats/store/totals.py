@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import struct
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,8 +12,14 @@ from pipestats.stats.counters import summed
 from pipestats.stats.histogram import NANO, Histogram
 from pipestats.store import layout
 
-_SCALARS = struct.Struct("q2d")
-_HISTOGRAM = struct.Struct("q16sqqdq")
+# fmt: off
+_FOLDED = (  # These counters follow from a ring's records.
+    "elements", "rows", "unsized", "passes", "busy_ns", "covered_ns", "self_ns", "gap_ns",
+    "startup_ns", "startup_self_ns", "startup_elements",
+)
+# fmt: on
+_SCALARS = struct.Struct(f"q2d{len(_FOLDED)}Q")
+_HISTOGRAM = struct.Struct("q16sqqdHHB")
 _MAGNITUDE, _LATEST = 2**63 - 1, int(np.float64(4e9).view(np.int64))
 _sum = np.add.reduce
 
@@ -78,23 +83,35 @@ class Totals(NamedTuple):
         )
 
     def to_bytes(self) -> bytes:
-        parts = [_SCALARS.pack(*self[:3])]
+        """Most buckets are empty, so each has one bit, and only the others have a count."""
+        counts = [self.counts.get(name, 0) % 2**64 for name in _FOLDED]
+        parts = [_SCALARS.pack(*self[:3], *counts)]
         for h in (self.sizes, self.latencies):
-            total = h.total.to_bytes(16, "little")
-            head = _HISTOGRAM.pack(h.count, total, h.lowest, h.highest, h.squares, len(h.counts))
-            parts += head, h.counts
-        return b"".join(parts) + layout.encode_json(self.counts)
+            buckets = np.frombuffer(h.counts, np.int64)
+            bits = buckets.astype(bool)
+            width = 2 if h.count < 2**16 else 8
+            filled = buckets[bits].astype(f"u{width}")
+            figures = h.count, h.total.to_bytes(16, "little"), h.lowest, h.highest, h.squares
+            head = _HISTOGRAM.pack(*figures, len(buckets), len(filled), width)
+            parts += head, np.packbits(bits).tobytes(), filled.tobytes()
+        return b"".join(parts)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Totals:
         if not data:
             return cls()
+        laps, first, last, *counts = _SCALARS.unpack_from(data)
         at, histograms = _SCALARS.size, []
         for scale in (1, NANO):
-            count, total, low, high, squares, length = _HISTOGRAM.unpack_from(data, at)
-            at += _HISTOGRAM.size + length
-            total = int.from_bytes(total, "little")
-            histograms.append(
-                Histogram(scale, count, total, low, high, squares, data[at - length : at])
+            count, total, low, high, squares, length, filled, width = _HISTOGRAM.unpack_from(
+                data, at
             )
-        return cls._make((*_SCALARS.unpack_from(data), *histograms, json.loads(data[at:])))
+            at += _HISTOGRAM.size
+            bits = np.frombuffer(data, np.uint8, (length + 7) // 8, at)
+            buckets = np.zeros(length, np.int64)
+            where = np.unpackbits(bits, count=length).view(bool)
+            buckets[where] = np.frombuffer(data, f"u{width}", filled, at + len(bits))
+            at += len(bits) + filled * width
+            total = int.from_bytes(total, "little")
+            histograms.append(Histogram(scale, count, total, low, high, squares, buckets.tobytes()))
+        return cls._make((laps, first, last, *histograms, dict(zip(_FOLDED, counts, strict=True))))

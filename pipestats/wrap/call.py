@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from pipestats.clock import cpu_now, now, starved_seconds
+from pipestats.clock import CPU_CLOCK_IS_FINE, cpu_now, now, starved_seconds
 from pipestats.stats import Kind
 from pipestats.stats.histogram import NANO
 from pipestats.store import FIRST, STARTUP, LaneWriter, Slot, StageContext, ThreadState, this_thread
@@ -161,7 +161,7 @@ class Call:
         own = elapsed - self.inner
         own_idle = min(max(idle - (state.idle_seconds - self.idle_seconds), 0.0), own)
         state.idle_seconds = self.idle_seconds + idle
-        if self.flags < STARTUP:
+        if self.flags < STARTUP and CPU_CLOCK_IS_FINE:
             add(lanes, "samples", 1)
             add(lanes, "sampled_ns", int(own * NANO))
             add(lanes, "cpu_ns", int((own - own_idle) * NANO))

@@ -1,0 +1,41 @@
+"""How a worker that imports the program afresh finds the stores that its parent made.
+
+The parent notes each path in the settings that multiprocessing hands to every child. A child has
+them once it has started, which is after it imported the main module.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from typing import Any
+
+from pipestats.notices import private_api
+from pipestats.store import directory
+
+DEFAULT = "pipestats default"  # the key of the default store
+
+_numbers: dict[str, itertools.count[int]] = {}
+
+
+def settings() -> dict[str, Any]:
+    import multiprocessing  # here, since it would add a tenth to importing pipestats
+
+    with private_api("Python", "spawned workers may not find their parent's statistics"):
+        return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
+    return {}
+
+
+def default_path() -> str:
+    return settings().get(DEFAULT) or directory.family_path()
+
+
+def new_key() -> str:
+    """Names a store by the line of a module that makes it, which a worker's import runs too."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    module = str(frame.f_globals.get("__name__")).replace("__mp_main__", "__main__")
+    place = f"pipestats {module} {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return f"{place} #{next(_numbers.setdefault(place, itertools.count()))}"
