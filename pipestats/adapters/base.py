@@ -76,6 +76,9 @@ class Adapter:
         """Whether native code takes whatever passes `isinstance` for this type, and crashes."""
         return None
 
+    def before_inspection(self, module: str) -> None:
+        """Code in this module is asking for a wrapper's class. A compiler can be turned away."""
+
     def is_fingerprinting(self, module: str, function: str) -> bool | None:
         """Whether the function pickles a value only to name a cache entry."""
         return None

@@ -16,6 +16,11 @@ class Arrow(Adapter):
         return reader.from_batches(source.schema, watched()) if is_reader else None
 
 
+class Dask(Adapter):
+    def is_fingerprinting(self, module: str, function: str) -> bool | None:
+        return (module in ("dask.base", "dask.tokenize") and function == "tokenize") or None
+
+
 class Datasets(Adapter):
     def is_fingerprinting(self, module: str, function: str) -> bool | None:
         return (module, function) == ("datasets.fingerprint", "hash") or None

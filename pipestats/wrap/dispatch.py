@@ -3,8 +3,46 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from types import FunctionType
 from typing import Any, TypeGuard
+
+# These modules insist on a real function, or compile or key a cache by what they read from one.
+_WANT_FUNCTIONS = (
+    "joblib.func_inspect",
+    "pydantic.",
+    "ray._private.inspect_util",
+    "ray._private.worker",
+    "torch._jit_internal",
+    "torch._sources",
+    "torch.jit._check",
+    "torch.jit._recursive",
+    "torch.jit._script",
+    "torch.jit.annotations",
+    "torch.jit.frontend",
+)
+_TYPE_CHECKS = (inspect.isfunction.__code__, inspect.ismethod.__code__)
+
+
+def asker() -> str:
+    """The module that is reading the wrapper's attribute which the caller implements."""
+    frame = sys._getframe(1).f_back
+    return str(frame and frame.f_globals.get("__name__"))
+
+
+def wants_function() -> bool:
+    """Whether whoever reads the caller's attribute must be shown the function, not our own."""
+    frame = sys._getframe(1)
+    while frame.f_back and (frame := frame.f_back).f_code in _TYPE_CHECKS:
+        pass
+    module = str(frame.f_globals.get("__name__"))
+    finds_source = (module, frame.f_code.co_name) == ("inspect", "getfile")
+    return finds_source or module.startswith(_WANT_FUNCTIONS)
+
+
+def dask_token(target: Any) -> Any:
+    """dask picks its rule by `type`, so it would otherwise hash a set in this run's order."""
+    return sys.modules["dask.base"].normalize_token(target)
 
 
 def is_plain_function(value: object) -> TypeGuard[FunctionType]:

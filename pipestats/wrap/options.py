@@ -57,7 +57,9 @@ def _complete(options: Mapping[str, Any]) -> dict[str, Any]:
 def portable(options: dict[str, Any]) -> dict[str, Any]:
     """The options in a form that always pickles: a lambda must not break a spawned worker."""
     if picklers.is_fingerprinting():
-        return {}  # A store's path differs in each run, so it would defeat the library's cache.
+        # A store's path differs in each run, so it would defeat the cache. If such bytes are
+        # loaded and used after all, `Lost` warns.
+        return {"aggregator": [Lost()]}
     functions = {name: _carried(options[name]) for name in _FUNCTIONS if callable(options[name])}
     return {**options, **functions, "aggregator": [_carried(a) for a in options["aggregator"]]}
 

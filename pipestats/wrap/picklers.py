@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import copy
+import re
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import TypeVar
 
 from pipestats.hooks import ask
+
+T = TypeVar("T")
+
+_PICKLING = re.compile(r"^pickle$|cloudpickle|dill|^pipestats\.wrap\.")
+# A name such as `joblib.hashing.save` or `cachier.config._default_hash_func`.
+_HASHING = re.compile(r"\.hashing\.\w+$|[._](hash|fingerprint|cache_key)(_func)?$")
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
@@ -14,6 +23,12 @@ def _callers() -> Iterator[tuple[str, FrameType]]:
     while frame:
         yield str(frame.f_globals.get("__name__")), frame
         frame = frame.f_back
+
+
+def part(source: T) -> T:
+    """What a wrapper's `__reduce__` passes on. `copy.copy` would not copy it by itself."""
+    caller = next((frame for name, frame in _callers() if not name.startswith("pipestats.")), None)
+    return copy.copy(source) if caller and caller.f_code is copy.copy.__code__ else source
 
 
 def sends_whole(module: str) -> bool:
@@ -26,8 +41,11 @@ def sends_whole(module: str) -> bool:
 
 
 def is_fingerprinting() -> bool:
-    """Whether a library wants the bytes only to name a cache entry."""
-    return any(ask("is_fingerprinting", name, frame.f_code.co_name) for name, frame in _callers())
+    """Whether the bytes only name a cache entry, as an adapter or the caller's own name says."""
+    callers = [(name, frame.f_code.co_name) for name, frame in _callers()]
+    nearest = next((caller for caller in callers if not _PICKLING.search(caller[0])), ())
+    known = any(ask("is_fingerprinting", *caller) for caller in callers)
+    return known or bool(_HASHING.search(".".join(nearest)))
 
 
 def is_starting_process() -> bool:

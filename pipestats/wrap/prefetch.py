@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
 from pipestats.notices import check_integer, disabled
 from pipestats.stats import Kind
+from pipestats.wrap import picklers
 from pipestats.wrap.call import Call
 from pipestats.wrap.cursor import Cursor
 from pipestats.wrap.options import Options, check
@@ -47,48 +48,49 @@ def prefetch(
     return (_SizedPasses if hasattr(type(iterable), "__len__") else _Passes)(iterable, probe, depth)
 
 
-class _Passes(Generic[T]):
+class _Source(NamedTuple):
+    target: Any
+    probe: Probe | None
+
+
+class _Passes:
     _pipestats_wrapper = True
 
     def __init__(self, source: Any, probe: Probe | None, depth: int) -> None:
-        self.target, self.probe, self._depth = source, probe, depth
+        self._pipestats, self._depth = _Source(source, probe), depth
 
-    @property
-    def _pipestats(self) -> Any:
-        return self
-
-    def __iter__(self) -> Iterator[T]:
-        return _Consumer(self.target, self.probe, self._depth)
+    def __iter__(self) -> Iterator[Any]:
+        return _Consumer(*self._pipestats, self._depth)
 
 
-class _SizedPasses(_Passes[T]):
+class _SizedPasses(_Passes):
     def __len__(self) -> int:
-        return len(self.target)
+        return len(self._pipestats.target)
 
 
-class _Consumer(_Passes[T]):
+class _Consumer(_Passes):
     def __init__(self, source: Any, probe: Probe | None, depth: int) -> None:
         super().__init__(source, probe, depth)
         self._begin()
 
     def _begin(self) -> None:
-        probe = self.probe
-        self._queue = PrefetchQueue(self.target, probe.tag if probe else None, self._depth)
+        source, probe = self._pipestats
+        self._queue = PrefetchQueue(source, probe.tag if probe else None, self._depth)
         self._cursor = probe and _Cursor(probe, self._queue, ends=StopIteration)
         self._ended = False
         self._finalizer = weakref.finalize(self, self._queue.stop)
 
-    def __iter__(self) -> Iterator[T]:
+    def __iter__(self) -> Iterator[Any]:
         # Some iterators rewind in `__iter__`, so each new loop has to reach the source's.
-        if self._ended and not self._queue.stopped and isinstance(self.target, Iterator):
+        if self._ended and not self._queue.stopped and isinstance(self._pipestats.target, Iterator):
             self._finalizer()
             self._begin()
         return self
 
-    def __next__(self) -> T:
+    def __next__(self) -> Any:
         take = self._queue.take
         try:
-            element: T = (self._cursor.call(take) if self._cursor else take())[0]
+            element = (self._cursor.call(take) if self._cursor else take())[0]
         except StopIteration:
             self._ended = True
             raise
@@ -104,12 +106,13 @@ class _Consumer(_Passes[T]):
             queue.stop()
         queue.join(PATIENCE_SECONDS)
         if not queue.closes_source:
-            close_source(self.target)
+            close_source(self._pipestats.target)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._queue.thread or self._queue.stopped:
             raise TypeError("a prefetch() iterator can't be pickled or copied once it has started")
-        return _Consumer, (self.target, self.probe, self._depth)
+        source, probe = self._pipestats
+        return _Consumer, (picklers.part(source), probe, self._depth)
 
 
 class _Cursor(Cursor):

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from pipestats.hooks import ask
 from pipestats.notices import disabled
 from pipestats.stats import Kind
-from pipestats.wrap import picklers, wrapper
+from pipestats.wrap import dispatch, picklers, wrapper
 from pipestats.wrap.cursor import Cursor
 from pipestats.wrap.hot_path import measured_call
 from pipestats.wrap.options import Options, check
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_WANT_FUNCTIONS = ("pydantic.", "ray._private.worker", "ray._private.inspect_util")
 
 _ABSENT: Any = object()
 
@@ -99,12 +98,9 @@ class _Function:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """Pass for a function to pydantic and Ray, which insist on one, but not to picklers."""
-        frame = sys._getframe(1)
-        if frame.f_code is inspect.isfunction.__code__ and frame.f_back:
-            frame = frame.f_back
-        asker = str(frame.f_globals.get("__name__"))
-        return type(wrapper.innermost(self)) if asker.startswith(_WANT_FUNCTIONS) else type(self)
+        """Pass for a function to libraries that insist on one, but not to picklers."""
+        ask("before_inspection", dispatch.asker())
+        return type(wrapper.innermost(self)) if dispatch.wants_function() else type(self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         cursor = self._pipestats
@@ -142,8 +138,16 @@ class _Function:
 
 
 # With these, `inspect` and `typing` read a stage as they read its function.
-for _name in ("builtins", "closure", "code", "defaults", "globals", "kwdefaults"):
-    setattr(_Function, f"__{_name}__", property(attrgetter(f"_pipestats.target.__{_name}__")))
+_FORWARDED: dict[str, Any] = {
+    name: property(attrgetter(f"_pipestats.target.{name}"))
+    for name in wrapper.dunders(
+        "builtins closure code defaults func globals kwdefaults self text_signature"
+    )
+}
+# From Python 3.14, `update_wrapper` doesn't copy these, since reading them evaluates them.
+_FORWARDED["__annotations__"] = functools.cached_property(
+    attrgetter("_pipestats.target.__annotations__")
+)
 
 
 class _Routine(_Function):
@@ -198,7 +202,7 @@ _STYLES = {
     call: wrapper.Style(_wrap, {"__call__": call}) for call in (measured_call, _await, _generate)
 }
 _CLASSES = {
-    (base, call): type("Stage", (base,), {"__slots__": (), "__call__": call})
+    (base, call): type("Stage", (base,), {**_FORWARDED, "__slots__": (), "__call__": call})
     for base in (_Function, _Routine)
     for call in _STYLES
 }

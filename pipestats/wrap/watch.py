@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 T = TypeVar("T")
+
+_TEE: type = type(itertools.tee(())[0])
 
 
 def watch(iterable: T, tag: str, **options: Unpack[Options]) -> T:
@@ -88,7 +91,16 @@ def _wrap(cursor: Cursor, target: Any) -> Any:
     if hasattr(cls, "__anext__"):
         either: Any = (StopIteration, StopAsyncIteration)
         cursor.ends = either if pulls else StopAsyncIteration
-    return wrapper.make(cursor, _STYLE)
+    made = wrapper.make(cursor, _STYLE)
+    return _real_tee(made, target) if cls is _TEE else made
+
+
+def _real_tee(watched: Any, original: Any) -> Any:
+    """`tee` leaves only a real tee unread, and a real one's copies count each element once."""
+    uncopyable = itertools.compress(watched, itertools.repeat(True))
+    (result,) = itertools.tee(uncopyable, 1)
+    wrapper.originals[result] = original
+    return result
 
 
 def _passes(name: str, start: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -14,31 +14,32 @@ import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from numpy import ndarray
 
 from pipestats.hooks import ask
-from pipestats.wrap import dispatch
+from pipestats.wrap import dispatch, picklers
 
 T = TypeVar("T")
 
 
-def _dunders(names: str) -> frozenset[str]:
+def dunders(names: str) -> frozenset[str]:
     return frozenset(f"__{name}__" for name in names.split())
 
 
 # Attributes that belong to the wrapper, or that its class must not take from the wrapped one.
-_OWN = _dunders(
-    "abstractmethods annotate annotate_func annotations annotations_cache array_finalize class "
-    "class_getitem copy deepcopy del delattr dict dir doc firstlineno getattr getattribute "
-    "getnewargs getnewargs_ex init init_subclass module new orig_bases parameters qualname reduce "
-    "reduce_ex set_name setattr slotnames slots static_attributes subclasshook weakref"
+_OWN = dunders(
+    "abstractmethods annotate annotate_func annotations_cache array_finalize class class_getitem "
+    "classcell classdictcell del delattr dict dir doc getattr getattribute init init_subclass "
+    "module new qualname reduce reduce_ex setattr subclasshook"
 )
-_OPERATORS = _dunders("add sub mul matmul truediv floordiv mod pow lshift rshift and xor or")
-_BINARY = _OPERATORS | {f"__i{name[2:]}" for name in _OPERATORS} | _dunders("eq ne lt le gt ge")
-_CONVERSIONS = _dunders("str repr format bytes array fspath")
-_EXPORTS = _dunders("array array_struct arrow_c_array arrow_c_stream add mul")
+# Python gives these to the wrapper's class, whether the wrapped one has them or not.
+_INCIDENTAL = dunders("annotations firstlineno slots static_attributes weakref")
+_OPERATORS = dunders("add sub mul matmul truediv floordiv mod pow lshift rshift and xor or")
+_BINARY = _OPERATORS | {f"__i{name[2:]}" for name in _OPERATORS} | dunders("eq ne lt le gt ge")
+_CONVERSIONS = dunders("str repr format bytes array fspath")
+_EXPORTS = dunders("array array_struct arrow_c_array arrow_c_stream add mul")
 _PATTERNS = {1 << 5: Sequence, 1 << 6: Mapping}  # the type flags that `match` goes by
 _SETTINGS = (type(None), bool, int, float, str)
 
@@ -59,12 +60,14 @@ class Style:
 class Wrapper:
     __slots__ = ()
     _pipestats_wrapper = True
-    _pipestats: Any
-    _pipestats_style: Style
-    _pipestats_type: type
+    if TYPE_CHECKING:
+        _pipestats: Any
+        _pipestats_style: Style
+        _pipestats_type: type
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
+        ask("before_inspection", dispatch.asker())
         return self._pipestats.target.__class__
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -81,22 +84,34 @@ class Wrapper:
 
     def __reduce__(self) -> tuple[Any, ...]:
         cursor = self._pipestats
-        return self._pipestats_style.rebuild, (cursor.target, cursor.probe, cursor.index)
+        target = picklers.part(cursor.target)
+        return self._pipestats_style.rebuild, (target, cursor.probe, cursor.index)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return self.__reduce__()
 
-    def __copy__(self) -> Any:
-        rebuild, (target, *state) = self.__reduce__()
-        return rebuild(copy.copy(target), *state)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        rebuild, (target, *state) = self.__reduce__()
-        return rebuild(copy.deepcopy(target, memo), *state)
+def _rewrap(wrapper: Any, target: Any) -> Any:
+    cursor = wrapper._pipestats
+    return wrapper._pipestats_style.rebuild(target, cursor.probe, cursor.index)
+
+
+# A wrapper has these only if its object does: `itertools.tee` trusts any `__copy__` that it finds.
+_COPIERS: dict[str, Callable[..., Any]] = {
+    "__copy__": lambda self: _rewrap(self, self._pipestats.target.__copy__()),
+    "__deepcopy__": lambda self, memo: _rewrap(self, copy.deepcopy(self._pipestats.target, memo)),
+}
+
+
+class _WrapperType(type):
+    """A wrapper's class reads what it lacks from the wrapped class, and so from its metaclass."""
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(vars(cls).get("_pipestats_type", object), name)
 
 
 class _Object:
-    __slots__ = ("__weakref__", "_pipestats")
+    __slots__ = ("__qualname__", "__weakref__", "_pipestats")  # No class can forward the first.
 
 
 class _Array(ndarray):
@@ -117,7 +132,11 @@ class _Array(ndarray):
 
 def _read(wrapper: Any, name: str) -> Any:
     cursor = wrapper._pipestats
+    if name == "__dask_tokenize__" and dispatch.asker().startswith("dask."):
+        return functools.partial(dispatch.dask_token, cursor.target)
     value = getattr(cursor.target, name)
+    if name in _COPIERS and callable(value):
+        return types.MethodType(_COPIERS[name], wrapper)
     hook = wrapper._pipestats_style.hooks.get(name)
     if hook and callable(value) and (measuring := hook(wrapper, value)):
         return measuring
@@ -168,7 +187,7 @@ class _Method(_Attribute):
     def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
         value = super().__get__(wrapper, owner)
         if type(value) is types.MethodType and value.__func__ is self._function:
-            return types.MethodType(self.relay, wrapper)
+            return value if dispatch.wants_function() else types.MethodType(self.relay, wrapper)
         return value
 
 
@@ -208,11 +227,16 @@ def _reflected(name: str) -> Callable[[Any, Any], Any]:
     return lambda self, other: apply(other, self._pipestats.target)
 
 
-def _signature(wrapper: Any) -> inspect.Signature | None:
-    try:
-        return inspect.signature(wrapper._pipestats.target)
-    except ValueError:
-        return None
+class _Signature(_Attribute):
+    """It is no `property`, since TorchScript compiles each of those that a module's class has."""
+
+    def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
+        if wrapper is None:
+            return super().__get__(None)
+        try:
+            return inspect.signature(wrapper._pipestats.target)
+        except ValueError:
+            return None
 
 
 @functools.lru_cache(1000)  # It is bounded, since classes may be made in a loop.
@@ -220,15 +244,16 @@ def _class_for(cls: type, style: Style) -> type:
     attributes: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         attributes.update(vars(base))
-    body: dict[str, Any] = {}
+    body: dict[str, Any] = {name: _Attribute(cls, name) for name in _INCIDENTAL}
+    specials = {**_COPIERS, **dispatch.PROTOCOLS, **style.specials}
     for name, value in attributes.items():
-        if name in _OWN or name.startswith("_pipestats"):
+        if name in _OWN or name in _INCIDENTAL or name.startswith("_pipestats"):
             continue
         if not (name.startswith("__") and name.endswith("__")):
             body[name] = _ordinary(cls, name, value)
         elif value is None:  # such as `__hash__ = None`
             body[name] = None
-        elif special := style.specials.get(name) or dispatch.PROTOCOLS.get(name):
+        elif special := specials.get(name):
             body[name] = special
         elif callable(value) and name not in style.hooks:
             body[name] = _special(name, value)
@@ -240,10 +265,10 @@ def _class_for(cls: type, style: Style) -> type:
     if cls.__dictoffset__ or "__getattr__" in attributes or not _is_builtin_iterator(cls):
         body["__getattr__"] = _read
     if "__call__" in style.specials:
-        body["__signature__"] = property(_signature)
+        body["__signature__"] = _Signature(cls, "__signature__")
     if ask("is_cast_unchecked", cls):
         body["__class__"] = property(type)
-    built = type(
+    built = _WrapperType(
         cls.__name__,
         (Wrapper, _Array if issubclass(cls, ndarray) else _Object),
         {
@@ -260,6 +285,7 @@ def _class_for(cls: type, style: Style) -> type:
             "_pipestats_type": cls,
         },
     )
+    built.__slots__ = body["__slots__"]  # type: ignore[attr-defined]
     for flag, kind in _PATTERNS.items():
         if cls.__flags__ & flag and issubclass(cls, kind):
             kind.register(built)
@@ -284,6 +310,8 @@ def make(cursor: Any, style: Style) -> Any:
     else:
         wrapper = object.__new__(cls)
     object.__setattr__(wrapper, "_pipestats", cursor)
+    if type(innermost(cursor.target)) is types.GeneratorType:
+        object.__setattr__(wrapper, "__qualname__", cursor.target.__qualname__)
     return wrapper
 
 

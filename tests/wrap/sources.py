@@ -66,3 +66,22 @@ class Chained(Squares):
 class Bulk(Squares):
     def __getitems__(self, indices):
         return [math.nan if index == 7 else 1.0 for index in indices]
+
+
+class Copyable:
+    """An iterator that `itertools.tee` copies, in the Pythons that look for `__copy__`."""
+
+    def __init__(self, length, at=0):
+        self.length, self.at = length, at
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.at >= self.length:
+            raise StopIteration
+        self.at += 1
+        return self.at - 1
+
+    def __copy__(self):
+        return Copyable(self.length, self.at)
