@@ -33,6 +33,7 @@ test-python:
 bench: .venv/bench.stamp
 	$(BIN)/python benchmarks/cost.py
 	$(BIN)/python benchmarks/loader.py
+	$(BIN)/python benchmarks/run_cost.py
 	$(BIN)/python benchmarks/measuring.py
 	$(BIN)/python benchmarks/scrape.py
 	$(BIN)/python benchmarks/diagnosis.py

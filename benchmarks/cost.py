@@ -116,6 +116,9 @@ def elements():
         "stage, array": lambda: drain(map(function, ARRAYS)),
         "the stage's function alone": lambda: drain(map(same, BYTES)),
         "watch, dict of four fields": lambda: drain(ps.watch(DICTS, "dicts")),
+        "watch, bytes, rows=": lambda: drain(ps.watch(BYTES, "rows", rows=len)),
+        "watch, bytes, key=": lambda: drain(ps.watch(BYTES, "key", key=len)),
+        "watch, bytes, by=": lambda: drain(ps.watch(BYTES, "by", by=len)),
         "watch, array by index": lambda: drain(map(items.__getitem__, range(COUNT))),
         "watch, array, scanned": lambda: drain(ps.watch(ARRAYS, "scans", on_nonfinite="count")),
     }
@@ -147,6 +150,7 @@ def elements():
             fields / times["the same, sizing a dict"],
             0.55,
         ),
+        *((f"{n} / plain", times[n] / times["watch, bytes"], 2) for n in times if n.endswith("=")),
         ("watch, dict / the wrapper on bytes", fields / unit, 0.55),
     ]
 

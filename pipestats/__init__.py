@@ -1,30 +1,13 @@
 """Stream statistics for data pipelines: why is it slow, where is it stuck, what was bad?"""
 
+import os as _os
+import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from pipestats import adapters as _adapters  # noqa: F401 (importing it lists them)
 from pipestats import hooks as _hooks
 from pipestats import integrations as _integrations
-from pipestats.aggregators import (
-    Accumulator,
-    InMemoryAggregator,
-    StatsAggregator,
-    default_aggregator,
-    snapshot,
-)
-from pipestats.measure import count_nonfinite, register_type, sizeof
-from pipestats.notices import PipestatsWarning
-from pipestats.stats import Finding, Histogram, Measurement, NonFiniteError, Snapshot, StageStats
-from pipestats.wrap import (
-    bytes_produced_stats,
-    latency_stats,
-    prefetch,
-    span,
-    stage,
-    unwrap,
-    watch,
-)
 
 __version__ = "0.1.0"
 
@@ -38,12 +21,42 @@ def _renderer() -> object:
 _hooks.renderer = _renderer
 _hooks.on_default_store.append(_integrations.join_engine)
 
-# These load on first use: a worker process needs none of them.
-_LATER = ("diagnosis", "monitors", "export.prometheus")
+# Each public name is looked for in these, in order. Those after `wrap` load on first use.
+_HOMES = (
+    "notices",
+    "stats",
+    "measure",
+    "aggregators",
+    "wrap",
+    "diagnosis",
+    "monitors",
+    "prometheus",
+)
+
+
+def _is_command() -> bool:
+    """Whether this process was started as `pipestats` or `python -m pipestats`."""
+    first = (getattr(_sys, "argv", None) or [""])[0]
+    name = _sys.orig_argv[-len(_sys.argv)] if first == "-m" else _os.path.basename(first)
+    return name in ("pipestats", "-mpipestats", "pipestats.exe")
+
+
+# A process that has run out of descriptors can import nothing, and `watch` must still work there.
+# But the wrappers load numpy, which a script under `pipestats run` has yet to configure.
+if not _is_command():
+    _import_module("pipestats.wrap")
 
 if _TYPE_CHECKING:
+    from pipestats.aggregators import (
+        Accumulator,
+        InMemoryAggregator,
+        StatsAggregator,
+        default_aggregator,
+        snapshot,
+    )
     from pipestats.diagnosis import Report, Stall
     from pipestats.export.prometheus import PrometheusAggregator, push, serve, write_textfile
+    from pipestats.measure import count_nonfinite, register_type, sizeof
     from pipestats.monitors import (
         BaseMonitor,
         EveryN,
@@ -56,12 +69,30 @@ if _TYPE_CHECKING:
         Watchdog,
         report,
     )
+    from pipestats.notices import PipestatsWarning
+    from pipestats.stats import (
+        Finding,
+        Histogram,
+        Measurement,
+        NonFiniteError,
+        Snapshot,
+        StageStats,
+    )
+    from pipestats.wrap import (
+        bytes_produced_stats,
+        latency_stats,
+        prefetch,
+        span,
+        stage,
+        unwrap,
+        watch,
+    )
 else:
 
     def __getattr__(name: str) -> object:
-        for package in _LATER if name in __all__ else ():
+        for package in _HOMES if name in __all__ else ():
             module = _import_module(f"pipestats.{package}")
-            if name in module.__all__:
+            if name in getattr(module, "__all__", ("PipestatsWarning",)):
                 return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module 'pipestats' has no attribute {name!r}")
 

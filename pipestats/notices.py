@@ -20,6 +20,13 @@ class PipestatsWarning(RuntimeWarning):
     """Something could not be measured, or a monitor has something to say."""
 
 
+def printable(text: str) -> str:
+    """Escape whatever a terminal would act on or hide."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def disabled() -> bool:
     """Whether the off switch, PIPESTATS_DISABLE, is set."""
     return os.environ.get("PIPESTATS_DISABLE", "").lower() not in ("", "0", "false", "no")

@@ -60,6 +60,7 @@ def parser() -> argparse.ArgumentParser:
     add("--html", metavar="FILE", help="write the report as a web page")
     add("--port", metavar="N", type=_port, help="serve Prometheus metrics on 127.0.0.1:N")
     add("--nan", action="store_true", help="scan every stage for NaN and Inf")
+    add("--exact", action="store_true", help="size every element, whatever that costs")
     add("--watchdog", metavar="SECONDS", type=_number, help="log a stage blocked for this long")
     add("--root", metavar="TAG", help="the loader that the verdict is about (default: the busiest)")
     add("-m", dest="module", action="store_true", help="run a module, as python -m does")

@@ -6,9 +6,12 @@ import errno
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pipestats.stats import Snapshot
-from pipestats.stats.text import printable
+from pipestats.notices import printable
+
+if TYPE_CHECKING:
+    from pipestats.stats import Snapshot
 
 _LARGEST = 2**28  # a checkpoint given by mistake must not fill the memory
 
@@ -22,6 +25,8 @@ def say(message: str) -> None:
 
 
 def load(path: str) -> Snapshot:
+    from pipestats.stats import Snapshot  # It loads numpy, which `run` must not do early.
+
     try:
         if path == "-":
             data = sys.stdin.buffer.read(_LARGEST + 1)

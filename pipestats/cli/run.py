@@ -1,30 +1,23 @@
-"""`pipestats run`: a script as under python, and then the report."""
+"""`pipestats run`: a script as under python, and then the report.
+
+The script may set `OMP_NUM_THREADS` and the like on its first line. So nothing here imports numpy,
+or the rest of pipestats, before the script has.
+"""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import importlib
+import multiprocessing.util  # noqa: F401 (its exit hook removes the store, and must run after ours)
 import os
-import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 
-import pipestats
 from pipestats.cli import files, script
 from pipestats.cli.files import CommandError, say
-from pipestats.diagnosis import Report, diagnose
-from pipestats.hooks import adapters
-from pipestats.monitors.live import live_snapshot
+from pipestats.hooks import adapters, on_default_store
 from pipestats.notices import disabled
 from pipestats.process import launched_rank
-from pipestats.stats import Snapshot, text
-
-_NOTHING = (
-    "nothing was measured: the script read no torch DataLoader in its own process. "
-    "Wrap any other iterable with pipestats.watch()."
-)
 
 
 def main(arguments: Namespace) -> int:
@@ -35,89 +28,74 @@ def main(arguments: Namespace) -> int:
     save, html = files.outputs(_own(arguments.save), _own(arguments.html), source=argv[0])
     if disabled():
         say("PIPESTATS_DISABLE is set, so nothing is measured or written")
-    else:
-        _measure(arguments, save, html)
-    program()
+        program()
+        return 0
+    if arguments.port is not None:
+        _serve(arguments.port)
+    size, scan = "payload" if arguments.exact else "sampled", "count" if arguments.nan else "off"
+    for adapter in adapters:
+        adapter.install({"size": size, "on_nonfinite": scan})
+    with _report_at_exit(arguments.root, save, html):
+        if arguments.watchdog:
+            _once_recording(lambda: _start_watchdog(arguments.watchdog))
+        program()
     return 0
 
 
-def _measure(arguments: Namespace, save: str | None, html: str | None) -> None:
-    # Exit hooks run last to first: the script's, then the report, then the store's removal.
-    pipestats.default_aggregator()
-    # Imported now: a class made in an exit hook makes Python forget that Ctrl-C ended the script.
-    importlib.import_module("pipestats.render")
-    if arguments.port is not None:
+@contextlib.contextmanager
+def _report_at_exit(root: str | None, save: str | None, html: str | None) -> Iterator[None]:
+    """Exit hooks run last to first: the script's, then the report, then the store's removal."""
+    pid, rank = os.getpid(), _rank()
+    writers: list[Callable[..., None]] = []
+    atexit.register(
+        lambda: [write(root, rank, save, html) for write in writers if os.getpid() == pid]
+    )
+    try:
+        yield
+    finally:
+        # A class made in an exit hook would make Python forget that Ctrl-C ended the script.
         try:
-            server = pipestats.serve(port=arguments.port)
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno else error
-            raise CommandError(f"can't serve on port {arguments.port}: {cause}") from None
-        say(f"metrics at http://127.0.0.1:{server.port}/metrics")
-    for adapter in adapters:
-        adapter.install({"on_nonfinite": "count" if arguments.nan else "off"})
-    atexit.register(_finish, os.getpid(), arguments.root, save, html)
-    if arguments.watchdog:
-        watchdog = pipestats.Watchdog(arguments.watchdog)
-        watchdog.begin()
-        atexit.register(watchdog.end)
+            if os.getpid() == pid:  # A child that the script has forked may come this way too.
+                with script.own_imports():
+                    from pipestats.cli import summary
+
+                    summary.prepare()
+                writers.append(summary.write)
+        except Exception as error:  # The script may have left no descriptor, for one.
+            say(f"there is no report, since loading it raised {error!r}")
 
 
-def _finish(pid: int, root: str | None, save: str | None, html: str | None) -> None:
-    if os.getpid() != pid:  # a child that the script forked
-        return
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        sys.stdout.flush()
-    found = {tag: what for adapter in adapters for tag, what in adapter.found.items()}
-    report = _report(found, root)
-    lines = ["", str(report)] if report.snapshot else text.wrap(f"pipestats: {_NOTHING}", "  ")
-    if rank := _rank():
-        lines.insert(1, f"rank {rank}:")
-    for sentence in _remarks(report, found, root):
-        lines += text.wrap(text.printable(sentence), "  ")
-    for path, render in ((save, report.snapshot.to_json), (html, report.to_html)):
-        try:
-            if path:
-                files.write(path, render())
-        except CommandError as error:
-            lines.append(f"pipestats: {text.printable(str(error))}")
-    # The script may have redirected or closed sys.stderr.
-    with contextlib.suppress(OSError, ValueError):
-        if sys.__stderr__:
-            print(*lines, sep="\n", file=sys.__stderr__, flush=True)
+def _once_recording(start: Callable[[], None]) -> None:
+    """Call it when this process, and not a child of it, makes the default aggregator."""
+    pid = os.getpid()
+    on_default_store.append(lambda: start() if os.getpid() == pid else None)
 
 
-def _report(found: dict[str, str], root: str | None) -> Report:
-    snapshot = _at_interrupt(live_snapshot(pipestats.default_aggregator()))
-    report = diagnose(snapshot, root if root in snapshot else None)
-    # Where the script reads on a thread, the diagnosis finds no root by itself.
-    if report.root is None and (read := [tag for tag in found if tag in snapshot]):
-        return diagnose(snapshot, max(read, key=lambda tag: snapshot[tag].latency_seconds.sum))
-    return report
+def _serve(port: int) -> None:
+    from pipestats.export.server import listen
+
+    sources: list[Callable[[], bytes]] = [lambda: b"pipestats_running 1.0\n"]
+
+    def export() -> None:
+        from pipestats.export.prometheus.aggregator import exporter_of
+
+        sources.append(exporter_of(None, None).text)
+
+    try:
+        server = listen(port, "127.0.0.1", lambda: sources[-1]())
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise CommandError(f"can't serve on port {port}: {cause}") from None
+    _once_recording(export)
+    say(f"metrics at http://127.0.0.1:{server.port}/metrics")
 
 
-def _at_interrupt(snapshot: Snapshot) -> Snapshot:
-    """With the calls that Ctrl-C ended in flight again, unless their threads went on."""
-    calls = [
-        call
-        for file in pipestats.default_aggregator()._store.read(tags=())
-        for call in file.interrupted
-        if all(
-            a.last < call.started + call.seconds for a in snapshot.lanes if a.owner == call.owner
-        )
-    ]
-    return replace(snapshot, in_flight=(*snapshot.in_flight, *calls))
+def _start_watchdog(seconds: float) -> None:
+    from pipestats.monitors import Watchdog
 
-
-def _remarks(report: Report, found: dict[str, str], root: str | None) -> Iterator[str]:
-    if root is not None and root not in report.snapshot:
-        yield f"--root names no stage: {text.quoted(root)}."
-    for tag, what in found.items() if len(found) > 1 else ():
-        sentence = f"{text.quoted(tag)} is {what}."
-        if tag != report.root and tag in report.snapshot:
-            own = pipestats.report(replace(report.snapshot, in_flight=()), root=tag)
-            cause = f", at {text.quoted(own.bottleneck)}" if own.bottleneck else ""
-            sentence += "" if own.verdict == "unknown" else f" It is {own.verdict}{cause}."
-        yield sentence
+    watchdog = Watchdog(seconds)
+    watchdog.begin()
+    atexit.register(watchdog.end)
 
 
 def _rank() -> str | None:

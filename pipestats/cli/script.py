@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import os
 import runpy
 import sys
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType, TracebackType
 
 from pipestats.cli.files import CommandError
 from pipestats.notices import private_api
+
+_folders: list[str] = []  # It gets the folder that the script imports from first.
 
 
 def prepare(argv: list[str], is_module: bool) -> Callable[[], None]:
@@ -33,6 +36,7 @@ def prepare(argv: list[str], is_module: bool) -> Callable[[], None]:
                 del sys.path[0]
         if is_folder:
             sys.path.insert(0, path)
+        _folders.append(sys.path[0])
         _forget_shadowed(sys.path[0])
         try:
             if is_module or is_folder:
@@ -64,6 +68,20 @@ def _forget_shadowed(folder: str) -> None:
         if len({os.path.realpath(str(s.origin)) for s in specs if s and s.has_location}) == 2:
             for inner in [inner for inner in sys.modules if inner.partition(".")[0] == name]:
                 del sys.modules[inner]
+
+
+@contextlib.contextmanager
+def own_imports() -> Iterator[None]:
+    """After the script, lets pipestats import Python's `html` though the script has its own."""
+    path, folder = sys.path, _folders[0] if _folders else os.devnull
+    shadows = [name for name in sys.stdlib_module_names if PathFinder.find_spec(name, [folder])]
+    hidden = {n: sys.modules.pop(n) for n in list(sys.modules) if n.partition(".")[0] in shadows}
+    sys.path = [entry for entry in path if entry != folder] if shadows else path
+    try:
+        yield
+    finally:
+        sys.path = path
+        sys.modules.update(hidden)
 
 
 def _read(path: str) -> bytes:

@@ -238,12 +238,3 @@ def buffers(snapshot: Snapshot) -> Iterator[str]:
                 f"The buffer of {quoted(tag)} was {percent(buffer.utilization)} full on average "
                 f"({buffer.size} of {buffer.capacity} now)."
             )
-
-
-def cost(graph: Graph, loop: Loop) -> str:
-    spent = sum(lane.measuring_ns for lane in graph.lanes)
-    sentence = f"Measuring cost about {text.duration(spent / NANO)}"
-    if loop.steps < 1 or not loop.total:
-        return sentence + "."
-    own = sum(lane.measuring_ns for lane in graph.chain(graph.inputs + graph.siblings))
-    return f"{sentence}, and {own / (loop.total + own):.1%} of the loop's time."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from pipestats.diagnosis import advice, origin, stalls
+from pipestats.diagnosis import advice, cost, origin, stalls
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.blame import LEAST_PERIOD, Blame, Loop, gain_without_input
 from pipestats.diagnosis.graph import Graph, by_host
@@ -82,7 +82,7 @@ def diagnose(
     sentences += advice.buffers(snapshot)
     sentences += advice.unseen(snapshot)
     if graph.lanes:
-        sentences.append(advice.cost(graph, loop))
+        sentences += cost.sentences(snapshot, graph, loop)
     return Report(
         root=graph.root,
         verdict=pace.verdict,

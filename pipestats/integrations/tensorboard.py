@@ -106,7 +106,9 @@ class SummarySaver(RateMonitor):
                 yield _scalar(f"{tag}/elements_per_second", new.elements / window.seconds)
                 yield _scalar(f"{tag}/rows_per_second", new.rows / window.seconds)
                 if stage.size_bytes.count:
-                    yield _scalar(f"{tag}/bytes_per_second", new.size_bytes.sum / window.seconds)
+                    mean = (new if new.size_bytes.count else stage).size_bytes.mean
+                    size = new.size_bytes.sum + new.skipped * mean
+                    yield _scalar(f"{tag}/bytes_per_second", size / window.seconds)
 
 
 def _scalar(tag: str, value: float) -> Any:

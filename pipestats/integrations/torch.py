@@ -20,7 +20,7 @@ def instrument(
     tag: str,
     *,
     aggregator: Aggregators = None,
-    size: Literal["payload", "pickle", "arrow"] | None = "payload",
+    size: Literal["payload", "sampled", "pickle", "arrow"] | None = "payload",
     on_nonfinite: Literal["off", "count", "raise"] = "off",
 ) -> T:
     """A wrapper for a DataLoader, to be used in its place, that shows where its time goes.

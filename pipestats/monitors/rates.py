@@ -33,12 +33,14 @@ class _Totals(NamedTuple):
     rows: float = 0
     sized: float = 0
     size_bytes: float = 0
+    skipped: float = 0
     wait: float = 0
 
     @classmethod
     def of(cls, stage: StageStats) -> _Totals:
         wait = sum(map(steady_busy, stage.lanes)) / NANO
-        return cls(stage.elements, stage.rows, stage.size_bytes.count, stage.size_bytes.sum, wait)
+        sizes = stage.size_bytes
+        return cls(stage.elements, stage.rows, sizes.count, sizes.sum, stage.skipped, wait)
 
     def less(self, other: _Totals) -> _Totals:
         return _Totals(*(a - b for a, b in zip(self, other, strict=True)))
@@ -77,13 +79,16 @@ class RateMonitor(EveryN):
             return None
         new = totals.less(before.totals)
         whole = seconds * steps / timed  # had the untimed steps kept the others' pace
+        # Elements that the budget left unsized are taken to be like the others.
+        sample = totals if new.skipped and not new.sized else new
+        size_bytes = new.size_bytes + new.skipped * sample.size_bytes / (sample.sized or 1)
         return Rates(
             tag,
             seconds,
             steps / whole,
             (new.elements if tag else steps) / whole,
             new.rows / whole,
-            new.size_bytes / whole if new.sized or (tag and not new.elements) else None,
+            size_bytes / whole if sample.sized or (tag and not new.elements) else None,
             min(max(new.wait / seconds, 0.0), 1.0),
         )
 

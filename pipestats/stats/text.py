@@ -6,14 +6,9 @@ import math
 import unicodedata
 from collections.abc import Sequence
 
+from pipestats.notices import printable as printable
+
 COLUMNS = 80
-
-
-def printable(text: str) -> str:
-    """Escape whatever a terminal would act on or hide."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def quoted(name: str) -> str:

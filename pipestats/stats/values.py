@@ -68,6 +68,7 @@ class Measurement:
     failures: int = 0  # how many of the user's functions and aggregators raised on it
     group: str | None = None
     finding: Finding | None = None
+    skipped: bool = False  # It is `unsized` because the measuring budget left it out.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ This is its whole front, and nothing outside imports its files. docs/architectur
 from pipestats.store.directory import stores as store_directories
 from pipestats.store.handle import StageHandle
 from pipestats.store.lane import LaneWriter, Slot, Where
-from pipestats.store.layout import FIRST, SIZE_OFF, STARTUP, UNSIZED
+from pipestats.store.layout import FIRST, SIZE_OFF, SKIPPED, STARTUP, UNSIZED
 from pipestats.store.locate import attach, default_store
 from pipestats.store.parse import Contents
 from pipestats.store.reader import Reader, assemble
@@ -15,8 +15,8 @@ from pipestats.store.threads import StageContext, ThreadState, this_thread, thre
 
 # fmt: off
 __all__ = [
-    "FIRST", "SIZE_OFF", "STARTUP", "UNSIZED", "Contents", "LaneWriter", "Reader", "Slot",
-    "StageContext", "StageHandle", "Store", "ThreadState", "Where", "assemble", "attach",
+    "FIRST", "SIZE_OFF", "SKIPPED", "STARTUP", "UNSIZED", "Contents", "LaneWriter", "Reader",
+    "Slot", "StageContext", "StageHandle", "Store", "ThreadState", "Where", "assemble", "attach",
     "before_read", "default_store", "store_directories", "this_thread", "thread_local",
 ]
 # fmt: on

@@ -18,8 +18,12 @@ if TYPE_CHECKING:
 
 BRIEF_SECONDS = 100e-6  # A faster stage samples CPU time once per ring, not once per stride.
 _STRIDE = 17  # a prime, so that it doesn't keep step with batches or workers
+_SAMPLE_SECONDS = 0.25  # The stride grows until this much of the stage's time lies between samples.
 _WARM_UP = 12
 _HEAD_WORDS = layout.COLUMNS_AT // 8  # The columns follow them in `head`.
+_PATH_READINGS = 20  # Apart from sizing, the hot path costs about this many readings of the clock.
+_COLD_SECONDS = 5e-6
+_COSTLY_SECONDS = 50e-6  # A lane whose measuring costs more pauses often, to count that cost.
 
 Where = tuple[str | None, str | None, bool]  # A lane's caller, consumer and task.
 
@@ -42,10 +46,10 @@ class LaneWriter:
     # fmt: off
     __slots__ = (
         "__weakref__", "_callers", "_ended", "_file", "_folded_to", "_groups", "_identity", "_lap",
-        "_promoted", "_sizing", "_skipped", "_skipped_to", "_slots", "_totals", "_words",
-        "abandoned", "began", "capacity", "context", "due", "ends", "fresh", "generation", "handle",
-        "head", "index", "inners", "limit", "nested", "provisional", "seen", "sizes", "slot",
-        "spare", "spent", "starts", "used", "where",
+        "_pauses", "_promoted", "_sizing", "_skipped", "_skipped_to", "_slots", "_totals",
+        "_words", "abandoned", "began", "capacity", "context", "due", "ends", "fresh",
+        "generation", "handle", "head", "index", "inners", "limit", "nested", "provisional",
+        "seen", "sizes", "slot", "spare", "spent", "starts", "used", "where",
     )
     # fmt: on
 
@@ -58,6 +62,7 @@ class LaneWriter:
         self._callers: tuple[StageContext, ...] = ()  # from which calls take the hot path
         self._promoted, self._sizing = 0, 0.0  # Hot records since a sample, and the cost of one.
         self._skipped = self._skipped_to = 0.0  # seconds since the last record, and up to when
+        self._pauses = 0
         self.due = True  # whether the next call should read the CPU clock
         self.spare: list[Slot] = []
         self._slots: tuple[Slot, ...] = ()
@@ -136,7 +141,13 @@ class LaneWriter:
 
     def sampled(self, sizing: float) -> None:
         """Note the end of a call on the general path. A lane's first few calls all sample."""
-        self.due, self._sizing = self.seen < _WARM_UP, min(sizing, 2 * self._sizing) or sizing
+        self.due = self.seen < _WARM_UP
+        if self.due:
+            self._note_cost(sizing)
+
+    def _note_cost(self, seconds: float) -> None:
+        """One slow call may have met an import, a garbage collection or a wait for a core."""
+        self._sizing = min(seconds, 2 * self._sizing) or seconds
 
     def promote(self, caller: StageContext) -> None:
         if self.provisional:  # Only the general path notices that the worker has started.
@@ -167,20 +178,37 @@ class LaneWriter:
             self._ended = self._last
             self.count("gap_ns", int(max(moment - self._last - self._skipped, 0.0) * NANO))
 
-    def pause(self) -> int:
-        """Make room, and send the next call down the general path for a sample. Returns `used`."""
+    def pause(self, end: float) -> int:
+        """Make room, and send the next call down the general path for a sample. Returns `used`.
+
+        The hot path can't afford to time itself. It passes the `end` of the call that it is
+        recording, and the others since the last pause are taken to have cost the same.
+        """
+        moment = now()
+        if end:
+            sizing, reading = moment - end, min(-now() + now(), -now() + now())
+            # Where the caches are cold, the rest of the path is slowed as the sizing is.
+            self._note_cost(sizing + min(sizing, _COLD_SECONDS) + _PATH_READINGS * reading)
         self.demote()
         self.due = True
-        # The hot path can't afford to time itself, so it is taken to cost what sizing does.
         self.count("measuring_ns", int(max(self._promoted, 0) * self._sizing * NANO))
         if self._file.overwritten:
             self.handle.store.check()  # which detaches this lane
         if self.used == self.capacity:
             self._fold()
-        stride = self.capacity if self.is_brief else _STRIDE
-        self.limit = min(self.used + stride, self.capacity)
+        self._pauses += 1
+        self.limit = min(self.used + self._stride(), self.capacity)
         self._promoted = self.limit - self.used
         return self.used
+
+    def _stride(self) -> int:
+        """The calls until the next sample. It grows as samples add up, since each costs 50 us."""
+        if self._sizing > _COSTLY_SECONDS:
+            return _STRIDE
+        if self.is_brief:
+            return self.capacity
+        calls = int(_SAMPLE_SECONDS * self.seen / self.spent) if self.spent else 0
+        return max(_STRIDE, min(self._pauses, calls)) | 1
 
     def free_slot(self) -> Slot:
         if not self.began[0]:
@@ -193,6 +221,17 @@ class LaneWriter:
             self.spare += slots
         return self.spare.pop()
 
+    def prepare(self, rows: int, name: str | None, size: int, end: float = 0.0) -> None:
+        """Give the next record its rows, and count it in its group."""
+        i = self.used if self.used < self.limit else self.pause(end)
+        if rows != 1:
+            self.head[_HEAD_WORDS + layout.EXTRA_ROWS * self.capacity + i] = rows - 1
+        if name is not None:
+            group = self._groups.get(name) or self._group(name)
+            group[0] += 1
+            group[1] += rows
+            group[2] += size if size > 0 else 0
+
     def record(
         self,
         start: float,
@@ -203,27 +242,19 @@ class LaneWriter:
         rows: int,
         name: str | None,
     ) -> None:
-        group = None if name is None else self._groups.get(name) or self._group(name)
-        if self.used >= self.limit:
-            self.pause()
+        self.prepare(rows, name, size)
         i = self.used
         self.starts[i] = start
         self.ends[i] = end
         self.sizes[i] = size
         if inner:
             self.inners[i] = inner
-        if rows != 1:
-            self.head[_HEAD_WORDS + layout.EXTRA_ROWS * self.capacity + i] = rows - 1
         if flags or self._skipped:
             flags |= int(self._skipped * NANO) << layout.FLAG_BITS
             self.head[_HEAD_WORDS + layout.FLAGS * self.capacity + i] = flags
             self._skipped = 0.0
         self.head[USED] = self.used = i + 1
         self._promoted -= 1
-        if group:
-            group[0] += 1
-            group[1] += rows
-            group[2] += size if size > 0 else 0
 
     def _group(self, name: str) -> memoryview:
         kept = self.handle.group(name)

@@ -42,7 +42,7 @@ COLUMNS_AT = 16
 # Then come its columns. The last three are zero for most records, which then needn't write them.
 SIZE, START, END, INNER, EXTRA_ROWS, FLAGS, COLUMNS = range(7)
 TINY_RING, SMALL_RING, LARGE_RING = 32, 256, 4096
-UNSIZED, SIZE_OFF = -1, -2
+UNSIZED, SIZE_OFF, SKIPPED = -1, -2, -3
 FIRST, STARTUP = 1, 2  # flags: a pass's first element; part of the outermost stage's first
 FLAG_BITS = 2  # The higher bits hold the nanoseconds that `LaneWriter.skip` took out of the gap.
 

@@ -72,7 +72,9 @@ class Totals(NamedTuple):
         new.update(covered_ns=covered, self_ns=own, gap_ns=int(_sum(gap)))
         size = whole[layout.SIZE]
         if size[size.argmin()] < 0:
-            size, new["unsized"] = size[size >= 0], int(np.count_nonzero(size == layout.UNSIZED))
+            new["skipped"] = int(np.count_nonzero(size == layout.SKIPPED))
+            new["unsized"] = int(np.count_nonzero(size == layout.UNSIZED)) + new["skipped"]
+            size = size[size >= 0]
         return Totals(
             self.laps + 1,
             self.first or float(end[0]),

@@ -196,7 +196,8 @@ class Call:
         probe, before = self.probe, now()
         probe.used = True
         m = probe.measure(element, rows)
-        self.sizing = now() - before
+        # A costly element that the budget has timed says nothing of those that it leaves out.
+        self.sizing = now() - before - (probe.sampled.timed_seconds if probe.sampled else 0.0)
         for lane in self.lanes:
             lane.fresh = False
             if not self.flags:

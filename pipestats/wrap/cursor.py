@@ -7,9 +7,9 @@ from typing import Any
 
 from pipestats.clock import now
 from pipestats.notices import is_from_signal
-from pipestats.stats import Kind
+from pipestats.stats import Kind, Measurement
 from pipestats.stats.histogram import NANO
-from pipestats.store import LaneWriter, StageContext, ThreadState
+from pipestats.store import LaneWriter, StageContext, ThreadState, this_thread
 from pipestats.wrap.call import Call
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import Outcome, rows_of
@@ -22,8 +22,9 @@ class Cursor:
 
     # fmt: off
     __slots__ = (
-        "__weakref__", "carried", "carried_inner", "count_rows", "dtype", "ended", "ends", "first",
-        "function", "hot_lanes", "index", "keyed", "probe", "reader", "sizes", "target",
+        "__weakref__", "_count_rows", "carried", "carried_inner", "dtype", "ended", "ends", "first",
+        "function", "has_extras", "hot_lanes", "index", "keyed", "probe", "reader", "sizes",
+        "target",
     )
     # fmt: on
 
@@ -37,10 +38,20 @@ class Cursor:
         """`ends` is the exception that ends the stream, and None for a function."""
         self.probe, self.target, self.function, self.ends = probe, target, function, ends
         self.sizes, self.keyed = probe.sizes, probe.kind == Kind.ITEM
-        self.count_rows: Callable[[Any, int], int | None] | None = None
+        self.count_rows = None
         self.dtype: Any = None  # It is the latest array's, if that array's size was its `nbytes`.
         self.reader: Any = None  # Reads by index go through this second cursor.
         self.restart()
+
+    @property
+    def count_rows(self) -> Callable[[Any, int], int | None] | None:
+        """From a batch and its position to its rows, where an adapter knows them."""
+        return self._count_rows
+
+    @count_rows.setter
+    def count_rows(self, count: Callable[[Any, int], int | None] | None) -> None:
+        probe, self._count_rows = self.probe, count
+        self.has_extras = bool(count or probe.rows or probe.by or (probe.key and self.keyed))
 
     def restart(self) -> None:
         self.index, self.ended, self.first = 0, False, self.ends is not None
@@ -114,6 +125,20 @@ class Cursor:
             self._abort(call, error)
             raise
         return element
+
+    def write_extras(
+        self, lane: LaneWriter, element: Any, index: Any, size: int, end: float
+    ) -> None:
+        """Give the record that the hot path is about to write its rows and its group."""
+        count = self._count_rows
+        rows = rows_of(count, element, index) if count else None
+        rows, group, failures = self.probe.rows_and_group(element, 1 if rows is None else rows)
+        if self.keyed and (item := this_thread().item).keyless:
+            item.name_findings(self.probe, element, m := Measurement(self.probe.tag))
+            failures += m.failures
+        if failures:
+            lane.count("failures", failures)
+        lane.prepare(rows, group, size, end)
 
     def has_failed(
         self, error: BaseException, lane: LaneWriter, state: ThreadState, *times: float

@@ -11,7 +11,8 @@ This is all that it uses of the store:
     lane     `index` and `began`, which show the call in flight
              `sizes`, `starts`, `ends` and `inners`, the ring's columns
              `used` and `head[1]`, the number of records; writing the latter publishes one
-             `limit`, at which `pause()` must be called before the next record
+             `limit`, at which `pause(end)` must be called before the next record
+             `prepare`, for a record with rows or a group
              `context` and `nested`, which never change
 """
 
@@ -67,9 +68,11 @@ def measured_next(wrapper: Any) -> Any:
                 size = cursor.sizes[cls](element)
             else:
                 size = element.nbytes if element.dtype is cursor.dtype else _array(cursor, element)
+            if cursor.has_extras:
+                cursor.write_extras(lane, element, index, size, end)
             i = lane.used
             if i >= lane.limit:
-                i = lane.pause()
+                i = lane.pause(end)
             lane.sizes[i] = size
             lane.starts[i] = start
             lane.ends[i] = end
@@ -122,9 +125,11 @@ def measured_call(wrapper: Any, first: Any = _NO, /, *args: Any, **kwargs: Any) 
                 size = cursor.sizes[cls](element)
             else:
                 size = element.nbytes if element.dtype is cursor.dtype else _array(cursor, element)
+            if cursor.has_extras:
+                cursor.write_extras(lane, element, index, size, end)
             i = lane.used
             if i >= lane.limit:
-                i = lane.pause()
+                i = lane.pause(end)
             lane.sizes[i] = size
             lane.starts[i] = start
             lane.ends[i] = end

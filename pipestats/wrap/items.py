@@ -49,9 +49,7 @@ def getitem(self: Any, index: Any) -> Any:
         if not cursor.probe.used:
             cursor.probe.touch("__getitem__")
         return target[index]
-    if (reader := cursor.reader) is None:
-        read = functools.partial(operator.getitem, target)
-        reader = cursor.reader = _Reader(_item_probe(cursor.probe), target, read)
+    reader = cursor.reader or _new_reader(cursor)
     state = this_thread()
     outer = state.item
     try:
@@ -69,6 +67,30 @@ def getitem(self: Any, index: Any) -> Any:
     except BaseException:
         state.item = outer
         raise
+
+
+def _new_reader(cursor: Cursor) -> _Reader:
+    read = functools.partial(operator.getitem, cursor.target)
+    reader = cursor.reader = _Reader(_item_probe(cursor.probe), cursor.target, read)
+    return reader
+
+
+def read_each(wrapper: Any, /, indices: Any) -> list[Any]:
+    """`[wrapper[index] for index in indices]`, with the set-up done once."""
+    cursor, state, samples = wrapper._pipestats, this_thread(), []
+    reader, outer = cursor.reader or _new_reader(cursor), state.item
+    try:
+        item = state.item = Item(reader.probe, None)
+        for index in indices:
+            if type(index) is int and 0 <= index < 2**63:
+                item.index, item.keyless = index, ()
+                samples.append(measured_call(reader, index))
+            else:
+                samples.append(wrapper[index])
+    finally:
+        state.item = outer
+    cursor.probe.used = True
+    return samples
 
 
 def _read_many(reader: _Reader, indices: Any) -> Any:
@@ -113,12 +135,8 @@ def _is_past_end(target: Any, index: Any) -> bool:
 def bulk(wrapper: Any, method: Callable[..., Any]) -> Callable[..., Any]:
     """torch's `__getitems__` or Grain's `_getitems`, measured."""
     if ask("only_loops", wrapper._pipestats.target):
-        return functools.partial(_one_by_one, wrapper)
+        return functools.partial(read_each, wrapper)
     return functools.partial(_getitems, wrapper._pipestats.probe, method)
-
-
-def _one_by_one(wrapper: Any, /, indices: Any) -> list[Any]:
-    return [wrapper[index] for index in indices]
 
 
 def _getitems(probe: Probe, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

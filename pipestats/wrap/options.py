@@ -17,7 +17,7 @@ from pipestats.wrap import picklers
 
 class Options(TypedDict, total=False):
     aggregator: Aggregators
-    size: Literal["payload", "pickle", "arrow"] | Callable[[Any], int] | None
+    size: Literal["payload", "sampled", "pickle", "arrow"] | Callable[[Any], int] | None
     on_nonfinite: Literal["off", "count", "raise"]
     rows: Callable[[Any], int] | None
     key: Callable[[Any], object] | None
@@ -47,7 +47,8 @@ def _complete(options: Mapping[str, Any]) -> dict[str, Any]:
             raise TypeError(f"unknown option {name}=; the options are {', '.join(_DEFAULTS)}")
     full: dict[str, Any] = {**_DEFAULTS, **options}
     if full["size"] is not None and not callable(full["size"]):
-        check_choice("size", full["size"], ("payload", "pickle", "arrow"), ", a callable or None")
+        methods = "payload", "sampled", "pickle", "arrow"
+        check_choice("size", full["size"], methods, ", a callable or None")
     check_choice("on_nonfinite", full["on_nonfinite"], ("off", "count", "raise"))
     for name in _FUNCTIONS[1:]:
         check_callable(name, full[name])

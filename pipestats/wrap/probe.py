@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import operator
 import os
@@ -19,10 +20,13 @@ from pipestats.stats.histogram import MAX_VALUE
 from pipestats.stats.sections import Touched
 from pipestats.stats.text import clip, printable, quoted
 from pipestats.store import SIZE_OFF, LaneWriter, StageContext, StageHandle
+from pipestats.wrap.budget import spender
 from pipestats.wrap.options import Lost, checked, portable
+from pipestats.wrap.sampled_sizes import SampledSizes
 
 # The hot path's table for stages with size=None. Like QUICK_SIZES, it holds no table types.
 _SIZES_OFF: dict[type, Callable[[Any], int]] = {}
+_MOST_TYPES = 256
 _said_for: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
 
 
@@ -49,11 +53,14 @@ class Probe:
         )
         # The hot path records by itself where a size from this table is all that it needs.
         self.sizes: dict[type, Callable[[Any], int]] = {}
-        needs_more = self.scans or self.rows or self.by or self.key or self.listeners
-        if not needs_more and kind != Kind.LOADER:
+        method = self.size if isinstance(self.size, str) else None
+        self.sampled = SampledSizes(spender(self.tag, "size")) if method == "sampled" else None
+        if not (self.scans or self.listeners):
             if self.size is None:
                 self.sizes = _SIZES_OFF
-            elif isinstance(self.size, str) and self.size == "payload":
+            elif self.sampled:
+                self.sizes = self.sampled.table
+            elif method == "payload":
                 self.sizes = measure.QUICK_SIZES
         self.used = False
         self.items: Probe | None = None  # Reads by index record through this second probe.
@@ -121,7 +128,10 @@ class Probe:
         m = Measurement(self.tag, scanned=self.scans)
         size = self.size
         try:
-            if size is not None:
+            if self.sampled:
+                m.size_bytes = self.sampled.size(element)
+                m.unsized = m.skipped = m.size_bytes is None
+            elif size is not None:
                 named = type(size) is str or not callable(size)
                 m.size_bytes = _count(measure.sizeof(element, size) if named else size(element))
         except measure.UnmeasurableError as error:
@@ -134,25 +144,34 @@ class Probe:
         except Exception as error:
             m.unsized, m.failures = True, 1
             self.complain("size=", error, size)
+        table_rows = measure.table_rows(element)
+        plain = table_rows is None and type(type(element)) is type
+        if size is None and plain and len(_SIZES_OFF) < _MOST_TYPES:
+            _SIZES_OFF[type(element)] = _size_off
+        default = table_rows if table_rows is not None else 1 if rows is None else rows
+        m.rows, m.group, failures = self.rows_and_group(element, default)
+        m.failures += failures
+        return m
+
+    def rows_and_group(self, element: Any, rows: int) -> tuple[int, str | None, int]:
+        """What `rows=` and `by=` say, and how many of them failed."""
+        group, failures = None, 0
         if self.rows:
             try:
-                m.rows = _count(self.rows(element))
+                rows = self.rows(element)
+                if type(rows) is not int or not 0 <= rows <= MAX_VALUE:
+                    rows = _count(rows)
             except Exception as error:
-                m.rows, m.failures = 0, m.failures + 1
+                rows, failures = 0, 1
                 self.complain("rows=", error, self.rows)
-        elif (found := measure.table_rows(element)) is not None:
-            m.rows = found
-        elif rows is not None:
-            m.rows = rows
-        elif size is None and type(type(element)) is type and len(_SIZES_OFF) < 256:
-            _SIZES_OFF[type(element)] = _size_off
         if self.by:
             try:
-                m.group = _group(self.by(element))
+                value = self.by(element)
+                group = _known_group(value) if type(value) in (str, int) else _group(value)
             except Exception as error:
-                m.group, m.failures = "other", m.failures + 1
+                group, failures = "other", failures + 1
                 self.complain("by=", error, self.by)
-        return m
+        return rows, group, failures
 
     def name(self, element: Any, m: Measurement) -> int | str | None:
         """The element's key, for a finding."""
@@ -199,6 +218,9 @@ def _group(value: object) -> str:
         return check_name("group", value if isinstance(value, str) else str(value))
     except ValueError:
         raise _UnusableError("a name that is empty, too long or not valid Unicode") from None
+
+
+_known_group = functools.lru_cache(1000)(_group)
 
 
 def label(value: Any) -> int | str | None:

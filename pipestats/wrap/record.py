@@ -34,6 +34,13 @@ class Item:
         self.probe, self.index = probe, index
         self.keyless: Sequence[tuple[LaneWriter, Finding]] = ()  # These wait for its key.
 
+    def name_findings(self, probe: Probe, element: Any, m: Measurement) -> None:
+        """The read has ended, so the findings that were made inside it can have its key."""
+        if self.keyless and self.probe is probe:
+            key = probe.name(element, m)
+            for lane, keyless in self.keyless:
+                write_finding(lane, replace(keyless, key=key))
+
 
 def rows_of(count: Callable[[Any, int], int | None] | None, batch: Any, index: int) -> int | None:
     """A batch's rows by an adapter's counter, which may not fit every batch."""
@@ -66,10 +73,8 @@ class Outcome:
                 found = measure.count_nonfinite(element) if waits else measure.scan_later(element)
                 if found is not CLEAN:
                     self._note_scan(found, m, element, index)
-            if probe.key and (item := self.state.item) and item.keyless and item.probe is probe:
-                key = probe.name(element, m)
-                for lane, keyless in item.keyless:
-                    write_finding(lane, replace(keyless, key=key))
+            if probe.key and self.state.item:
+                self.state.item.name_findings(probe, element, m)
             for lane in self.lanes[: probe.direct]:
                 write(lane, m, start, end, inner, self.flags)
         except Exception as error:

@@ -98,3 +98,30 @@ def test_loaders_that_a_thread_reads_each_get_a_verdict(home):
     said = " ".join(execute(*PIPESTATS, "run", "job.py").stderr.split())
     assert said.startswith('INPUT-BOUND: "loader" waits')
     assert said.endswith('It is input-bound, at "loader2/collate".')
+
+
+def test_loaders_from_one_place_are_one_but_splits_are_not_and_sizes_are_sampled(home):
+    source = """
+    from torch.utils.data import DataLoader
+
+    def make(data):
+        return DataLoader(data, 2, collate_fn=len)
+
+    for n in range(30):
+        list(make(range(n + 1)))
+    for loader in [make(range(n + 1)) for n in range(20)]:
+        list(loader)
+    splits = {name: make(range(n)) for name, n in (("train", 8), ("val", 4))}
+    for loader in splits.values():
+        list(loader)
+    list(make([[[n, "a"] for n in range(500)]] * 400))
+    """
+    write(home / "job.py", source)
+    for options, all_sized in (((), False), (("--exact",), True)):
+        done = execute(*PIPESTATS, "run", *options, "--save", "run.json", "job.py")
+        snapshot = ps.Snapshot.from_json((home / "run.json").read_bytes())
+        samples = [stage.elements for tag, stage in snapshot.items() if tag.endswith("fetch")]
+        assert samples == [465, 210, 8, 4, 400]
+        assert (snapshot["loader5/fetch"].unsized == 0) == all_sized
+        assert '"loader" is 30 loaders of range, first read at job.py:8' in done.stderr
+        assert "Warning" not in done.stderr

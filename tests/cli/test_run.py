@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -196,3 +197,25 @@ def test_each_rank_has_its_own_file_and_heading_and_root_chooses_the_loop(home):
     done = execute(*PIPESTATS, "run", *options, "job.py", env={"RANK": "1", "WORLD_SIZE": "2"})
     assert re.match(r'\nrank 1:\n\S+ "other" waits', done.stderr)
     assert [path.name for path in home.glob("*.json")] == ["run.1.json"]
+
+
+@pytest.mark.parametrize("options", [(), ("--port", "0", "--watchdog", "60", "--nan")])
+@pytest.mark.parametrize(
+    "command", [PIPESTATS, (str(Path(sys.executable).with_name("pipestats")),)]
+)
+def test_the_script_starts_with_no_numerical_library_loaded(home, command, options):
+    source = """
+    import sys, pipestats as ps
+    assert not {"numpy", "pyarrow", "torch"} & set(sys.modules)
+    list(ps.watch(range(3), "read"))
+    """
+    write(home / "job.py", source)
+    done = execute(*command, "run", *options, "job.py")
+    assert done.returncode == 0 and re.search(r"read +main +3", done.stderr), done.stderr
+
+
+def test_the_report_runs_none_of_the_scripts_own_modules(home):
+    write(home / "html.py", "print('ran')")
+    write(home / "job.py", SLOW)
+    done = execute(*PIPESTATS, "run", "--html", "run.html", "job.py")
+    assert (done.returncode, done.stdout, (home / "run.html").exists()) == (0, "", True)

@@ -454,3 +454,15 @@ def test_an_epoch_may_end_by_a_break(agg, clock):
                     break
             clock.sleep(100)
     assert ps.report(agg).wait_fraction == pytest.approx(0.8, abs=0.001)
+
+
+@pytest.mark.parametrize(("wait", "share"), [(8, "30.0%"), (0.1, "1.0%")])
+def test_the_workers_measuring_counts_as_far_as_the_loop_waits_for_it(wait, share):
+    train = lane("train", "main", wait, gap_ms=10 - wait, kind="loader")
+    workers = (
+        lane("decode", f"worker {n}", 7, gap_ms=3, consumer="train", measuring_ns=300 * MS)
+        for n in range(2)
+    )
+    advice = " ".join(ps.report(snapshot_of(train, *workers)).advice)
+    assert f"Measuring cost about 600 ms, and {share} of the loop's time." in advice
+    assert ('It cost most in "decode"' in advice) == (wait == 8)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pipestats as ps
+from pipestats.adapters.call_patch import CallPatch
 from pipestats.integrations.torch import instrument
 
 torch = pytest.importorskip("torch")
@@ -311,3 +312,23 @@ def test_a_transform_keeps_its_signature_and_counts_once_on_any_thread(agg):
     with ThreadPoolExecutor(1) as pool:
         assert read(agg, Pooled(Nested())).tolist() == list(range(10))
     assert counts(agg)["Nested"] == 10
+
+
+def test_transforms_are_staged_once_for_each_batch(agg, monkeypatch):
+    opened, original = [], CallPatch.open
+    monkeypatch.setattr(CallPatch, "open", lambda *a: opened.append(1) or original(*a))
+    read(agg, data.ConcatDataset([Numbers(Twice()), Numbers(Twice())]))
+    assert (len(opened), counts(agg)["Twice"]) == (5, 20)
+
+
+def test_a_worker_never_collects_what_it_inherited(agg):
+    inherited = [[]]
+
+    def collectable(_):
+        return any(one is inherited for one in gc.get_objects())
+
+    loader = data.DataLoader(
+        [0], num_workers=1, collate_fn=collectable, multiprocessing_context="fork"
+    )
+    assert list(loader) == [True]
+    assert list(instrument(loader, "t", aggregator=agg)) == [False]

@@ -4,6 +4,7 @@ import pytest
 
 import pipestats as ps
 from pipestats.wrap.call import Call
+from pipestats.wrap.probe import Probe
 
 
 @pytest.mark.parametrize("kind", ["iterator", "function", "dataset"])
@@ -20,3 +21,13 @@ def test_the_hot_path_is_really_taken(agg, clock, monkeypatch, kind):
     assert agg.snapshot()["x"].elements == 100
     assert agg.snapshot()["x"].lanes[0].samples < 20
     assert 0 < len(general) < 20
+
+
+@pytest.mark.parametrize("option", ["rows", "key", "by"])
+def test_rows_key_and_by_stay_on_the_hot_path(watch, stats, clock, monkeypatch, option):
+    slow, measure = [], Probe.measure
+    monkeypatch.setattr(Probe, "measure", lambda *a: slow.append(1) or measure(*a))
+    list(watch([b"ab"] * 100, **{option: len}))
+    assert stats().rows == (200 if option == "rows" else 100)
+    assert [g.size_bytes for g in stats().groups.values()] == [200] * (option == "by")
+    assert len(slow) < 20

@@ -19,12 +19,14 @@ class Torch(Adapter):
     modules = tuple(_LOADERS)
 
     def install(self, options: dict[str, Any]) -> None:
-        self._tags: dict[str, Any] = {}
+        self._tags: Any = None
         super().install(options)
 
     def patch(self, module: ModuleType) -> None:
         from pipestats.adapters.torch.loaders import Loaders
+        from pipestats.adapters.torch.tags import Tags
 
+        self._tags = self._tags or Tags(self.found)
         Loaders(self, self._tags).patch(module, _LOADERS[module.__name__])
 
     def worker_number(self) -> int | None:

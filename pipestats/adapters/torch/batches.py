@@ -8,7 +8,6 @@ from typing import Any
 
 from pipestats.adapters.base import RowCounter
 from pipestats.notices import pass_signal, private_api
-from pipestats.wrap.wrapper import innermost
 
 
 def is_loader(value: object) -> bool:
@@ -29,6 +28,8 @@ def first_length(batch: Any, position: int) -> int:
 
 @private_api("DataLoader", "a batch counts as one row")
 def row_counter(loader: Any, iterator: Any) -> RowCounter | None:
+    from pipestats.wrap.wrapper import innermost  # It loads numpy, which `run` must not do early.
+
     data, sampler = sys.modules["torch.utils.data"], loader._index_sampler
     if not (loader._auto_collation or isinstance(sampler, data.BatchSampler)):
         return None

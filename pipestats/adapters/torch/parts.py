@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pipestats.adapters.torch import fetchers
 from pipestats.adapters.torch.batches import is_subset
 from pipestats.adapters.torch.transforms import StagedTransforms
 from pipestats.stats import Kind
 from pipestats.wrap import stage, unwrap, wrapper
+from pipestats.wrap.items import read_each
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.watch import wrap_iterable
 
@@ -23,6 +26,8 @@ def staged_parts(attributes: dict[str, Any], tag: str, options: dict[str, Any]) 
     # torch shards and seeds a DataPipe by walking its graph, which a wrapper would be part of.
     if isinstance(dataset, data.IterDataPipe | data.MapDataPipe):
         return {}
+    # Otherwise each worker would import this in each epoch.
+    importlib.import_module("pipestats.measure.libraries.torch")
     return {
         "dataset": _dataset(dataset, Probe(f"{tag}/{_FETCH}", Kind.ITERATOR, options)),
         "collate_fn": stage(attributes["collate_fn"], f"{tag}/{_COLLATE}", **options),
@@ -43,11 +48,23 @@ class _Staged:
     transforms: StagedTransforms
     index: int = 0
 
+    def take_over(self, fetcher: Any) -> None:
+        """The fetcher stages the transforms itself, so its reads need only be watched."""
+        if is_staged(iterator := getattr(fetcher, "dataset_iter", None)):
+            fetcher.dataset, fetcher.dataset_iter = self.watched, iterator._pipestats.watched  # type: ignore[union-attr]
+
+    def fetch(self, fetcher: Any, original: Callable[[Any], Any], indices: Any) -> Any:
+        by_index = type(fetcher).__name__ == "_MapDatasetFetcher" and fetcher.auto_collation
+        if by_index and not getattr(self.target, "__getitems__", None):
+            return fetcher.collate_fn(read_each(self.watched, indices))
+        return original(indices)
+
 
 def _dataset(dataset: Any, probe: Probe, index: int = 0) -> Any:
     def make_stage(transform: Any, name: str) -> Any:
         return stage(transform, probe.tag.removesuffix(_FETCH) + name, **probe.options)
 
+    fetchers.intercept()
     transforms = StagedTransforms(dataset, make_stage, taken=(_FETCH, _COLLATE))
     return wrapper.make(_Staged(dataset, probe, wrap_iterable(dataset, probe), transforms), _STYLE)
 
@@ -80,7 +97,7 @@ def _read(dataset: Any, probe: Probe, indices: Any) -> Any:
     watched = wrap_iterable(dataset, probe)
     if callable(getattr(dataset, "__getitems__", None)):
         return watched.__getitems__(indices)
-    return [watched[index] for index in indices]
+    return read_each(watched, indices)
 
 
 _STYLE = wrapper.Style(

@@ -12,6 +12,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
+from threading import get_ident
 from types import MethodType
 from typing import Any
 
@@ -22,7 +23,7 @@ from pipestats.stats.text import printable
 from pipestats.wrap.wrapper import is_wrapper, unwrap
 
 _TRANSFORM = re.compile("transform|augment|preprocess|pipeline|tfm|^_?augs?$", re.IGNORECASE)
-_MOST_PLACES = 512  # each is checked at every call
+_MOST_PLACES = 4096  # Each is checked for every batch.
 _MOST_MISSES = 8  # a dataset that makes new transforms for each sample can't be followed
 
 
@@ -35,8 +36,11 @@ class StagedTransforms:
         self._dataset, self._make_stage, self._taken = dataset, make_stage, tuple(taken)
         self._plan: _Plan | None = None
         self._misses = 0
+        self._threads: set[int] = set()  # These are inside `call`.
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if (thread := get_ident()) in self._threads:
+            return function(*arguments)
         plan = self._plan  # a local, since another thread may replace it meanwhile
         if plan is not None and plan.is_current():
             self._misses = 0
@@ -47,12 +51,14 @@ class StagedTransforms:
                 plan.search(self._dataset)
             self._plan = plan
         try:
+            self._threads.add(thread)
             for patch in plan.patches:
                 patch.open(plan.stages)
             for holder, key, _, staged in plan.swaps:
                 holder[key] = staged
             return function(*arguments)
         finally:
+            self._threads.discard(thread)
             for patch in plan.patches:
                 patch.close(plan.restores)
             for holder, key, original, staged in plan.swaps:

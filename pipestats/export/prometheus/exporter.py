@@ -14,8 +14,6 @@ from pipestats.export.state import Recent
 from pipestats.notices import check_name
 from pipestats.stats import Histogram, Snapshot
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
 Labels = Mapping[str, str]
 
 _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")

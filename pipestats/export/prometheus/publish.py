@@ -15,7 +15,8 @@ from prometheus_client.exposition import default_handler
 from pipestats.aggregators import Aggregators
 from pipestats.export.periodic import Publisher
 from pipestats.export.prometheus.aggregator import exporter_of
-from pipestats.export.prometheus.exporter import CONTENT_TYPE, Labels
+from pipestats.export.prometheus.exporter import Labels
+from pipestats.export.server import CONTENT_TYPE
 from pipestats.notices import check_callable, check_name, check_number, disabled
 from pipestats.process import launched_rank
 

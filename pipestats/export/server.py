@@ -1,4 +1,4 @@
-"""`serve`: an HTTP endpoint for Prometheus to scrape."""
+"""An HTTP server for metrics. It needs no numpy, so `run` can start it before the script."""
 
 from __future__ import annotations
 
@@ -10,37 +10,23 @@ import os
 import socket
 import socketserver
 import threading
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from pipestats import process
-from pipestats.aggregators import Aggregators
-from pipestats.export.prometheus.aggregator import exporter_of
-from pipestats.export.prometheus.exporter import CONTENT_TYPE, Exporter, Labels
-from pipestats.notices import check_integer, check_name, warn
+from pipestats.notices import warn
 
 logger = logging.getLogger("pipestats")
 
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _LAST_PORT = 65535
 
 _servers: dict[int, Server] = {}  # this process's open ones, by port
 
 
-def serve(
-    port: int = 9464,
-    addr: str = "127.0.0.1",
-    *,
-    aggregator: Aggregators = None,
-    labels: Labels | None = None,
-) -> Server:
-    """Serve the statistics at http://addr:port/metrics from a thread, until `close()` or exit.
-
-    Port 0 takes any free one; otherwise each rank adds its local rank to `port`. `labels` go on
-    every series. A second call for the same port takes over from the first.
-    """
-    port = check_integer("port", port, 0)
-    check_name("addr", addr)
-    exporter = exporter_of(aggregator, labels)
+def listen(port: int, addr: str, text: Callable[[], bytes]) -> Server:
+    """Answer each scrape with `text()`, from a thread."""
     if port and (rank := process.launched_rank()):
         port += rank.local
     if port > _LAST_PORT:
@@ -54,7 +40,7 @@ def serve(
     if previous := _servers.get(port):
         previous.close()
     try:
-        listener = _Listener(family, address, exporter)
+        listener = _Listener(family, address, text)
     except OSError as error:
         advice = (
             "Stop the program that has it, or pass another port=; port=0 takes any free one, "
@@ -106,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(404, "The metrics are at /metrics")
             return
         try:
-            body = self.server.exporter.text()
+            body = self.server.text()
         except Exception as error:  # such as from a user's own snapshot()
             if not self.server.warned:
                 self.server.warned = True
@@ -133,8 +119,8 @@ class _Listener(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, family: int, address: Any, exporter: Exporter) -> None:
-        self.address_family, self.exporter, self.warned = family, exporter, False
+    def __init__(self, family: int, address: Any, text: Callable[[], bytes]) -> None:
+        self.address_family, self.text, self.warned = family, text, False
         super().__init__(address, _Handler)
 
     def handle_error(self, request: Any, client_address: Any) -> None:

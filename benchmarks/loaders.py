@@ -1,0 +1,115 @@
+"""Six ordinary loaders, for benchmarks/run_cost.py. This file doesn't import pipestats.
+
+It runs one epoch for each line on standard input, and prints the epoch's seconds.
+"""
+
+import io
+import sys
+import time
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, TensorDataset
+
+
+class Compose:
+    def __init__(self, *transforms):
+        self.transforms = list(transforms)
+
+    def __call__(self, sample):
+        for transform in self.transforms:
+            sample = transform(sample)
+        return sample
+
+
+class Samples(Dataset):
+    def __init__(self, length, make, *transforms, finish=lambda sample: sample):
+        self.length, self.make, self.finish = length, make, finish
+        self.transform = Compose(*transforms)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.finish(self.transform(self.make(index)))
+
+
+class Stream(IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        return map(self.dataset.__getitem__, range(len(self.dataset)))
+
+
+def photograph():
+    pixels, file = np.random.default_rng(0).integers(0, 256, (94, 125, 3), np.uint8), io.BytesIO()
+    Image.fromarray(pixels).resize((640, 480)).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
+class Decode:
+    def __call__(self, s):
+        return {**s, "image": Image.open(io.BytesIO(s["image"])).convert("RGB")}
+
+
+class Resize:
+    def __call__(self, s):
+        return {**s, "image": s["image"].resize((224, 224), Image.BILINEAR)}
+
+
+def flip(s):
+    return {**s, "image": s["image"].transpose(Image.FLIP_LEFT_RIGHT)}
+
+
+def to_tensor(s):
+    return {**s, "image": torch.from_numpy(np.array(s["image"]))}
+
+
+def normalize(s):
+    return {**s, "image": s["image"] / 255}
+
+
+def images(annotations):
+    box = {"id": 1, "category": 3, "area": 9.5, "box": [1.0] * 4, "outline": [[1.0] * 50]}
+    sample = {"image": photograph(), "boxes": [dict(box, id=n) for n in range(annotations)]}
+    steps = Decode(), Resize(), flip, to_tensor, normalize
+    return Samples(192, lambda _: sample, *steps, finish=lambda s: (s["image"], len(s["boxes"])))
+
+
+class Shift:
+    def __call__(self, s):
+        return {"x": s["x"] + 1, "label": s["label"]}
+
+
+def small(length):
+    rows = torch.rand(length, 64)
+    return Samples(length, lambda n: {"x": rows[n], "label": n}, Shift(), Shift(), Shift())
+
+
+def tokens():
+    ids = list(range(1000, 3048))
+    steps = lambda s: s[:1024], lambda s: {"input_ids": s, "attention_mask": [1] * len(s)}
+    return Samples(1024, lambda n: ids[n % 7 :], *steps, finish=lambda s: np.array(s["input_ids"]))
+
+
+# Each has its dataset and its number of workers.
+LOADERS = {
+    "JPEG": lambda: (images(0), 2),
+    "detection": lambda: (images(50), 2),
+    "token lists": lambda: (tokens(), 0),
+    "tiny tensors": lambda: (TensorDataset(torch.rand(16384, 64), torch.rand(16384)), 0),
+    "ConcatDataset": lambda: (ConcatDataset([small(128) for _ in range(40)]), 0),
+    "a stream": lambda: (Stream(small(4096)), 0),
+}
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    dataset, workers = LOADERS[sys.argv[1]]()
+    loader = DataLoader(dataset, 32, num_workers=workers, persistent_workers=bool(workers))
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        for _ in loader:
+            pass
+        print(time.perf_counter() - start, flush=True)

@@ -1,0 +1,67 @@
+"""What `pipestats run` costs on six loaders, and whether its report says so.
+
+A plain process and one under `run` take turns at short epochs, since a shared machine's speed
+drifts by more than their difference. Pass loaders' names to run only those.
+"""
+
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import show
+from loaders import LOADERS
+
+import pipestats as ps
+
+SCRIPT = str(Path(__file__).with_name("loaders.py"))
+PAIRS, EPOCHS = 4, 12  # Processes differ by where their memory happens to lie, so pairs repeat.
+SLOW_SAMPLE, SLOWER, EACH_STAGE = 3e-3, 1.03, 2e-6
+
+
+def epoch(process):
+    print(file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def pair(name, saved):
+    """Each epoch's seconds without and with `run`, the snapshot, and the cost that it states."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    both = [
+        subprocess.Popen([sys.executable, *before, SCRIPT, name], text=True, **pipes)
+        for before in ((), ("-m", "pipestats", "run", "--save", saved))
+    ]
+    epochs = []
+    for number in range(EPOCHS + 1):
+        order = -1 if number % 2 else 1
+        epochs.append([epoch(process) for process in both[::order]][::order])
+    report = " ".join([process.communicate()[1] for process in both][1].split())
+    stated = float(re.search(r"and ([\d.]+)% of the loop's time", report)[1]) / 100
+    return epochs[1:], ps.Snapshot.from_json(Path(saved).read_text()), stated
+
+
+def measure(name, saved):
+    epochs, snapshots, stated = zip(*(pair(name, saved) for _ in range(PAIRS)), strict=True)
+    epochs, snapshot = [times for one in epochs for times in one], snapshots[0]
+    ratio = statistics.median(run / plain for plain, run in epochs)
+    workers = len(snapshot["loader/fetch"].lanes) if LOADERS[name]()[1] else 1
+    samples = snapshot["loader"].rows / (EPOCHS + 1)
+    sample = statistics.median(plain for plain, _ in epochs) * workers / samples
+    stages = len(snapshot)
+    limit = SLOWER + (0 if sample >= SLOW_SAMPLE else EACH_STAGE * stages / sample)
+    measured, said = 1 - 1 / ratio, statistics.median(stated)
+    print(
+        f"{name}: {sample * 1e6:,.1f} us a sample; {stages} stages add "
+        f"{(ratio - 1) * sample / stages * 1e6:.1f} us each; measuring is {measured:.1%} of the "
+        f"time, and is stated as {said:.1%}"
+    )
+    factor = max(said / measured, measured / said) if min(said, measured) > 0 else float("inf")
+    return [(f"{name}: run / python", ratio, round(limit, 3)), (f"{name}: stated cost", factor, 2)]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for name in sys.argv[1:] or LOADERS:
+            show(measure(name, f"{folder}/run.json"))

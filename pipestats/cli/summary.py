@@ -1,0 +1,88 @@
+"""The report at the end of `pipestats run`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pipestats import render
+from pipestats.aggregators import default_aggregator
+from pipestats.cli import files
+from pipestats.cli.files import CommandError
+from pipestats.diagnosis import Report, diagnose
+from pipestats.hooks import adapters
+from pipestats.monitors.live import live_snapshot
+from pipestats.stats import Snapshot, text
+
+_NOTHING = (
+    "nothing was measured: the script read no torch DataLoader in its own process. "
+    "Wrap any other iterable with pipestats.watch()."
+)
+
+
+def prepare() -> None:
+    """Become the store's reader, or it would be removed if only workers have recorded."""
+    default_aggregator()
+
+
+def write(root: str | None, rank: str | None, save: str | None, html: str | None) -> None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+    found = {tag: what for adapter in adapters for tag, what in adapter.found.items()}
+    report = _report(found, root)
+    lines = (
+        ["", render.as_text(report)]
+        if report.snapshot
+        else text.wrap(f"pipestats: {_NOTHING}", "  ")
+    )
+    if rank:
+        lines.insert(1, f"rank {rank}:")
+    for sentence in _remarks(report, found, root):
+        lines += text.wrap(text.printable(sentence), "  ")
+    for path, form in ((save, report.snapshot.to_json), (html, report.to_html)):
+        try:
+            if path:
+                files.write(path, form())
+        except CommandError as error:
+            lines.append(f"pipestats: {text.printable(str(error))}")
+    # The script may have redirected or closed sys.stderr.
+    with contextlib.suppress(OSError, ValueError):
+        if sys.__stderr__:
+            print(*lines, sep="\n", file=sys.__stderr__, flush=True)
+
+
+def _report(found: dict[str, str], root: str | None) -> Report:
+    snapshot = _at_interrupt(live_snapshot(default_aggregator()))
+    report = diagnose(snapshot, root if root in snapshot else None)
+    # Where the script reads on a thread, the diagnosis finds no root by itself.
+    if report.root is None and (read := [tag for tag in found if tag in snapshot]):
+        return diagnose(snapshot, max(read, key=lambda tag: snapshot[tag].latency_seconds.sum))
+    return report
+
+
+def _at_interrupt(snapshot: Snapshot) -> Snapshot:
+    """With the calls that Ctrl-C ended in flight again, unless their threads went on."""
+    calls = [
+        call
+        for file in default_aggregator()._store.read(tags=())
+        for call in file.interrupted
+        if all(
+            a.last < call.started + call.seconds for a in snapshot.lanes if a.owner == call.owner
+        )
+    ]
+    return replace(snapshot, in_flight=(*snapshot.in_flight, *calls))
+
+
+def _remarks(report: Report, found: dict[str, str], root: str | None) -> Iterator[str]:
+    if root is not None and root not in report.snapshot:
+        yield f"--root names no stage: {text.quoted(root)}."
+    merged = any(what[0].isdigit() for what in found.values())  # as in "300 loaders of Clips"
+    for tag, what in found.items() if len(found) > 1 or merged else ():
+        sentence = f"{text.quoted(tag)} is {what}."
+        if tag != report.root and tag in report.snapshot:
+            own = diagnose(replace(report.snapshot, in_flight=()), tag)
+            cause = f", at {text.quoted(own.bottleneck)}" if own.bottleneck else ""
+            sentence += "" if own.verdict == "unknown" else f" It is {own.verdict}{cause}."
+        yield sentence

@@ -1,0 +1,62 @@
+"""What measuring cost, and what to change where that is much."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from pipestats.diagnosis.blame import Loop
+from pipestats.diagnosis.graph import Graph
+from pipestats.stats import Lane, Snapshot, StageStats, text
+from pipestats.stats.histogram import NANO
+
+_MUCH = 0.05  # Above this share of the loop's time, the report says what to change.
+_LEAST_NS = 20e6  # A smaller cost is mostly that of setting up, which no option changes.
+_COSTLY_ELEMENT_NS = 10e3  # Timing and recording an element takes less than this.
+
+
+def sentences(snapshot: Snapshot, graph: Graph, loop: Loop) -> Iterator[str]:
+    spent = sum(lane.measuring_ns for lane in graph.lanes)
+    sentence = f"Measuring cost about {text.duration(spent / NANO)}"
+    if loop.steps < 1 or not loop.total:
+        yield sentence + "."
+        return
+    delays = _delays(graph, loop)
+    # The loop's figures leave out its outermost stages' measuring, and include the rest.
+    whole = loop.total + sum(lane.measuring_ns for lane in graph.inputs)
+    share = min(delays.total() / whole, 1.0)
+    yield f"{sentence}, and {share:.1%} of the loop's time."
+    if share > _MUCH and spent > _LEAST_NS:
+        tag = delays.most_common(1)[0][0]
+        yield f"It cost most in {text.quoted(tag)}, {_remedy(snapshot[tag])}."
+
+
+def _delays(graph: Graph, loop: Loop) -> Counter[str]:
+    """For each stage, the nanoseconds by which its measuring held the loop up."""
+    delays: Counter[str] = Counter()
+
+    def add(lanes: list[Lane], weight: float) -> None:
+        for lane in lanes:
+            delays[lane.tag] += int(lane.measuring_ns * weight)
+
+    add(graph.chain(graph.inputs + graph.siblings), 1)
+    waited = (loop.wait + loop.startup) / loop.threads
+    for pool in graph.pools:
+        lanes = graph.chain(pool.outermost)
+        each = sum(lane.measuring_ns for lane in lanes) / len(pool.workers)
+        # Workers measure side by side, and delay the loop by no more than it waited.
+        if pool.consumer and each:
+            add(lanes, min(each, waited) / each / len(pool.workers) * loop.threads)
+    return delays
+
+
+def _remedy(stage: StageStats) -> str:
+    each = sum(lane.measuring_ns for lane in stage.lanes) / max(stage.elements, 1)
+    sizing = 'give it size="sampled", which under `pipestats run` means leaving out --exact'
+    sizes_all = stage.size_bytes.count and not stage.skipped and each > _COSTLY_ELEMENT_NS
+    if stage.scans:
+        scanning = 'give it on_nonfinite="off", which under `pipestats run` means leaving out --nan'
+        return f"which is scanned: {scanning}"
+    if sizes_all:
+        return f"which takes {text.duration(each / NANO)} to size an element: {sizing}"
+    return "whose elements are very quick: wrap only their batches, with watch() and size=None"

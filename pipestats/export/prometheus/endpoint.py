@@ -1,0 +1,26 @@
+"""`serve`: an HTTP endpoint for Prometheus to scrape."""
+
+from __future__ import annotations
+
+from pipestats.aggregators import Aggregators
+from pipestats.export.prometheus.aggregator import exporter_of
+from pipestats.export.prometheus.exporter import Labels
+from pipestats.export.server import Server, listen
+from pipestats.notices import check_integer, check_name
+
+
+def serve(
+    port: int = 9464,
+    addr: str = "127.0.0.1",
+    *,
+    aggregator: Aggregators = None,
+    labels: Labels | None = None,
+) -> Server:
+    """Serve the statistics at http://addr:port/metrics from a thread, until `close()` or exit.
+
+    Port 0 takes any free one; otherwise each rank adds its local rank to `port`. `labels` go on
+    every series. A second call for the same port takes over from the first.
+    """
+    port = check_integer("port", port, 0)
+    check_name("addr", addr)
+    return listen(port, addr, exporter_of(aggregator, labels).text)
