@@ -15,7 +15,7 @@ from pipestats.store import layout
 # fmt: off
 _FOLDED = (  # These counters follow from a ring's records.
     "elements", "rows", "unsized", "passes", "busy_ns", "covered_ns", "self_ns", "gap_ns",
-    "startup_ns", "startup_self_ns", "startup_elements",
+    "startup_ns", "startup_self_ns", "startup_elements", "skipped",
 )
 # fmt: on
 _SCALARS = struct.Struct(f"q2d{len(_FOLDED)}Q")

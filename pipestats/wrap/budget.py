@@ -8,7 +8,7 @@ SHARE = 0.005  # Of a process's time. It is split evenly among the spenders that
 _TURN_SECONDS = 10e-6  # A timed turn takes the slow way through a call, which costs this much more.
 _LONGEST_RUN = 256  # Cheap work is timed again after this many elements, in case it has changed.
 _MOST_SKIPS = 10_000  # Even the costliest work gets a turn this often.
-_KEPT_TURNS = 8
+_FIRST_TURNS, _KEPT_TURNS = 2, 8  # The first turns are slow, and decide nothing.
 _MOST_SPENDERS = 2000
 
 _spenders: dict[tuple[str, str], Spender] = {}
@@ -31,9 +31,11 @@ class Spender:
 
     def charge(self, seconds: float, cheap: bool = False) -> None:
         """Decide on the next elements. Work that is `cheap` is never left out."""
-        moment, first = now(), not self._recent
+        moment, first = now(), len(self._recent) < _FIRST_TURNS
         period = max(moment - self._since - seconds, 0.0) / self._elements
-        seconds, self._recent = self.usual(seconds), [*self._recent[1 - _KEPT_TURNS :], seconds]
+        # One slow turn may be an import, a garbage collection or a wait for a core.
+        usual = min(seconds, 2 * max(self._recent, default=0.0))
+        seconds, self._recent = usual, [*self._recent[1 - _KEPT_TURNS :], seconds]
         allowed = period * SHARE / (len(_limited) + (self not in _limited))
         if first:
             self.free = self.skips = 0
@@ -50,10 +52,6 @@ class Spender:
     def is_settled(self) -> bool:
         """Whether many turns in a row have found the work cheap."""
         return self._run == _LONGEST_RUN
-
-    def usual(self, seconds: float) -> float:
-        """A turn's time, less what may have been an import, a collection or a wait for a core."""
-        return min(seconds, 2 * max(self._recent, default=0.0))
 
 
 def spender(tag: str, work: str) -> Spender:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +14,14 @@ from pipestats.store import SKIPPED
 from pipestats.wrap.budget import Spender
 
 _FEW_VALUES = 32  # An element with no more values in all is cheap, and is always sized,
-_CHEAP_SECONDS = 100e-6  # unless a type's own size function takes longer than this.
+_CHEAP_SECONDS = 100e-6  # unless sizing its type has never taken less than this.
 
 
 class SampledSizes:
     def __init__(self, spender: Spender) -> None:
         self._spender = spender
         self.table: dict[type, Callable[[Any], int]] = {}  # The hot path takes sizes from here.
+        self._least: weakref.WeakKeyDictionary[type, float] = weakref.WeakKeyDictionary()
         self.timed_seconds = 0.0  # The latest `size` spent this long on a costly element.
 
         def untimed(element: Any) -> int:
@@ -51,7 +53,8 @@ class SampledSizes:
             few = True
         finally:
             seconds = now() - start
-            few = few and spender.usual(seconds) < _CHEAP_SECONDS and _has_few(element)
+            least = self._least[cls] = min(seconds, self._least.get(cls, seconds))
+            few = few and least < _CHEAP_SECONDS and _has_few(element)
             spender.charge(seconds, cheap=few)
             self.timed_seconds = 0.0 if few else seconds
         if known and few and spender.is_settled:  # The general path's next call looks again.
