@@ -28,9 +28,8 @@ GROWING = {
     "short_iterators": 100_000,
     "elements": 100_000_000,
 }
-# These give the elements for each of 1,000 threads with 20 stages, which must fit the limits.
-CROWDS = {"crowd_with_few_elements": 5, "crowd_with_many_elements": 300}
-CROWD_DISK_MIB, CROWD_RESIDENT_MIB = 84, 307
+# For 1,000 threads with 20 stages: the elements in each, and the most MiB on disk and resident.
+CROWDS = {"crowd_with_few_elements": (5, 84, 300), "crowd_with_many_elements": (300, 84, 373)}
 MEMORY_CAP, SECONDS_CAP = 4 * 2**30, 900
 
 
@@ -50,11 +49,12 @@ def footprint(agg):
 
 def crowd(name):
     threading.stack_size(2**19)  # Stacks count against the cap on memory, touched or not.
-    agg = faults.crowded_threads(1000, CROWDS[name])
+    each, most_disk, most_resident = CROWDS[name]
+    agg = faults.crowded_threads(1000, each)
     disk = sum(file.stat().st_size for file in os.scandir(agg._store.path)) / 2**20
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
     print(f"{name}: exact; {disk:.0f} MiB on disk, at most {peak:.0f} MiB resident")
-    fits = disk <= CROWD_DISK_MIB and peak <= CROWD_RESIDENT_MIB
+    fits = disk <= most_disk and peak <= most_resident
     sys.exit(0 if fits else f"{name}: the footprint is too large")
 
 

@@ -26,7 +26,7 @@ _STEP = 2**21  # A file grows by half, until that is more than this; then by a s
 # Of the space that was free, a store takes the first share for speed and for timelines. It takes
 # the second to keep counts exact. The rest is left for the program's own files.
 _AMPLE_SHARE, _MOST_SHARE = 1 / 8, 1 / 2
-_MOST_RINGS = {layout.SMALL_RING: 768, layout.LARGE_RING: 48}  # They come to 18 MiB in a file.
+_MOST_RINGS = {layout.SMALL_RING: 512, layout.LARGE_RING: 48}  # They come to 15 MiB in a file.
 
 
 class File:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -131,8 +131,10 @@ class Parser:
                 thread = values.get(("thread", identity[1]), NO_THREAD)
                 entry = (*identity, *thread, contents.process.get("pid", 0), began, index)
                 contents.calls.append(self._call(entry, moment, not alive))
-        wanted = [a for a in lanes.values() if a.words and (tags is None or a.identity[0] in tags)]
-        for batch in _batches(wanted):
+        batches = _batches(lanes.values(), tags)[::-1]
+        lanes.clear()  # Each batch is freed once it is read, which lowers the peak of memory.
+        while batches:
+            batch = batches.pop()
             contents.stages.append((batch[0].identity[0], self._merged(batch, view, values)))
         contents.calls += [self._call(death, moment, True) for death in values.get(("deaths",), ())]
         for name, value in values.items():
@@ -207,10 +209,12 @@ class Parser:
         )
 
 
-def _batches(lanes: list[_Blocks]) -> list[list[_Blocks]]:
+def _batches(lanes: Iterable[_Blocks], tags: Collection[str] | None) -> list[list[_Blocks]]:
     batches: list[list[_Blocks]] = []
     filling: dict[str, list[_Blocks]] = {}  # by tag
     for lane in lanes:
+        if not lane.words or (tags is not None and lane.identity[0] not in tags):
+            continue
         tiny = bool(lane.rings) and lane.rings[-1][0] == layout.TINY_RING
         batch = filling.get(lane.identity[0], []) if tiny else []
         if not 0 < len(batch) < _BATCH:
