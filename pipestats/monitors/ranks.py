@@ -28,6 +28,10 @@ STEP, EPOCH, LEAVE = range(3)
 _PATIENCE = datetime.timedelta(seconds=10)
 _EPOCH = 2**40  # a position is epochs * _EPOCH + steps, so uneven epochs still end alike
 _LOOP_END, _LEFT = -1, -2
+# Before 2.4, torch's `compare_set` makes its result without holding the GIL. Up to Python 3.11 that
+# is safe for a value too long for Python's own allocator. On later Pythons it always crashes.
+_GATE_BYTES = 512
+_CRASHING_TORCH = ("2.2.", "2.3.") if sys.version_info >= (3, 12) else ()
 
 _runs = itertools.count()
 
@@ -61,6 +65,10 @@ class Agreement:
         """Takes this rank's reason to stop, if any. Returns the job's, once it is time to stop."""
         if self._gate is None and occasion != STEP:
             return reason  # a Run that doesn't train may well be on this rank alone
+        if self._gate is None and sys.modules["torch"].__version__.startswith(_CRASHING_TORCH):
+            self._failed = True
+            warn("pipestats: ranks don't stop together, since on this Python that takes torch 2.4.")
+            return reason
         try:
             reason = self._decide(self._gate or self._meet(), occasion, reason)
         except (RuntimeError, AttributeError) as error:  # torch's way to its store is private.
@@ -119,7 +127,8 @@ class _Gate:
 
     def _propose(self, value: str) -> None:
         """Set it, unless another rank has changed it. Either way, learn what it holds."""
-        self._value = self._store.compare_set("gate", self._value, value).decode()
+        padded = value.zfill(_GATE_BYTES)
+        self._value = self._store.compare_set("gate", self._value, padded).decode()
         position, closed, reason = self._value.partition(" ")
         self._position, self.reason = int(position), reason if closed else None
 

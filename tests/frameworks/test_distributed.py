@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import pipestats as ps
 from pipestats.integrations.distributed import gather
@@ -161,6 +162,17 @@ def test_gather_outside_a_job_is_the_plain_report(agg):
     list(ps.watch(range(5), "read", aggregator=agg))
     report = gather(agg)
     assert (report.root, report.straggler, report.snapshot["read"].elements) == ("read", None, 5)
+
+
+def test_a_torch_whose_store_would_crash_is_left_alone(agg, monkeypatch):
+    monkeypatch.setattr("pipestats.monitors.ranks._CRASHING_TORCH", (torch.__version__,))
+    monkeypatch.setattr("pipestats.monitors.ranks.distributed", lambda: torch.distributed)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    warns = pytest.warns(ps.PipestatsWarning, match="ranks don't stop together")
+    with warns as said, ps.Run([ps.TerminateOnNaN()], agg) as run:
+        for loss in run.steps([1.0, 1.0, float("nan"), 1.0]):
+            run.log(loss=loss)
+    assert (run.global_step, len(said)) == (3, 1)
 
 
 def test_the_documented_program(tmp_path):
