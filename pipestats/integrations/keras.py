@@ -38,13 +38,15 @@ class PipestatsCallback(DrivingCallback, keras.callbacks.Callback):  # type: ign
         """Whatever `fit` was given, Keras reads it through a loader, often one of its own."""
         get_loader = epochs._get_iterator
 
-        def watched() -> Any:
-            loader = get_loader()
+        def watched(loader: Any) -> Any:
             if (probe := self._driver.probe(loader)) is None:
                 return loader
             return counting_rows(iter(wrap_iterable(loader, probe)))
 
-        epochs._get_iterator = watched
+        epochs._get_iterator = lambda: watched(get_loader())
+        # With `steps_per_epoch`, older releases go on with the pass that they built the model from.
+        if (begun := getattr(epochs, "_current_iterator", None)) is not None:
+            epochs._current_iterator = watched(begun)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._driver.begin_epoch(epoch)

@@ -28,10 +28,18 @@ class SlowBatches(keras.utils.PyDataset):
         return X[4 * index : 4 * index + 4], Y[4 * index : 4 * index + 4]
 
 
+class Model(keras.Sequential):
+    trained_rows = 0
+
+    def train_step(self, data):
+        self.trained_rows += len(data[0])
+        return super().train_step(data)
+
+
 def fit(*data, callback=None, epochs=2, **options):
     assert keras.backend.backend() == "torch", "something imported Keras before this file did"
     keras.utils.set_random_seed(0)
-    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model = Model([keras.Input((4,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     model.fit(*data, epochs=epochs, verbose=0, callbacks=[callback] if callback else [], **options)
     return model
@@ -39,14 +47,14 @@ def fit(*data, callback=None, epochs=2, **options):
 
 def test_a_nan_loss_stops_training_at_its_step(agg):
     callback = PipestatsCallback([ps.TerminateOnNaN()], aggregator=agg)
-    assert int(fit(loader(nan_at=9), callback=callback).optimizer.iterations) == 3
+    assert fit(loader(nan_at=9), callback=callback).optimizer.iterations.numpy() == 3
     assert callback.run.stop_reason == 'TerminateOnNaN: NaN in "loss" at train step 3'
 
 
 def test_a_nan_in_validation_stops_training(agg):
     callback = PipestatsCallback([ps.TerminateOnNaN()], aggregator=agg)
     model = fit(loader(), callback=callback, validation_data=(X * math.nan, Y))
-    assert int(model.optimizer.iterations) == 6
+    assert model.optimizer.iterations.numpy() == 6
     assert "at eval step 1" in callback.run.stop_reason
 
 
@@ -73,7 +81,13 @@ def test_training_is_unchanged(agg, options):
     callback = PipestatsCallback(aggregator=agg)
     watched = fit(X, Y, batch_size=4, epochs=4, callback=callback, **options)
     assert watched.history.history == plain.history.history
-    assert agg.snapshot()["train_loader"].rows == (44 if options else 88)
+    assert agg.snapshot()["train_loader"].rows == watched.trained_rows > 0
+
+
+def test_a_pass_that_keras_has_begun_counts_once_if_the_user_wrapped_its_loader(agg):
+    data = ps.watch(loader(), "mine", aggregator=agg)
+    fit(data, callback=PipestatsCallback(aggregator=agg), epochs=1, steps_per_epoch=3)
+    assert {tag: stage.elements for tag, stage in agg.snapshot().items()} == {"mine": 4}
 
 
 def test_hooks_come_in_order(agg):
