@@ -3,10 +3,9 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 FRAMEWORKS := .venv-frameworks/bin
-# The lower bounds of pyproject.toml, which `make test-python OLDEST=1` tests.
-OLDEST_PINS := cloudpickle==3.0.0 numpy==1.24.0 prometheus-client==0.20.0 pyarrow==16.0.0 rich==13.0.0
+FLOORS := .venv-oldest/bin
 
-.PHONY: demo test lint test-frameworks test-python bench soak
+.PHONY: demo test lint test-frameworks test-oldest test-python bench soak
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/flights.py
@@ -23,11 +22,16 @@ lint: .venv/test.stamp
 test-frameworks: .venv-frameworks/frameworks.stamp
 	$(FRAMEWORKS)/pytest tests/frameworks
 
+# The tests of torch, the trainers and Ray, on Python 3.10 with every library at its lower bound.
+test-oldest: .venv-oldest/oldest.stamp
+	$(FLOORS)/pytest -q $(wildcard tests/*/test_torch*.py) tests/cli/test_loaders.py \
+		$(patsubst %,tests/frameworks/test_%.py,distributed keras lightning ray tensorboard transformers)
+
 # The core tests under another interpreter, without torch: make test-python PYTHON=python3.13
-test-python:
+test-python: build/oldest.txt
 	venv=.venv-$$($(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])') \
 	&& $(PYTHON) -m venv $$venv \
-	&& $$venv/bin/pip install -q -e '.[test,demo]' $(if $(OLDEST),$(OLDEST_PINS)) \
+	&& $$venv/bin/pip install -q -e '.[test,demo]' $(if $(OLDEST),-c $<) \
 	&& $$venv/bin/pytest -q
 
 bench: .venv/bench.stamp
@@ -58,4 +62,20 @@ soak: .venv/bench.stamp
 
 .venv-frameworks/frameworks.stamp: pyproject.toml | $(FRAMEWORKS)/python
 	$(FRAMEWORKS)/pip install -q $(TORCH) -e '.[test-frameworks,keras,lightning,ray,tensorboard,transformers]'
+	touch $@
+
+# The lower bounds of pyproject.toml, as pins.
+build/oldest.txt: pyproject.toml
+	mkdir -p build
+	grep -oE '"[A-Za-z][^" ]*>=[0-9.]+' $< | sed -E 's/"|\[.*\]//g; s/>=/==/' >$@
+
+# torch comes from conda-forge, because PyPI's old builds bring gigabytes of CUDA libraries.
+# Lightning 2.1 imports pkg_resources, which later releases of setuptools lack.
+.venv-oldest/oldest.stamp: build/oldest.txt
+	rm -rf $(@D)
+	micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge python=3.10 pip 'setuptools<80' \
+		"py$$(grep ^torch== $<)=cpu_generic*" "$$(grep ^numpy== $<)"
+	grep -v ^torch== $< >$(@D)/pins.txt
+	$(FLOORS)/pip install -q -c $(@D)/pins.txt tensorboard \
+		-e '.[test,keras,lightning,ray,tensorboard,torch,transformers]'
 	touch $@

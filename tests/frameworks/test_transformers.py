@@ -17,16 +17,22 @@ class Embedded(Samples):
         return {"inputs_embeds": x.expand(2, 4), "labels": y}
 
 
+class InOrder(transformers.Trainer):
+    """Older releases have no argument that turns shuffling off."""
+
+    def _get_train_sampler(self, *_):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
 @pytest.fixture
 def trainer(tmp_path):
-    def make(*callbacks, data=None, evaluate=None, cls=transformers.Trainer, **arguments):
+    def make(*callbacks, data=None, evaluate=None, cls=InOrder, **arguments):
         torch.manual_seed(0)
         sizes = {"hidden_size": 4, "intermediate_size": 4, "vocab_size": 8, "num_labels": 1}
         config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
         defaults = {
             "num_train_epochs": 2,
             "per_device_train_batch_size": 4,
-            "train_sampling_strategy": "sequential",
             "save_strategy": "no",
             "report_to": "none",
             "disable_tqdm": True,
@@ -60,7 +66,7 @@ def test_a_nan_that_the_trainers_logs_hide_stops_training(trainer, agg, accumula
 
 
 def test_a_nan_that_the_model_never_sees_stops_training(trainer, agg):
-    class OwnLoss(transformers.Trainer):
+    class OwnLoss(InOrder):
         def compute_loss(self, *args, **kwargs):
             return super().compute_loss(*args, **kwargs) / (self.state.global_step != 4)
 
@@ -102,7 +108,7 @@ def test_a_slow_dataset_is_named(trainer, agg, workers):
 
 
 def test_a_loader_that_the_user_wrapped_counts_once(trainer, agg):
-    class Wrapping(transformers.Trainer):
+    class Wrapping(InOrder):
         def get_train_dataloader(self):
             return ps.watch(super().get_train_dataloader(), "mine", aggregator=agg)
 
@@ -112,14 +118,16 @@ def test_a_loader_that_the_user_wrapped_counts_once(trainer, agg):
 
 def test_training_is_unchanged_and_monitors_see_the_real_loss(trainer, agg):
     def train(*callbacks):
-        arguments = {"gradient_accumulation_steps": 2, "train_sampling_strategy": "random"}
+        arguments = {"gradient_accumulation_steps": 2, "cls": transformers.Trainer}
         (trained := trainer(*callbacks, logging_steps=1, **arguments)).train()
         assert not {"training_step", "prediction_step", "get_batch_samples"} & set(vars(trained))
         return logged_losses(trained)
 
     notes = Notes()
     losses = train(PipestatsCallback([notes], aggregator=agg))
-    assert losses == train() == pytest.approx(notes.losses)
+    # Transformers 4 rounds the losses that it logs to four places.
+    assert losses == train()
+    assert losses in (pytest.approx(notes.losses), [round(loss, 4) for loss in notes.losses])
 
 
 def test_a_run_resumed_in_mid_epoch_counts_on_through_the_rebuilt_loader(trainer, agg, tmp_path):

@@ -8,6 +8,9 @@ import torch
 
 import pipestats as ps
 
+# On a busy machine, threads that wait for each other make a tiny step slower than a slow loader.
+torch.set_num_threads(1)
+
 
 class Samples(torch.utils.data.Dataset):
     def __init__(self, length=22, nan_at=None, seconds=0):

@@ -117,9 +117,12 @@ def test_uncoalesced_and_batched_sparse_tensors():
     assert scan(batch.to_sparse_csr()) == (1, 0, 0, "[1, 1, 0]")
 
 
-@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+@pytest.mark.parametrize("layout", ["strided", "jagged"])
 def test_nested_tensors(layout):
-    x = torch.nested.nested_tensor([torch.zeros(2), torch.tensor([0, 0, NAN])], layout=layout)
+    if not hasattr(torch, layout):
+        pytest.skip(f"this torch has no {layout} layout")
+    options = {} if layout == "strided" else {"layout": torch.jagged}
+    x = torch.nested.nested_tensor([torch.zeros(2), torch.tensor([0, 0, NAN])], **options)
     assert (size(x), scan(x)) == (20, (1, 0, 0, "[1][2]"))
 
 

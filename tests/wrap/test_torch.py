@@ -236,7 +236,18 @@ def test_a_watched_tensor(watch, stats):
     assert stats().elements == 0
     assert torch.equal(next(iter(DataLoader(data.TensorDataset(watched), 3)))[0], tensor)
     assert stats().elements == 3
-    assert torch.equal(torch.as_tensor(watched), tensor)
+
+
+def test_as_tensor_takes_a_watched_tensor(watch):
+    class Exported:
+        __dlpack__, __dlpack_device__ = torch.ones(1).__dlpack__, torch.ones(1).__dlpack_device__
+
+    try:
+        torch.as_tensor(Exported())
+    except RuntimeError:
+        pytest.skip("this torch's as_tensor doesn't know DLPack")
+    tensor = torch.arange(6.0).reshape(3, 2)
+    assert torch.equal(torch.as_tensor(watch(tensor)), tensor)
 
 
 def test_a_module_as_a_stage_trains_alike(agg, stats):
