@@ -24,7 +24,8 @@ test-frameworks: .venv-frameworks/frameworks.stamp
 
 # The tests of torch, the trainers and Ray, on Python 3.10 with every library at its lower bound.
 test-oldest: .venv-oldest/oldest.stamp
-	$(FLOORS)/pytest -q $(wildcard tests/*/test_torch*.py) tests/cli/test_loaders.py \
+	$(FLOORS)/pytest -q \
+		$$(grep -rlE '^(torch = )?pytest.importorskip\("torch' tests --exclude-dir=frameworks --include='*.py') \
 		$(patsubst %,tests/frameworks/test_%.py,distributed keras lightning ray tensorboard transformers)
 
 # The core tests under another interpreter, without torch: make test-python PYTHON=python3.13
