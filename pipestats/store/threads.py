@@ -160,12 +160,14 @@ def _take_state() -> ThreadState:
     thread = threading.current_thread()
     pool = "main" if thread is threading.main_thread() else pool_of(thread.name)
     spare = list(_free)
-    fitting = [state for state in spare if state.pool == pool]
+    # The latest is taken, so that threads which follow each other count as one worker.
+    fitting = [state for state in reversed(spare) if state.pool == pool]
     for state in fitting or (spare if len(spare) > _SPARE_STATES and pool != "main" else ()):
         try:
             _free.remove(state)
         except ValueError:  # Another thread took it first.
             continue
+        state.pool = pool
         state.occupy()
         return state
     return ThreadState(pool)

@@ -7,6 +7,7 @@ import pytest
 
 import pipestats as ps
 from benchmarks.faults import drain, fork
+from pipestats.store import threads
 from tests.conftest import eventually
 
 METHODS = ["fork", "spawn", "forkserver"]
@@ -167,3 +168,14 @@ def test_finding_the_store_needs_no_openssl_whose_locks_a_fork_may_inherit(scrip
         list(ps.watch([1], "x"))
         assert ps.snapshot()["x"].elements == 1
     """)
+
+
+@pytest.mark.parametrize("earlier", ["batch", "other"])
+def test_threads_that_follow_each_other_are_one_worker_after_a_crowd(agg, monkeypatch, earlier):
+    monkeypatch.setattr(threads, "_free", [threads.ThreadState(earlier) for _ in range(40)])
+    work = ps.stage(bytes, "work", aggregator=agg)
+    for _ in range(5):
+        thread = threading.Thread(target=work, name="batch")
+        thread.start()
+        thread.join()
+    assert [lane.elements for lane in agg.snapshot().lanes] == [5]
