@@ -54,7 +54,7 @@ if _TYPE_CHECKING:
         default_aggregator,
         snapshot,
     )
-    from pipestats.diagnosis import Report, Stall
+    from pipestats.diagnosis import Problem, Report, Stall
     from pipestats.export.prometheus import PrometheusAggregator, push, serve, write_textfile
     from pipestats.measure import count_nonfinite, register_type, sizeof
     from pipestats.monitors import (
@@ -112,6 +112,7 @@ __all__ = [
     "NaNMonitor",
     "NonFiniteError",
     "PipestatsWarning",
+    "Problem",
     "PrometheusAggregator",
     "Report",
     "Run",

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 MAX_NAME_LENGTH = 1000
+_PASSED_OVER = ("pipestats", "contextlib")  # A warning points to the first frame beyond these.
 
 _said: set[str] = set()
 
@@ -35,7 +36,7 @@ def disabled() -> bool:
 def warn(message: str) -> None:
     """Warn at the user's line. Never raises: `-W error` must not break a pipeline."""
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == "pipestats":
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _PASSED_OVER:
         frame = frame.f_back
     try:
         # With no registry, messages that hold figures don't pile up in memory.

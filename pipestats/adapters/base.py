@@ -60,6 +60,24 @@ class Adapter:
         """The counter for one pass of a loader that batches. It keeps neither argument alive."""
         return None
 
+    def before_pass(self, loader: Any) -> None:
+        """A watched loader is about to make its iterator."""
+
+    def follower(self, iterator: Any, probe: Any) -> Any:
+        """What is to be told of one pass's batches, by `batch(rows)` and `stopped(ended)`."""
+
+    def parts_of(self, dataset: Any) -> tuple[list[Any], Callable[[Any], tuple[int, Any]]] | None:
+        """The datasets that it is made of, and what gives the part and the index for an index."""
+        return None
+
+    def key_in(self, element: Any) -> str | None:
+        """The name that the library has given the element."""
+        return None
+
+    def relays_errors(self, module: str) -> bool | None:
+        """Whether an exception that this module raises was first raised in another process."""
+        return None
+
     def composes(self, method: Any) -> bool | None:
         """Whether the method only makes a dataset that reads from `self`, which may be wrapped."""
         return None

@@ -38,3 +38,9 @@ class Pandas(Adapter):
     def reads_callers_frame(self, method: Any) -> bool | None:
         """`query("a > @limit")` looks for `limit` there."""
         return str(method.__module__).startswith("pandas.") or None
+
+
+class WebDataset(Adapter):
+    def key_in(self, element: Any) -> str | None:
+        key = element.get("__key__") if type(element) is dict else None
+        return key if type(key) is str else None

@@ -29,6 +29,7 @@ class Frame:
             "verdict": self.judged.verdict,
             "headline": self.judged.headline,
             "bottleneck": self.judged.bottleneck,
+            "problems": [asdict(problem) for problem in self.whole.problems],
             "stalls": [asdict(stall) for stall in self.whole.stalls],
             "stages": [asdict(row) for row in self.rows],
         }

@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import multiprocessing.util  # noqa: F401 (its exit hook removes the store, and must run after ours)
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 
@@ -32,7 +33,8 @@ def main(arguments: Namespace) -> int:
         return 0
     if arguments.port is not None:
         _serve(arguments.port)
-    size, scan = "payload" if arguments.exact else "sampled", "count" if arguments.nan else "off"
+    size = "payload" if arguments.exact else "sampled"
+    scan = "count" if arguments.nan or arguments.check else "off"
     for adapter in adapters:
         adapter.install({"size": size, "on_nonfinite": scan})
     with _report_at_exit(arguments.root, save, html):
@@ -59,7 +61,7 @@ def _report_at_exit(root: str | None, save: str | None, html: str | None) -> Ite
                 with script.own_imports():
                     from pipestats.cli import summary
 
-                    summary.prepare()
+                    summary.prepare(sys.exc_info()[1])
                 writers.append(summary.write)
         except Exception as error:  # The script may have left no descriptor, for one.
             say(f"there is no report, since loading it raised {error!r}")

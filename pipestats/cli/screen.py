@@ -30,10 +30,10 @@ def draw(title: str, frame: Frame, width: int, height: int | None = None) -> Gro
     verdict = f"{judged.verdict.upper()}: {judged.headline}{scope}"
     head = [
         Text(text.clip(title, width), "bold"),
+        *(line for one in whole.problems[:3] for line in _paragraph(str(one), width, "red")),
         *_paragraph(verdict, width, f"bold {_COLOURS[judged.verdict]}"),
     ]
     alarms = [str(stall) for stall in whole.stalls if str(stall) != judged.headline][:3]
-    alarms += [str(whole.nonfinite_origin)] if whole.nonfinite_origin else []
     head += [line for alarm in alarms for line in _paragraph(alarm, width, "red")]
     table = _table(frame, width)
     if height and len(head) + len(table) > height:

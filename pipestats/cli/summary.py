@@ -15,6 +15,7 @@ from pipestats.diagnosis import Report, diagnose
 from pipestats.hooks import adapters
 from pipestats.monitors.live import live_snapshot
 from pipestats.stats import Snapshot, text
+from pipestats.wrap import loop
 
 _NOTHING = (
     "nothing was measured: the script read no torch DataLoader in its own process. "
@@ -22,9 +23,11 @@ _NOTHING = (
 )
 
 
-def prepare() -> None:
-    """Become the store's reader, or it would be removed if only workers have recorded."""
-    default_aggregator()
+def prepare(ending: BaseException | None) -> None:
+    """The script has ended. The store would be removed if only its workers knew of it."""
+    store = default_aggregator()._store
+    if isinstance(ending, Exception):
+        loop.note_crash([store], ending)
 
 
 def write(root: str | None, rank: str | None, save: str | None, html: str | None) -> None:

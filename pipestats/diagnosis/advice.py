@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 
 from pipestats.diagnosis import contention, origin
@@ -26,6 +27,10 @@ _SLOW_WORKER, _SLOW_HOST = 1.75, 1.5  # Healthy peers differ by less than these 
 _HOST_DELAY = 0.2  # A host straggles only if it loses this share of a step.
 _LARGE_PART = 0.3  # A stage with this share of the loop's own work is worth naming.
 _COSTLY_STARTUP = 0.1  # Start-up that takes this share of the time is worth a remedy.
+
+_MORE_WORKERS = re.compile(
+    r": (?:add workers|move it to worker processes)(, or )?| or workers(?=\.$)"
+)
 
 
 def times(gain: float) -> str:
@@ -106,6 +111,11 @@ def _cpu(graph: Graph, lanes: list[Lane]) -> Iterator[str]:
             f"It is on the CPU {percent(cpu)} of its time. Either it also waits for I/O, or it "
             "competes for the GIL or for cores."
         )
+
+
+def without_workers(sentence: str) -> str:
+    """The sentence without its advice to use more workers."""
+    return _MORE_WORKERS.sub(lambda found: ": " if found[1] else "", sentence)
 
 
 def _outlier(values: Mapping[str, float], factor: float) -> tuple[str, float] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pipestats.diagnosis.blame import Loop
 from pipestats.diagnosis.graph import Graph
@@ -21,29 +21,34 @@ def sentences(snapshot: Snapshot, graph: Graph, loop: Loop) -> Iterator[str]:
     if loop.steps < 1 or not loop.total:
         yield sentence + "."
         return
-    delays = _delays(graph, loop)
     # The loop's figures leave out its outermost stages' measuring, and include the rest.
     whole = loop.total + sum(lane.measuring_ns for lane in graph.inputs)
-    share = min(delays.total() / whole, 1.0)
+    share = min(_delays(graph, loop, lambda lane: lane.measuring_ns).total() / whole, 1.0)
     yield f"{sentence}, and {share:.1%} of the loop's time."
-    if share > _MUCH and spent > _LEAST_NS:
+    delays = _delays(graph, loop, _recurring)
+    if delays.total() > max(_MUCH * whole, _LEAST_NS):
         tag = delays.most_common(1)[0][0]
         yield f"It cost most in {text.quoted(tag)}, {_remedy(snapshot[tag])}."
 
 
-def _delays(graph: Graph, loop: Loop) -> Counter[str]:
+def _recurring(lane: Lane) -> int:
+    """The costliest call is left out, since it set things up or met a garbage collection."""
+    return max(lane.measuring_ns - lane.measuring_peak_ns, 0)
+
+
+def _delays(graph: Graph, loop: Loop, cost: Callable[[Lane], int]) -> Counter[str]:
     """For each stage, the nanoseconds by which its measuring held the loop up."""
     delays: Counter[str] = Counter()
 
     def add(lanes: list[Lane], weight: float) -> None:
         for lane in lanes:
-            delays[lane.tag] += int(lane.measuring_ns * weight)
+            delays[lane.tag] += int(cost(lane) * weight)
 
     add(graph.chain(graph.inputs + graph.siblings), 1)
     waited = (loop.wait + loop.startup) / loop.threads
     for pool in graph.pools:
         lanes = graph.chain(pool.outermost)
-        each = sum(lane.measuring_ns for lane in lanes) / len(pool.workers)
+        each = sum(map(cost, lanes)) / len(pool.workers)
         # Workers measure side by side, and delay the loop by no more than it waited.
         if pool.consumer and each:
             add(lanes, min(each, waited) / each / len(pool.workers) * loop.threads)
@@ -51,7 +56,7 @@ def _delays(graph: Graph, loop: Loop) -> Counter[str]:
 
 
 def _remedy(stage: StageStats) -> str:
-    each = sum(lane.measuring_ns for lane in stage.lanes) / max(stage.elements, 1)
+    each = sum(map(_recurring, stage.lanes)) / max(stage.elements, 1)
     sizing = 'give it size="sampled", which under `pipestats run` means leaving out --exact'
     sizes_all = stage.size_bytes.count and not stage.skipped and each > _COSTLY_ELEMENT_NS
     if stage.scans:

@@ -11,14 +11,18 @@ from pipestats.diagnosis import advice, cost, origin, stalls
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.blame import LEAST_PERIOD, Blame, Loop, gain_without_input
 from pipestats.diagnosis.graph import Graph, by_host
+from pipestats.diagnosis.problems import problems
+from pipestats.diagnosis.problems.batches import last_batch
 from pipestats.diagnosis.report import Report, Verdict
 from pipestats.diagnosis.rows import rows
 from pipestats.stats import InFlight, Kind, Role, Snapshot, text
 from pipestats.stats.histogram import NANO
+from pipestats.stats.incidents import Incidents
 from pipestats.stats.text import percent, quoted
 
 INPUT_BOUND = 0.2  # the least share of its time that an input-bound loop waits
 _LEAST_STEPS = 2  # A verdict needs this many steps after start-up.
+_LEAST_BATCHES, _LEAST_BEFORE_CRASH = 5, 16  # Fewer of a loader's, or before a crash, give none.
 _LEAST_RESTARTS = 5  # This many passes of one element each show a loop that keeps restarting.
 _NOTABLE = 0.05  # A smaller share of the time is left out of the headline and the verdict.
 _EACH_EPOCH, _ONCE = 0.5, 0.75  # Start-up that takes these shares of the time sets the verdict.
@@ -55,7 +59,10 @@ def diagnose(
     # Hosts that wait for each other run at the pace of the one that waits most for its data.
     host = max(loops, key=lambda host: loops[host].wait_fraction)
     graph, loop = graphs[host], loops[host]
-    pace = _pace(graph, loop)
+    wrong = problems(snapshot)
+    pace = _too_short(snapshot, graph, loop) or _pace(graph, loop)
+    if any(one.kind == "duplicates" for one in wrong):  # More workers would repeat more.
+        pace.advice = list(filter(None, map(advice.without_workers, pace.advice)))
     if straggler := advice.straggling_host(loops):
         pace.straggler = straggler[0]
         pace.advice.insert(0, straggler[1])
@@ -98,6 +105,8 @@ def diagnose(
         stages=tuple(rows(snapshot, graph, loop, pace.shares)),
         advice=tuple(sentences),
         snapshot=snapshot,
+        problems=wrong,
+        last_batch=last_batch(snapshot, graph.roots),
     )
 
 
@@ -111,6 +120,22 @@ def _holds_up(call: InFlight, snapshot: Snapshot, graph: Graph) -> bool:
         c.tag == graph.root and (c.dead or c.seconds > _LONG_WAIT) for c in snapshot.in_flight
     )
     return waits or failed or in_loop
+
+
+def _too_short(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace | None:
+    """A loader's first batches were read ahead, and a crash's last ones are seldom typical."""
+    if not graph.roots:
+        return None
+    tag = graph.roots[0].tag
+    workers = sum(len(pool.workers) for pool in graph.pools_behind(tag))
+    needed = max(_LEAST_BATCHES, 2 * workers) if graph.roots[0].kind == Kind.LOADER else 0
+    crashed = snapshot.program.section(Incidents).of("crash") or snapshot[tag].errors
+    if loop.steps + loop.passes >= max(needed, _LEAST_BEFORE_CRASH if crashed else 0):
+        return None
+    more = [] if crashed else ["Let the loop run for more elements in one pass."]
+    return Pace(
+        "unknown", f"{quoted(graph.root or tag)} has produced too few elements to judge", more
+    )
 
 
 def _pace(graph: Graph, loop: Loop) -> Pace:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pipestats import hooks
+from pipestats.diagnosis.problems import Problem
 from pipestats.diagnosis.rows import StageRow
 from pipestats.diagnosis.stalls import Stall
 from pipestats.stats import Finding, Snapshot
@@ -31,6 +32,8 @@ class Report:
     stages: tuple[StageRow, ...]
     advice: tuple[str, ...]
     snapshot: Snapshot = field(compare=False)
+    problems: tuple[Problem, ...] = ()  # The gravest comes first.
+    last_batch: tuple[int | str | None, ...] | None = None  # its samples' indices in the dataset
 
     def __str__(self) -> str:
         return _rendered("as_text", self)

@@ -32,14 +32,16 @@ class Stall:
     seconds: float  # since the call began
     stack: str | None = None  # innermost call last; None where it can't be had
     dead: bool = False
+    key: str | None = None  # the file that the dataset lists at `index`
 
     @classmethod
     def of(cls, call: InFlight) -> Stall:
-        return cls(call.tag, call.worker, call.index, call.seconds, call.stack, call.dead)
+        return cls(call.tag, call.worker, call.index, call.seconds, call.stack, call.dead, call.key)
 
     def __str__(self) -> str:
         tag, worker = text.quoted(self.tag), text.printable(self.worker)
         element = "an element" if self.index is None else f"element {self.index}"
+        element += f", {text.printable(self.key)}" if self.key else ""
         age = text.duration(self.seconds)
         if self.dead:
             return f"{worker} died inside {tag}, at {element} (begun {age} ago)"
@@ -98,7 +100,7 @@ def _with_dataset_indices(snapshot: Snapshot) -> list[InFlight]:
         if (call.owner, call.tag, Kind.ITEM) in kinds:
             items[call.owner, call.dead] = call
         elif item and item.index is not None and (call.owner, call.tag, Kind.CALL) in kinds:
-            call = replace(call, index=item.index)
+            call = replace(call, index=item.index, key=item.key)
         calls.append(call)
     return calls
 

@@ -141,6 +141,12 @@ _DERIVED = [
         ("verdict",),
         lambda r: (((name,), int(name == r.state.verdict)) for name in get_args(Verdict)),
     ),
+    _metric(
+        "problems",
+        "How often each kind of problem has shown since the start.",
+        ("kind", "tag"),
+        lambda r: r.state.problems.items(),
+    ),
     _loop("loop_wait_ratio", "Share of the recent past that the loop waited.", "wait_fraction"),
     _loop("loop_max_speedup_ratio", "Most that fixing the input could gain.", "max_speedup"),
     _group("group_elements_total", "Elements of the group.", "elements"),

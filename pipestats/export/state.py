@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from pipestats.diagnosis import Report, diagnose, stalls
+from pipestats.diagnosis.problems import problems
 from pipestats.export.windows import Windows
 from pipestats.monitors.live import with_stacks
 from pipestats.notices import warn
@@ -29,6 +31,7 @@ class State:
     wait_fraction: float | None = None
     max_speedup: float | None = None
     stalled_seconds: dict[str, float] = field(default_factory=dict)  # by tag
+    problems: dict[tuple[str, str], int] = field(default_factory=dict)  # by kind and tag
 
 
 class Recent:
@@ -52,6 +55,9 @@ class Recent:
         except ValueError:  # A user's own aggregator has started again from zero.
             self.windows = Windows(LONG_SECONDS, _SPACING_SECONDS)
             report = self._pace(snapshot)
+        counts: Counter[tuple[str, str]] = Counter()
+        for problem in problems(snapshot):
+            counts[problem.kind, problem.tag or ""] += problem.count
         return State(
             "stalled" if stalled else report.verdict,
             report.root,
@@ -59,6 +65,7 @@ class Recent:
             report.wait_fraction,
             report.max_speedup,
             stalled,
+            counts,
         )
 
     def _pace(self, snapshot: Snapshot) -> Report:

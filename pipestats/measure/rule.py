@@ -104,6 +104,8 @@ class Rule(NamedTuple):
     """Gives the value as Arrow data, a numpy array or a dict of those, for the "arrow" size."""
     readable: Callable[[Any], Any] = itself
     """Gives the value in a form that one rank can read without the others, or None."""
+    glimpse: Callable[[Any], Any] | None = None
+    """Gives numbers that tell it from others, at little cost. It raises where it can't."""
 
 
 def leaf(size: Callable[[Any], int], scan: Callable[[Any], Found | Parts] = clean) -> Rule:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 from typing import Any
 
@@ -11,6 +12,8 @@ from pipestats.aggregators import Aggregators, InMemoryAggregator, resolve
 from pipestats.clock import now
 from pipestats.measure.registry import RULES
 from pipestats.notices import check_name, disabled, pass_signal, warn
+from pipestats.stats.incidents import Batch
+from pipestats.wrap import loop
 
 MAX_VALUES = 200
 _DEVICE_SECONDS = 1.0  # reading a value on an accelerator waits for it, so it is done seldom
@@ -55,6 +58,13 @@ class RunRecorder:
     def event(self, monitor: str, name: str, count: int) -> None:
         for cell in self._cells("event", monitor, name):
             cell[0] += count
+
+    def crash(self, error: BaseException) -> None:
+        with contextlib.suppress(Exception):
+            loop.note_crash([one._store for one in self._aggregators], error)
+
+    def loss(self, label: str, step: str, batch: Batch) -> None:
+        loop.note_loss([one._store for one in self._aggregators], label, step, batch, now())
 
     def root(self, tag: str) -> None:
         for one in self._aggregators:

@@ -121,6 +121,8 @@ class Run:
         return self
 
     def close(self, error: BaseException | None = None) -> None:
+        if isinstance(error, Exception) and error.__traceback__:
+            self._recorder.crash(error)
         if error is not None:
             self._ranks = None  # the others may be waiting for us in an all-reduce of their own
         try:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterable
 from typing import Any
 
+from pipestats.diagnosis.problems.batches import describe
 from pipestats.measure import count_nonfinite
 from pipestats.monitors.base import BaseMonitor
 from pipestats.monitors.nan import check_names
@@ -13,6 +15,9 @@ from pipestats.monitors.recorder import number
 from pipestats.monitors.run import MODES, Run
 from pipestats.notices import check_choice, warn
 from pipestats.stats.text import printable, quoted
+from pipestats.wrap import loop
+
+logger = logging.getLogger("pipestats")
 
 Names = str | Iterable[str] | None
 
@@ -61,7 +66,15 @@ class TerminateOnNaN(BaseMonitor):
     def step_end(self, step: int, outputs: dict[str, Any]) -> bool:
         super().step_end(step, outputs)
         bad = self._check(outputs or {}, self._mode, self.run.ds_id if self.run else None)
-        return bool(bad) and self._stop(bad, f"{self._mode} step {step}")
+        batches, when = (
+            loop.step_batches() if loop.is_followed() else None,
+            f"{self._mode} step {step}",
+        )
+        if bad and batches and (batch := batches()):
+            logger.warning("pipestats: %s at %s, after %s", ", ".join(bad), when, describe(batch))
+            if self.run and "loss" in bad[0].lower():
+                self.run._recorder.loss(bad[0][:3], when, batch)
+        return bool(bad) and self._stop(bad, when)
 
     def epoch_end(self, epoch: int) -> bool:
         super().epoch_end(epoch)

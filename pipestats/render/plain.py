@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import fields
 
 from pipestats.diagnosis.report import Report
@@ -10,11 +11,20 @@ from pipestats.diagnosis.rows import StageRow
 from pipestats.stats import codec, text
 
 HEADINGS = ("stage", "where", "in", "out", "rate", "self/elem", "cpu", "share")
-_STACK_LINES = 8
+_STACK_LINES, _PROBLEMS = 8, 8
+_SENTENCE_END = re.compile(r'(?<=\.) (?=[A-Z"])')
 
 
 def as_text(report: Report) -> str:
-    lines = text.wrap(f"{report.verdict.upper()}: {report.headline}", "  ")
+    lines = []
+    for problem in report.problems[:_PROBLEMS]:
+        first, *rest = _SENTENCE_END.split(str(problem))
+        for sentence in (first, *(f"  {one}" for one in rest)):
+            lines += text.wrap(sentence, "  ")
+    if len(report.problems) > _PROBLEMS:
+        more = text.plural(len(report.problems) - _PROBLEMS, "more problem")
+        lines.append(f"The HTML and the JSON list {more}.")
+    lines += text.wrap(f"{report.verdict.upper()}: {report.headline}", "  ")
     for stall in [stall for stall in report.stalls if stall.stack][:1]:
         stack = (stall.stack or "").splitlines()[-_STACK_LINES:]
         lines += [text.clip(text.printable(line), text.COLUMNS) for line in stack]
@@ -27,9 +37,17 @@ def as_text(report: Report) -> str:
         for line in text.columns(table, left=2):
             fits = line.endswith("<-") and text.width(line) + 11 <= text.COLUMNS
             lines.append(line + " bottleneck" if fits else line)
-    for sentence in report.advice:
+    for sentence in further_advice(report):
         lines += text.wrap(sentence, "  ")
     return "\n".join(lines)
+
+
+def further_advice(report: Report) -> list[str]:
+    """The sentences that no problem has said already."""
+    said = " ".join(problem.message for problem in report.problems)
+    errors = re.compile(r'".*" raised [\d,]+ errors?\.')
+    has_errors = any(problem.kind == "error" and problem.tag for problem in report.problems)
+    return [s for s in report.advice if s not in said and not (has_errors and errors.fullmatch(s))]
 
 
 def as_json(report: Report) -> str:

@@ -1,5 +1,6 @@
 """Plain values: they merge, subtract, print and round-trip through JSON."""
 
+from pipestats.stats import incidents, repeats  # noqa: F401 (they declare their sections)
 from pipestats.stats.histogram import Histogram
 from pipestats.stats.snapshot import Snapshot
 from pipestats.stats.stage import Buffer, GroupStats, Lane, StageStats

@@ -58,6 +58,7 @@ _TABLE = [  # `StageStats` takes the first eight by position too, so new rows go
     Counter("thread_cpu_ns", "lane", "The part of `thread_ns` that was spent on the CPU."),
     Counter("thread_starved_ns", "lane", "The part of `thread_ns` spent waiting for a core."),
     Counter("measuring_ns", "lane", "Time that pipestats itself took."),
+    Counter("measuring_peak_ns", "lane", "The most of that in one call.", gauge=True),
 ]
 # fmt: on
 

@@ -24,6 +24,7 @@ class Snapshot(Mapping[str, StageStats]):
     in_flight: tuple[InFlight, ...] = ()
     live_workers: int = 0  # processes that record here, beside the main one
     run: RunStats = field(default_factory=RunStats)
+    program: StageStats = field(default_factory=StageStats)  # the sections that no stage owns
 
     def __getitem__(self, tag: str) -> StageStats:
         return self._stages[tag]
@@ -64,6 +65,7 @@ class Snapshot(Mapping[str, StageStats]):
             tuple(call for part in parts for call in part.in_flight),
             sum(part.live_workers for part in parts),
             run,
+            StageStats.merged([part.program for part in parts]),
         )
 
     def on_host(self, host: str, rank: int | None = None) -> Snapshot:
@@ -77,17 +79,14 @@ class Snapshot(Mapping[str, StageStats]):
             owner = part.owner._replace(host=host, rank=rank)
             return replace(part, owner=owner, worker=rename(part.worker), **more)
 
-        stages = {
-            tag: replace(
-                stage,
-                lanes=tuple(map(move, stage.lanes)),
-                sections={name: one.renamed(rename) for name, one in stage.sections.items()},
-            )
-            for tag, stage in self.items()
-        }
+        def moved(stage: StageStats) -> StageStats:
+            sections = {name: one.renamed(rename) for name, one in stage.sections.items()}
+            return replace(stage, lanes=tuple(map(move, stage.lanes)), sections=sections)
+
+        stages = {tag: moved(stage) for tag, stage in self.items()}
         # A pid means nothing on another host.
         calls = tuple(move(call, pid=0, thread=0) for call in self.in_flight)
-        return replace(self, _stages=stages, in_flight=calls)
+        return replace(self, _stages=stages, in_flight=calls, program=moved(self.program))
 
     def __add__(self, other: Snapshot) -> Snapshot:
         return self.merged([self, other]) if isinstance(other, Snapshot) else NotImplemented
@@ -108,7 +107,9 @@ class Snapshot(Mapping[str, StageStats]):
         calls = tuple(c for c in self.in_flight if (c.owner.id, c.started) not in old_deaths)
         run = self.run.combined(earlier.run, -1)
         start = min(max(earlier.end, self.start), self.end)
-        return Snapshot(stages, start, self.end, calls, self.live_workers, run)
+        return Snapshot(
+            stages, start, self.end, calls, self.live_workers, run, self.program - earlier.program
+        )
 
     def to_json(self) -> str:
         return document.dumps(codec.encode(self))

@@ -87,6 +87,7 @@ class InFlight:
     pid: int = 0
     thread: int = 0  # the kernel's id for it
     stack: str | None = None
+    key: str | None = None  # the file that its dataset lists at `index`
 
     seat = property(lambda self: f"{self.owner.process}/{self.owner.thread}")  # A released name.
 

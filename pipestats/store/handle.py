@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import weakref
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ from pipestats.stats import Kind
 from pipestats.stats.histogram import NANO
 from pipestats.stats.sections import Section
 from pipestats.stats.stage import MAX_GROUPS, OTHER_GROUP
-from pipestats.store import directory
+from pipestats.store import directory, layout
 from pipestats.store.lane import LaneWriter, Where
 from pipestats.store.threads import StageContext, ThreadState
 
@@ -65,13 +64,9 @@ class StageHandle:
         return name if mark in known else OTHER_GROUP
 
     def add(self, section: Section) -> None:
-        """Merge it into this process's section of that name, and write the result to the file."""
-        file, name = self.store.file(), ("section", section.name, self.name)
-        with file.lock:
-            known = file.sections.get(name)
-            if known is None and (
-                saved := file.read(name)
-            ):  # An earlier writer of the file left it.
-                known = section.decode(json.loads(saved), section.name)
-            whole = file.sections[name] = section.merged([known, section] if known else [section])
-            file.write_json(name, whole.encode())
+        self.store.add(section, self.name)
+
+    def show_key(self, thread: ThreadState, index: int, key: str) -> None:
+        """Let readers name the element at this index, should the thread hang or die on it."""
+        block = self.store.file().block(("key", self.name, thread.id), layout.KEY.size)
+        layout.KEY.pack_into(block, 0, index, key.encode(errors="replace")[8 - layout.KEY.size :])

@@ -46,7 +46,7 @@ class LaneWriter:
     # fmt: off
     __slots__ = (
         "__weakref__", "_callers", "_ended", "_file", "_folded_to", "_groups", "_identity", "_lap",
-        "_pauses", "_promoted", "_sizing", "_skipped", "_skipped_to", "_slots", "_totals",
+        "_pauses", "_peak", "_promoted", "_sizing", "_skipped", "_skipped_to", "_slots", "_totals",
         "_words", "abandoned", "began", "capacity", "context", "due", "ends", "fresh",
         "generation", "handle", "head", "index", "inners", "limit", "nested", "provisional",
         "seen", "sizes", "slot", "spare", "spent", "starts", "used", "where",
@@ -62,7 +62,7 @@ class LaneWriter:
         self._callers: tuple[StageContext, ...] = ()  # from which calls take the hot path
         self._promoted, self._sizing = 0, 0.0  # Hot records since a sample, and the cost of one.
         self._skipped = self._skipped_to = 0.0  # seconds since the last record, and up to when
-        self._pauses = 0
+        self._pauses = self._peak = 0
         self.due = True  # whether the next call should read the CPU clock
         self.spare: list[Slot] = []
         self._slots: tuple[Slot, ...] = ()
@@ -144,6 +144,14 @@ class LaneWriter:
         self.due = self.seen < _WARM_UP
         if self.due:
             self._note_cost(sizing)
+
+    def measured(self, seconds: float) -> None:
+        """Count what one call's measuring took, where that was timed."""
+        amount = int(seconds * NANO)
+        self.count("measuring_ns", amount)
+        if amount > self._peak:
+            self._peak = amount
+            self.count("measuring_peak_ns", amount)
 
     def _note_cost(self, seconds: float) -> None:
         """One slow call may have met an import, a garbage collection or a wait for a core."""

@@ -6,6 +6,7 @@ publishes it), a checksum, a name (a JSON list) and a body. The name's first ite
     lane   the counters and the in-flight slot of one thread in one stage
     ring   that lane's latest records; a larger ring replaces it where the lane needs one
     slots  further in-flight slots of a lane, for calls that overlap
+    key    the file of the sample that a thread is reading from a dataset
     cell   four counters
     note   a value of any length, in two checksummed halves that are written in turn
 
@@ -47,6 +48,7 @@ FIRST, STARTUP = 1, 2  # flags: a pass's first element; part of the outermost st
 FLAG_BITS = 2  # The higher bits hold the nanoseconds that `LaneWriter.skip` took out of the gap.
 
 CELL_BYTES = 32
+KEY = struct.Struct("q504s")  # an index, and the end of its key
 _CACHED_NAMES = 4096  # An ordinary file has fewer blocks than this.
 
 _BLOCK = struct.Struct("III")  # size, name length, name checksum

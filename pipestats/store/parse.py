@@ -62,6 +62,11 @@ class Contents:
         return sum(words[word] for words in lanes for word in wanted)
 
 
+def key_at(block: memoryview | None, index: int) -> str | None:
+    shown, key = layout.KEY.unpack_from(block) if block else (None, b"")
+    return key.rstrip(b"\0").decode(errors="ignore") if shown == index and any(key) else None
+
+
 def open_slots(name: Name, body: bytes | memoryview) -> Iterator[tuple[int, float, int]]:
     """The offset, start time and index of each call that a block shows in flight."""
     if name[0] in ("lane", "slots"):
@@ -93,6 +98,7 @@ class Parser:
     def _parse(self, data: bytes, alive: bool, tags: Collection[str] | None) -> Contents:
         contents, view, busy = Contents(len(data), alive, data=data), memoryview(data), []
         lanes: dict[Name, _Blocks] = {}
+        keys: dict[Name, memoryview] = {}
         notes: dict[Name, tuple[int, bytes]] = {}
 
         def blocks_of(identity: Name) -> _Blocks:
@@ -113,6 +119,8 @@ class Parser:
                     contents.groups.append((words[3], name[2], name[4], GroupStats(*words[:3])))
                 else:
                     contents.cells[name[1:]] = words
+            elif name[0] == "key":
+                keys[name[1:]] = view[start:end]
             elif name[0] == "ring":
                 blocks_of(name[2:]).rings += ((name[1], start, end),)
             elif name[0] != "padding":
@@ -130,6 +138,7 @@ class Parser:
             if not contents.cells.get(("abandoned", identity[1]), (0,))[0]:
                 thread = values.get(("thread", identity[1]), NO_THREAD)
                 entry = (*identity, *thread, contents.process.get("pid", 0), began, index)
+                entry += (key_at(keys.get(identity[:2]), index),)
                 contents.calls.append(self._call(entry, moment, not alive))
         batches = _batches(lanes.values(), tags)[::-1]
         lanes.clear()  # Each batch is freed once it is read, which lowers the peak of memory.
@@ -142,6 +151,7 @@ class Parser:
                 contents.stages.append((name[2], value()))
             elif name[0] == "interrupted":
                 entry = (*name[1:], *values.get(("thread", name[2]), NO_THREAD), 0, *value[:2])
+                entry += (key_at(keys.get(name[1:3]), value[1]),)
                 contents.interrupted.append(self._call(entry, value[2], False))
         return contents
 
@@ -158,13 +168,25 @@ class Parser:
         return value
 
     def _call(self, entry: Any, moment: float, dead: bool) -> InFlight:
-        tag, thread, _, caller, consumer, _, worker, role, native, pid, began, index = entry
+        tag, thread, _, caller, consumer, _, worker, role, native, pid, began, index, key = entry
         if not 0 < began < 1e12:
             raise DamagedError("a call has an impossible start")
         index, age = (index if index >= 0 else None), max(moment - began, 0.0)
         owner = Worker("", None, self._token, thread, Role(role))
         return InFlight(
-            tag, worker, owner, index, began + EPOCH, age, caller, consumer, dead, pid, native
+            tag,
+            worker,
+            owner,
+            index,
+            began + EPOCH,
+            age,
+            caller,
+            consumer,
+            dead,
+            pid,
+            native,
+            None,
+            key,
         )
 
     def _merged(

@@ -124,6 +124,7 @@ def assemble(files: list[Contents], start: float | None, tags: Tags = None) -> S
     for contents in files:
         for tag, stage in contents.stages:
             parts.setdefault(tag, []).append(stage)
+    program = StageStats.merged(parts.pop("", []))
     scanning = {tag for _, tag, scans in declared if scans}
     groups = _groups(files)
     stages = {}
@@ -141,6 +142,7 @@ def assemble(files: list[Contents], start: float | None, tags: Tags = None) -> S
         tuple(call for contents in files for call in contents.calls),
         len({a.process.get("pid") for a in files if a.alive and a.process.get("worker")}),
         _run(files),
+        program,
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import json
 import os
 import sys
 import threading
@@ -16,11 +17,12 @@ from pipestats import process
 from pipestats.clock import EPOCH, now
 from pipestats.notices import pass_signal, warn
 from pipestats.stats import InFlight, Kind, Snapshot
+from pipestats.stats.sections import Section
 from pipestats.stats.text import printable, quoted
 from pipestats.store import directory, family, system, threads
 from pipestats.store.file import File
 from pipestats.store.handle import StageHandle
-from pipestats.store.parse import NO_THREAD, Contents, open_slots
+from pipestats.store.parse import NO_THREAD, Contents, key_at, open_slots
 from pipestats.store.reader import Reader, Tags, assemble
 
 MAX_TAGS = 1000
@@ -123,6 +125,16 @@ class Store:
     def cell(self, *name: str) -> memoryview:
         """Four words of this process's own, for a Run's figures."""
         return self.file().cell(*name)
+
+    def add(self, section: Section, tag: str = "") -> None:
+        """Merge it into this process's section of that name. With no tag, it is the program's."""
+        file, name = self.file(), ("section", section.name, tag)
+        with file.lock:
+            known = file.sections.get(name)
+            if known is None and (saved := file.read(name)):  # An earlier writer left it.
+                known = section.decode(json.loads(saved), section.name)
+            whole = file.sections[name] = section.merged([known, section] if known else [section])
+            file.write_json(name, whole.encode())
 
     def set_root(self, tag: str) -> None:
         self.file().write_json(("root",), [now() + EPOCH, tag])
@@ -276,7 +288,8 @@ def _record_deaths(file: File) -> None:
         body = block.cast("B")
         for at, began, index in open_slots(name, body):
             thread = file.read_json(("thread", name[3]), NO_THREAD)
-            deaths.append([*name[2:], *thread, pid, began, index])
+            key = key_at(file.blocks.get(("key", *name[2:4])), index)
+            deaths.append([*name[2:], *thread, pid, began, index, key])
             body[at : at + 8].cast("d")[0] = 0.0
     if deaths:
         file.write_json(("deaths",), (file.read_json(("deaths",), []) + deaths)[-_KEPT_DEATHS:])

@@ -204,12 +204,12 @@ class Call:
                 lane.seen, lane.spent = lane.seen + 1, lane.spent + outcome.end - outcome.start
         outcome.record(m, element, index)
 
-    def abort(self, error: BaseException | None, ended: bool = False) -> None:
+    def abort(self, error: BaseException | None, ended: bool = False, argument: Any = None) -> None:
         """The call gave no element: it failed, or its stream `ended`."""
         if not self.is_open or self.end or not self.start:
             return  # The error or interrupt came in our own code, and not in the stage's.
         self.stop()
-        self._outcome().record_nothing(error, ended)
+        self._outcome().record_nothing(error, ended, self.index, argument)
 
     def close(self) -> None:
         """Leave the stage. Can be run again if it is interrupted."""
@@ -235,7 +235,8 @@ class Call:
             if slot is not lane.slot:
                 lane.spare.append(slot)
         if self.end:
-            add(self.lanes, "measuring_ns", int((total - (self.end - self.start)) * NANO))
+            for lane in self.lanes:
+                lane.measured(total - (self.end - self.start))
 
     def _promote(self) -> None:
         """Let the next calls from here take the hot path, until the lane wants another sample."""

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pipestats.clock import now
+from pipestats.hooks import ask
 from pipestats.notices import is_from_signal
 from pipestats.stats import Kind, Measurement
-from pipestats.stats.histogram import NANO
 from pipestats.store import LaneWriter, StageContext, ThreadState, this_thread
 from pipestats.wrap.call import Call
 from pipestats.wrap.probe import Probe
@@ -23,8 +23,8 @@ class Cursor:
     # fmt: off
     __slots__ = (
         "__weakref__", "_count_rows", "carried", "carried_inner", "dtype", "ended", "ends", "first",
-        "function", "has_extras", "hot_lanes", "index", "keyed", "probe", "reader", "sizes",
-        "target",
+        "follower", "function", "has_extras", "hot_lanes", "index", "keyed", "probe", "reader",
+        "sizes", "target",
     )
     # fmt: on
 
@@ -38,6 +38,7 @@ class Cursor:
         """`ends` is the exception that ends the stream, and None for a function."""
         self.probe, self.target, self.function, self.ends = probe, target, function, ends
         self.sizes, self.keyed = probe.sizes, probe.kind == Kind.ITEM
+        self.follower: Any = None  # An adapter's, which is told of each of a loader's batches.
         self.count_rows = None
         self.dtype: Any = None  # It is the latest array's, if that array's size was its `nbytes`.
         self.reader: Any = None  # Reads by index go through this second cursor.
@@ -51,7 +52,21 @@ class Cursor:
     @count_rows.setter
     def count_rows(self, count: Callable[[Any, int], int | None] | None) -> None:
         probe, self._count_rows = self.probe, count
-        self.has_extras = bool(count or probe.rows or probe.by or (probe.key and self.keyed))
+        self.has_extras = bool(
+            count or self.follower or probe.rows or probe.by or (probe.key and self.keyed)
+        )
+
+    def follow(self, loader: Any, iterator: Any) -> None:
+        """Begin a pass of a loader."""
+        self.follower = ask("follower", iterator, self.probe)
+        self.count_rows = ask("row_counter", loader, iterator)
+
+    def _rows(self, element: Any, index: Any) -> int | None:
+        """It is called once for each element."""
+        rows = rows_of(self._count_rows, element, index)
+        if self.follower:
+            self.probe.guarded("measuring", self.follower.batch, 1 if rows is None else rows)
+        return rows
 
     def restart(self) -> None:
         self.index, self.ended, self.first = 0, False, self.ends is not None
@@ -85,20 +100,22 @@ class Cursor:
 
     def _produce(self, call: Call, element: Any) -> None:
         self.first, self.hot_lanes = False, self.probe.hot_lanes
-        call.produce(element, rows_of(self.count_rows, element, call.index))
+        call.produce(element, self._rows(element, call.index))
         call.close()
 
-    def _abort(self, call: Call, error: BaseException) -> None:
+    def _abort(self, call: Call, error: BaseException, args: Any = ()) -> None:
         try:
-            call.abort(error, self._has_ended(error))
+            call.abort(error, self._has_ended(error), args[0] if args else None)
         finally:
             call.close()
 
     def _has_ended(self, error: BaseException) -> bool:
-        if self.ends and isinstance(error, self.ends):
+        ended = self.ends is not None and isinstance(error, self.ends)
+        if ended:
             self.index, self.ended = self.index - 1, True
-            return True
-        return False
+        if self.follower:
+            self.probe.guarded("measuring", self.follower.stopped, ended)
+        return ended
 
     def call(self, function: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
         call = self._call()
@@ -108,7 +125,7 @@ class Cursor:
             call.stop()
             self._produce(call, element)
         except BaseException as error:
-            self._abort(call, error)
+            self._abort(call, error, args)
             raise
         return element
 
@@ -122,7 +139,7 @@ class Cursor:
             call.stop()
             self._produce(call, element)
         except BaseException as error:
-            self._abort(call, error)
+            self._abort(call, error, args)
             raise
         return element
 
@@ -130,8 +147,7 @@ class Cursor:
         self, lane: LaneWriter, element: Any, index: Any, size: int, end: float
     ) -> None:
         """Give the record that the hot path is about to write its rows and its group."""
-        count = self._count_rows
-        rows = rows_of(count, element, index) if count else None
+        rows = self._rows(element, index) if self._count_rows or self.follower else None
         rows, group, failures = self.probe.rows_and_group(element, 1 if rows is None else rows)
         if self.keyed and (item := this_thread().item).keyless:
             item.name_findings(self.probe, element, m := Measurement(self.probe.tag))
@@ -141,14 +157,22 @@ class Cursor:
         lane.prepare(rows, group, size, end)
 
     def has_failed(
-        self, error: BaseException, lane: LaneWriter, state: ThreadState, *times: float
+        self,
+        error: BaseException,
+        at: tuple[Any, Any],
+        lane: LaneWriter,
+        state: ThreadState,
+        *times: float,
     ) -> bool:
-        """Handle an error from the hot path. False means that only the size shortcut failed."""
+        """Handle an error from the hot path. False means that only the size shortcut failed.
+
+        `at` is the call's index and its first argument.
+        """
         start, end, nested = times
         if start and not end:
             ended, inner = self._has_ended(error), state.nested_seconds - nested
             outcome = Outcome(self.probe, (lane,), state, lane.where, start, now(), inner)
-            outcome.record_nothing(error, ended)
+            outcome.record_nothing(error, ended, *at)
             state.nested_seconds = nested + now() - start
         return not (end and isinstance(error, Exception)) or is_from_signal(error)
 
@@ -159,11 +183,11 @@ class Cursor:
         start, end, nested = times
         inner = state.nested_seconds - nested
         try:
-            m = self.probe.measure(element, rows_of(self.count_rows, element, index))
+            m = self.probe.measure(element, self._rows(element, index))
             outcome = Outcome(self.probe, (lane,), state, lane.where, start, end, inner)
             outcome.record(m, element, index)
         finally:
             done = now()
             state.nested_seconds = nested + done - start
-            lane.count("measuring_ns", int((done - end) * NANO))
+            lane.measured(done - end)
         return element

@@ -7,6 +7,7 @@ pinned buffer would abort the process.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
@@ -23,7 +24,7 @@ _MOST = 32  # With more scans than this we wait for the oldest, since each may h
 
 class _Scan(NamedTuple):
     pending: PendingScan
-    probe: Probe
+    probe: Probe | None  # A loss belongs to no stage.
     record: Callable[[NonFinite], None]
 
 
@@ -40,7 +41,7 @@ def _owner() -> tuple[int, int]:
     return os.getpid(), threading.get_ident()
 
 
-def add(pending: PendingScan, probe: Probe, record: Callable[[NonFinite], None]) -> None:
+def add(pending: PendingScan, probe: Probe | None, record: Callable[[NonFinite], None]) -> None:
     if _owner() not in _queues:
         _open_queue()
     settle(wait=False)
@@ -52,7 +53,11 @@ def settle(wait: bool = True) -> None:
     scans = _queues.get(_owner()) if _queues else None
     while scans and (wait or len(scans) >= _MOST or scans[0].pending.ready()):
         scan = scans.popleft()
-        scan.probe.guarded("measuring", _record, scan)
+        if scan.probe:
+            scan.probe.guarded("measuring", _record, scan)
+        else:
+            with contextlib.suppress(Exception):
+                _record(scan)
 
 
 def _record(scan: _Scan) -> None:

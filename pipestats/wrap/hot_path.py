@@ -86,7 +86,7 @@ def measured_next(wrapper: Any) -> Any:
             return element
         except BaseException as error:
             lane.began[0], state.context = 0.0, outer
-            if cursor.has_failed(error, lane, state, start, end, nested):
+            if cursor.has_failed(error, (index, None), lane, state, start, end, nested):
                 raise
     except BaseException:  # An interrupt may come just as the handler above begins.
         lane.began[0], state.context = 0.0, outer
@@ -143,7 +143,7 @@ def measured_call(wrapper: Any, first: Any = _NO, /, *args: Any, **kwargs: Any) 
             return element
         except BaseException as error:
             lane.began[0], state.context = 0.0, outer
-            if cursor.has_failed(error, lane, state, start, end, nested):
+            if cursor.has_failed(error, (index, first), lane, state, start, end, nested):
                 raise
     except BaseException:  # An interrupt may come just as the handler above begins.
         lane.began[0], state.context = 0.0, outer

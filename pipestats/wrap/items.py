@@ -11,12 +11,14 @@ from typing import Any
 from pipestats.hooks import ask
 from pipestats.notices import pass_signal
 from pipestats.stats import Kind
-from pipestats.store import this_thread
+from pipestats.store import ThreadState, this_thread
 from pipestats.wrap.call import Call
 from pipestats.wrap.cursor import Cursor
 from pipestats.wrap.hot_path import measured_call
+from pipestats.wrap.keys import KeyFinder, key_finder
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import BULK, Item
+from pipestats.wrap.wrapper import innermost
 
 
 def _item_probe(probe: Probe) -> Probe:
@@ -28,7 +30,13 @@ def _item_probe(probe: Probe) -> Probe:
 class _Reader(Cursor):
     """A dataset's cursor for reads by index. The thread's open `Item` holds the index."""
 
-    __slots__ = ()
+    __slots__ = ("keys",)
+    keys: KeyFinder | None
+
+    def show_key(self, state: ThreadState, index: int) -> None:
+        if key := state.item.key(index):
+            for handle in self.probe.handles:
+                self.probe.guarded("its store", handle.show_key, state, index, key)
 
     @property
     def _pipestats(self) -> _Reader:
@@ -54,13 +62,15 @@ def getitem(self: Any, index: Any) -> Any:
     outer = state.item
     try:
         if type(index) is int and 0 <= index < 2**63:
-            state.item = Item(reader.probe, index)
+            state.item = Item(reader.probe, index, reader.keys)
+            if reader.keys:
+                reader.show_key(state, index)
             element = measured_call(reader, index)
         elif index is None or _is_many(index):
-            state.item = Item(reader.probe, BULK)
+            state.item = Item(reader.probe, BULK, reader.keys, index)
             element = _read_many(reader, index)
         else:
-            state.item = Item(reader.probe, index)
+            state.item = Item(reader.probe, index, reader.keys)
             element = reader.call(reader.function, (index,))
         state.item, cursor.probe.used = outer, True
         return element
@@ -72,6 +82,7 @@ def getitem(self: Any, index: Any) -> Any:
 def _new_reader(cursor: Cursor) -> _Reader:
     read = functools.partial(operator.getitem, cursor.target)
     reader = cursor.reader = _Reader(_item_probe(cursor.probe), cursor.target, read)
+    reader.keys = key_finder(innermost(cursor.target))
     return reader
 
 
@@ -80,10 +91,12 @@ def read_each(wrapper: Any, /, indices: Any) -> list[Any]:
     cursor, state, samples = wrapper._pipestats, this_thread(), []
     reader, outer = cursor.reader or _new_reader(cursor), state.item
     try:
-        item = state.item = Item(reader.probe, None)
+        item = state.item = Item(reader.probe, None, reader.keys)
         for index in indices:
             if type(index) is int and 0 <= index < 2**63:
                 item.index, item.keyless = index, ()
+                if reader.keys:
+                    reader.show_key(state, index)
                 samples.append(measured_call(reader, index))
             else:
                 samples.append(wrapper[index])
@@ -142,11 +155,12 @@ def bulk(wrapper: Any, method: Callable[..., Any]) -> Callable[..., Any]:
 def _getitems(probe: Probe, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     indices = args[0] if args else next(iter(kwargs.values()), None)
     call, state = Call(_item_probe(probe), BULK), this_thread()
+    keys = key_finder(innermost(getattr(method, "__self__", None)))
     outer = state.item
     try:
-        state.item = Item(call.probe, BULK)
         # Copied first, since a dataset may sort or use up its argument.
         asked = list(indices) if type(indices) is tuple or _is_many(indices) else None  # type: ignore[arg-type]
+        state.item = Item(call.probe, BULK, keys, asked)
         call.begin()
         batch = method(*args, **kwargs)
         call.stop()

@@ -14,8 +14,10 @@ from pipestats.measure.results import CLEAN, Found
 from pipestats.notices import pass_signal
 from pipestats.stats import Finding, Kind, Measurement, NonFiniteError
 from pipestats.stats.histogram import NANO
+from pipestats.stats.incidents import Batch
 from pipestats.store import FIRST, LaneWriter, ThreadState, Where, this_thread
-from pipestats.wrap import deferred
+from pipestats.wrap import deferred, errors
+from pipestats.wrap.keys import KeyFinder, key_in
 from pipestats.wrap.probe import Probe, label
 
 BULK = object()  # It stands for the index of a call that reads many items.
@@ -28,11 +30,32 @@ Lanes = Sequence[LaneWriter]
 class Item:
     """An open read from a map-style dataset. Functions inside it take its index and its key."""
 
-    __slots__ = ("index", "keyless", "probe")
+    __slots__ = ("asked", "index", "keyless", "keys", "probe")
 
-    def __init__(self, probe: Probe, index: Any) -> None:
-        self.probe, self.index = probe, index
+    def __init__(
+        self, probe: Probe, index: Any, keys: KeyFinder | None = None, asked: Any = None
+    ) -> None:
+        """A bulk read has the indices that it was `asked` for."""
+        self.probe, self.index, self.keys, self.asked = probe, index, keys, asked
         self.keyless: Sequence[tuple[LaneWriter, Finding]] = ()  # These wait for its key.
+
+    def key(self, index: Any) -> str | None:
+        try:
+            return self.keys(index) if self.keys and index is not BULK else None
+        except Exception as error:  # The index may be out of range.
+            pass_signal(error)
+            return None
+
+    def describe(self) -> dict[str, Any]:
+        """What a `Sighting` says of the sample, should a stage fail inside this read."""
+        index = self.index
+        if index is BULK:
+            if self.asked is None or len(self.asked) != 1:
+                asked = tuple(map(plain_index, () if self.asked is None else self.asked))
+                return {"index": None, "batch": Batch("", 0, asked) if asked else None}
+            index = self.asked[0]
+        key = self.key(index)
+        return {"index": plain_index(index)} | ({"key": key} if key else {})
 
     def name_findings(self, probe: Probe, element: Any, m: Measurement) -> None:
         """The read has ended, so the findings that were made inside it can have its key."""
@@ -88,7 +111,9 @@ class Outcome:
         if finding and probe.raises:
             raise NonFiniteError(str(finding), finding)
 
-    def record_nothing(self, error: BaseException | None, ended: bool) -> None:
+    def record_nothing(
+        self, error: BaseException | None, ended: bool, index: Any, argument: Any
+    ) -> None:
         """The call gave no element: the stream `ended`, it failed, or it was interrupted."""
         lanes, seconds = self.lanes, self.end - self.start
         if isinstance(error, KeyboardInterrupt):
@@ -106,6 +131,7 @@ class Outcome:
                     lane.end_pass(self.start)
         elif isinstance(error, Exception):
             add(lanes[: self.probe.direct], "errors", 1)
+            self.probe.guarded("measuring", errors.note, self, error, plain_index(index), argument)
             self._tell("record_error", self.probe.tag, None)
 
     def _tell(self, method: str, argument: object, timing: Any) -> int:
@@ -127,13 +153,21 @@ class Outcome:
         probe, item, worker = self.probe, self.state.item, self.state.worker
         in_item = probe.kind == Kind.CALL and item and item.index is not BULK
         index = item.index if in_item else index
+        listed = item and (in_item or item.probe is probe) and item.key(index)
+        default_key = None if probe.key else label(listed or key_in(element))
         element = None if probe.key is None else element  # Only `key=` needs it to be kept.
 
         def note(result: measure.NonFinite, into: Measurement) -> None:
             probe.count(result, into)
             if kind := result.kind:
-                key, path, moment = probe.name(element, into), result.path or "", self.end + EPOCH
-                into.finding = Finding(probe.tag, _index(index), key, path, kind, worker, moment)
+                key, path, moment = (
+                    probe.name(element, into) if probe.key else default_key,
+                    result.path or "",
+                    self.end + EPOCH,
+                )
+                into.finding = Finding(
+                    probe.tag, plain_index(index), key, path, kind, worker, moment
+                )
 
         def record_later(result: measure.NonFinite) -> None:
             late = Measurement(probe.tag)
@@ -149,7 +183,7 @@ class Outcome:
             item.keyless = [*item.keyless, *((lane, m.finding) for lane in self.lanes)]
 
 
-def _index(index: Any) -> int | str | None:
+def plain_index(index: Any) -> int | str | None:
     """A dataset's index, unless it is a list of them or something else that could be large."""
     try:
         if isinstance(index, str) or getattr(index, "ndim", 0) == 0:

@@ -73,7 +73,7 @@ def wrap_iterable(target: Any, probe: Probe, index: int = 0) -> Any:
         wrapper.originals[reader] = target
         return reader
     if probe.kind == Kind.LOADER and _is_iterator(target):
-        cursor.count_rows = ask("row_counter", target, target)
+        cursor.follow(target, target)
     return _wrap(cursor, target)
 
 
@@ -109,9 +109,11 @@ def _passes(name: str, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
         source = cursor.target
         fresh = Cursor(cursor.probe, None, ends=StopIteration)
         if not _is_iterator(source):
+            if cursor.probe.kind == Kind.LOADER:
+                ask("before_pass", source)
             iterator = fresh.open(start, source)
             if cursor.probe.kind == Kind.LOADER:
-                fresh.count_rows = ask("row_counter", source, iterator)
+                fresh.follow(source, iterator)
             return _wrap(fresh, iterator)
         # An iterator's `__iter__` may do nothing, rewind it, or make another.
         bare = wrapper.innermost(source)

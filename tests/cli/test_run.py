@@ -70,7 +70,9 @@ def test_a_failure_looks_as_under_python_and_the_report_follows(home, ending, co
     plain = execute(sys.executable, "job.py")
     measured = execute(*PIPESTATS, "run", "job.py")
     assert measured.returncode == plain.returncode == code
-    assert measured.stderr.startswith(plain.stderr + "\nINPUT-BOUND")
+    crashed = code == 1 and "Traceback" in plain.stderr
+    first = "ERROR: The run crashed with" if crashed else "INPUT-BOUND"
+    assert measured.stderr.startswith(f"{plain.stderr}\n{first}")
 
 
 def test_a_syntax_error_is_shown_as_python_shows_it(home):

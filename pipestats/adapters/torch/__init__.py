@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import sys
 from types import ModuleType
 from typing import Any
@@ -16,13 +17,19 @@ _LOADERS = {
 
 
 class Torch(Adapter):
-    modules = tuple(_LOADERS)
+    modules = (*_LOADERS, "torch.autograd")
 
     def install(self, options: dict[str, Any]) -> None:
         self._tags: Any = None
         super().install(options)
 
     def patch(self, module: ModuleType) -> None:
+        if module.__name__ == "torch.autograd":
+            if self.options.get("on_nonfinite", "off") != "off":
+                from pipestats.adapters.torch.losses import scanning
+
+                self.replace(module, "backward", scanning(module.backward))
+            return
         from pipestats.adapters.torch.loaders import Loaders
         from pipestats.adapters.torch.tags import Tags
 
@@ -38,6 +45,31 @@ class Torch(Adapter):
 
     def row_counter(self, loader: Any, iterator: Any) -> RowCounter | None:
         return batches.row_counter(loader, iterator) if batches.is_loader(loader) else None
+
+    def before_pass(self, loader: Any) -> None:
+        if batches.is_loader(loader):
+            from pipestats.adapters.torch import passes
+
+            passes.intercept()
+
+    def follower(self, iterator: Any, probe: Any) -> Any:
+        passes = sys.modules.get("pipestats.adapters.torch.passes")
+        return passes and passes.follower(iterator, probe)
+
+    def parts_of(self, dataset: Any) -> Any:
+        if batches.is_subset(dataset):
+            return [dataset.dataset], lambda index: (0, dataset.indices[index])
+        if type(dataset) is not getattr(sys.modules.get("torch.utils.data"), "ConcatDataset", None):
+            return None
+
+        def locate(index: int) -> tuple[int, int]:
+            part = bisect.bisect_right(dataset.cumulative_sizes, index)
+            return part, index - (dataset.cumulative_sizes[part - 1] if part else 0)
+
+        return dataset.datasets, locate
+
+    def relays_errors(self, module: str) -> bool | None:
+        return module == "torch._utils" or None
 
     def composes(self, method: Any) -> bool | None:
         is_torchs = getattr(method, "__module__", None) == "torch.utils.data.dataset"

@@ -1,4 +1,4 @@
-"""Lets a staged dataset do its set-up once for each batch, rather than for each sample.
+"""Reads a staged dataset's batches: it stages the transforms once for each, and sees the samples.
 
 A DataLoader reads a batch through a *fetcher*, in its own process or in a worker. Other datasets'
 fetchers stay as torch makes them.
@@ -11,11 +11,23 @@ import gc
 import os
 import sys
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
+from pipestats.adapters.torch import collating
+from pipestats.adapters.torch.passes import indexed
+from pipestats.adapters.torch.repeats import Evidence
+from pipestats.clock import now
 from pipestats.notices import private_api
 from pipestats.process import loader_worker
+from pipestats.stats.incidents import Batch
+from pipestats.stats.repeats import CHECKED_PASSES
+from pipestats.store import this_thread
+from pipestats.wrap.items import read_each
+from pipestats.wrap.keys import key_finder, key_in
+from pipestats.wrap.record import BULK, Item
+from pipestats.wrap.wrapper import innermost
+
+_USUAL_SAMPLES = 4  # So many of the first batch show what a sample is usually like.
 
 
 def intercept(replace: Callable[[Any, str, Any], None] = setattr) -> None:
@@ -31,14 +43,13 @@ def _creator(create: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(create)
     def create_fetcher(kind: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         staged: Any = dataset._pipestats if hasattr(type(dataset), "_pipestats_style") else None
-        if not hasattr(staged, "take_over"):
+        if not hasattr(staged, "begin_pass"):
             return create(kind, dataset, *args, **kwargs)
         if loader_worker() is not None:
             _freeze_once(os.getpid())
+        batches = _Batches(staged)  # It comes first, since a stream's `__iter__` may draw numbers.
         fetcher = create(kind, dataset, *args, **kwargs)
-        staged.take_over(fetcher)
-        cls: type = type(fetcher)
-        fetcher._pipestats, fetcher.__class__ = staged, _subclass(cls)
+        batches.take_over(fetcher)
         return fetcher
 
     create_fetcher._pipestats = True  # type: ignore[attr-defined]
@@ -54,7 +65,128 @@ def _freeze_once(pid: int) -> None:
 @functools.cache
 def _subclass(cls: Any) -> type:
     def fetch(self: Any, indices: Any) -> Any:
-        staged = self._pipestats
-        return staged.transforms.call(staged.fetch, self, MethodType(cls.fetch, self), indices)
+        batches = self._pipestats
+        return batches.staged.transforms.call(batches.fetch, self, cls.fetch, indices)
 
     return type(cls.__name__, (cls,), {"fetch": fetch})
+
+
+class _Batches:
+    """One fetcher's state. It doesn't refer to the fetcher, which can thus be freed at once."""
+
+    def __init__(self, staged: Any) -> None:
+        self.staged, self._dataset = staged, innermost(staged.target)
+        self._indices: Any = None
+        self._position = 0  # of the next sample in this worker's pass
+        self._usual: list[collating.Layout] | None = None
+        self._collated: list[collating.Layout] | None = None  # It is `_usual` once a batch passes.
+        self._evidence: Evidence | None = None
+        staged.probe.guarded("measuring", self._begin, *staged.next_pass())
+
+    def _begin(self, rank: int | None, iterator: int, repeat: int) -> None:
+        if iterator + repeat < CHECKED_PASSES:
+            pass_id = iterator * CHECKED_PASSES + repeat
+            self._evidence = Evidence(self._dataset, self.staged.probe, rank, pass_id)
+
+    def take_over(self, fetcher: Any) -> None:
+        with private_api("DataLoader", "no sample is named for a failure"):
+            self._is_stream, self._batched = (
+                hasattr(fetcher, "dataset_iter"),
+                fetcher.auto_collation,
+            )
+            cls: type = type(fetcher)
+            self._by_index = cls.__name__ == "_MapDatasetFetcher" and self._batched
+            self._collate, fetcher.collate_fn = fetcher.collate_fn, self._see_and_collate
+            fetcher._pipestats, fetcher.__class__ = self, _subclass(cls)
+            # The transforms are staged for the whole batch, so its reads need only be watched.
+            if self._is_stream and hasattr(type(fetcher.dataset_iter), "_pipestats_style"):
+                fetcher.dataset = self.staged.watched
+                fetcher.dataset_iter = fetcher.dataset_iter._pipestats.watched
+
+    def fetch(self, fetcher: Any, original: Callable[[Any, Any], Any], indices: Any) -> Any:
+        self._indices = indices
+        if evidence := self._evidence:
+            evidence.before_batch(self.staged.transforms.stages)
+        try:
+            if self._by_index and not getattr(self._dataset, "__getitems__", None):
+                return fetcher.collate_fn(read_each(self.staged.watched, indices))
+            return original(fetcher, indices)
+        finally:
+            if evidence:
+                evidence.untap()
+
+    def _see_and_collate(self, data: Any) -> Any:
+        samples = data if self._batched else [data]
+        if type(samples) is not list:  # The dataset has collated them itself.
+            return self._collate(data)
+        first, self._position = self._position, self._position + len(samples)
+        if self._evidence or self._usual is None:
+            self.staged.probe.guarded("measuring", self._see, samples)
+        state = this_thread()
+        outer = state.item
+        try:
+            state.item = _Collating(self, samples, first)
+            batch = self._collate(data)
+        finally:
+            state.item = outer
+        self._collated = self._usual
+        return batch
+
+    def _see(self, samples: list[Any]) -> None:
+        start, evidence, self._evidence = now(), self._evidence, None  # An error ends it.
+        if self._usual is None:
+            self._usual = []
+            self._usual = list(map(collating.layout, samples[:_USUAL_SAMPLES]))
+        tapped = evidence.tapped_seconds() if evidence else 0.0
+        if evidence:
+            evidence.after_batch(samples, self.indices(len(samples)), self.staged.tag_of)
+            self._evidence = None if evidence.is_done else evidence
+        state, seconds = this_thread(), now() - start
+        state.nested_seconds += seconds
+        probe = self.staged.probe.items or self.staged.probe
+        lanes = [
+            a for h in probe.handles for (owner, _), a in list(h.lanes.items()) if owner is state
+        ]
+        for lane in lanes[-1:]:
+            lane.measured(seconds + tapped)
+
+    def indices(self, count: int) -> list[Any] | None:
+        """The dataset's indices for the batch's samples, unless it has left some out."""
+        indices = None if self._is_stream else self._indices if self._batched else [self._indices]
+        return list(indices) if indices is not None and len(indices) == count else None
+
+    def describe(self, samples: list[Any], first: int) -> dict[str, Any]:
+        """What a `Sighting` says of a batch that failed to collate."""
+        indices = self.indices(len(samples))
+        if self._is_stream:
+            positions = tuple(range(first, first + len(samples)))
+            batch: Batch | None = Batch("", 0, positions, this_thread().worker)
+        else:
+            batch = indexed(self._dataset, indices, True, Batch("", 0, ()))
+        place, field, detail = collating.odd_sample(samples, self._collated or []) or (
+            None,
+            None,
+            "",
+        )
+        if place is None and len(samples) > 1:
+            return {"index": None, "key": None, "field": field, "detail": detail, "batch": batch}
+        place = place or 0
+        listed = indices and Item(self.staged.probe, None, key_finder(self._dataset)).key(
+            indices[place]
+        )
+        key, index = listed or key_in(samples[place]), batch and batch.indices[place]
+        return {"index": index, "key": key, "field": field, "detail": detail}
+
+
+class _Collating(Item):
+    """Stands for the open read while a batch is collated, so that an error there names a sample."""
+
+    __slots__ = ("_arguments",)
+
+    def __init__(self, batches: _Batches, samples: list[Any], first: int) -> None:
+        super().__init__(batches.staged.probe, BULK)
+        self._arguments = batches, samples, first
+
+    def describe(self) -> dict[str, Any]:
+        batches, samples, first = self._arguments
+        return batches.describe(samples, first)

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from pipestats.adapters.base import Adapter
-from pipestats.adapters.torch import fetchers
+from pipestats.adapters.torch import fetchers, passes
 from pipestats.adapters.torch.parts import is_staged, staged_parts
 from pipestats.adapters.torch.tags import Tags
 from pipestats.notices import private_api
@@ -54,6 +54,7 @@ class Loaders:
                 attributes.update(originals)
 
         fetchers.intercept(self._adapter.replace)
+        passes.intercept(self._adapter.replace)
         self._adapter.replace(cls, "__init__", initialize)
         self._adapter.replace(cls, "__iter__", iterate)
         self._adapter.replace(cls, "_get_iterator", make_iterator)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import importlib
 import sys
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pipestats.adapters.torch import fetchers
+from pipestats.adapters.torch import fetchers, passes
 from pipestats.adapters.torch.batches import is_subset
 from pipestats.adapters.torch.transforms import StagedTransforms
 from pipestats.stats import Kind
+from pipestats.stats.repeats import CHECKED_PASSES
 from pipestats.wrap import stage, unwrap, wrapper
 from pipestats.wrap.items import read_each
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.watch import wrap_iterable
 
 _FETCH, _COLLATE = "fetch", "collate"
+
+_iterators: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 def staged_parts(attributes: dict[str, Any], tag: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -46,27 +50,36 @@ class _Staged:
     probe: Probe
     watched: Any
     transforms: StagedTransforms
-    index: int = 0
+    index: Any = 0  # It holds the rank and the iterator's number, and is pickled for the workers.
+    _repeats: int = 0  # the passes that this process has begun for that iterator
 
-    def take_over(self, fetcher: Any) -> None:
-        """The fetcher stages the transforms itself, so its reads need only be watched."""
-        if is_staged(iterator := getattr(fetcher, "dataset_iter", None)):
-            fetcher.dataset, fetcher.dataset_iter = self.watched, iterator._pipestats.watched  # type: ignore[union-attr]
+    def begin_pass(self, rank: int | None) -> None:
+        """The loader makes an iterator. `run` makes new wrappers for each, so the tag counts."""
+        if self.probe.handles:
+            number = _iterators.get(self.probe.handles[0], 0)
+            _iterators[self.probe.handles[0]] = number + 1
+            self.index, self._repeats = (rank, number), 0
 
-    def fetch(self, fetcher: Any, original: Callable[[Any], Any], indices: Any) -> Any:
-        by_index = type(fetcher).__name__ == "_MapDatasetFetcher" and fetcher.auto_collation
-        if by_index and not getattr(self.target, "__getitems__", None):
-            return fetcher.collate_fn(read_each(self.watched, indices))
-        return original(indices)
+    def next_pass(self) -> tuple[int | None, int, int]:
+        rank, number = self.index or (None, CHECKED_PASSES)
+        self._repeats += 1
+        return rank, number, self._repeats - 1
+
+    def tag_of(self, transform: object) -> str:
+        stage = self.transforms.stage_of(transform)
+        return str((stage._pipestats.probe if stage else self.probe).handles[0].name)
 
 
-def _dataset(dataset: Any, probe: Probe, index: int = 0) -> Any:
+def _dataset(dataset: Any, probe: Probe, index: Any = 0) -> Any:
     def make_stage(transform: Any, name: str) -> Any:
         return stage(transform, probe.tag.removesuffix(_FETCH) + name, **probe.options)
 
     fetchers.intercept()
+    passes.intercept()
     transforms = StagedTransforms(dataset, make_stage, taken=(_FETCH, _COLLATE))
-    return wrapper.make(_Staged(dataset, probe, wrap_iterable(dataset, probe), transforms), _STYLE)
+    return wrapper.make(
+        _Staged(dataset, probe, wrap_iterable(dataset, probe), transforms, index), _STYLE
+    )
 
 
 def _with_staged_transforms(name: str) -> Callable[..., Any]:

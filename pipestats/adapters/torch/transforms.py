@@ -38,6 +38,14 @@ class StagedTransforms:
         self._misses = 0
         self._threads: set[int] = set()  # These are inside `call`.
 
+    @property
+    def stages(self) -> list[Any]:
+        """The transforms' stages, in the order in which the dataset holds them."""
+        return list(self._plan.stages.values()) if self._plan else []
+
+    def stage_of(self, transform: object) -> Any:
+        return self._plan and self._plan.stages.get(id(transform))
+
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if (thread := get_ident()) in self._threads:
             return function(*arguments)

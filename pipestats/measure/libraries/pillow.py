@@ -41,7 +41,15 @@ def _scan(image: Any) -> NonFinite:
     return add_up([("", scan(top)) for top in range(0, height, rows)])
 
 
+def _glimpse(image: Any) -> Any:
+    if not _is_decoded(image):
+        raise unmeasurable(image, "it has not been decoded")
+    return image.size, image.resize((16, 16), Image.Resampling.NEAREST).tobytes()
+
+
 def rule_for(cls: type) -> Rule | None:
     if issubclass(cls, Image.Image):
-        return Rule(_size, _scan, _size, may_serialize=_is_decoded, to_arrow=np.asarray)
+        return Rule(
+            _size, _scan, _size, may_serialize=_is_decoded, to_arrow=np.asarray, glimpse=_glimpse
+        )
     return None

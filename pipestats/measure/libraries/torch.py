@@ -277,7 +277,7 @@ def rule_for(cls: Any) -> Rule | None:
     if not issubclass(cls, torch.Tensor):
         return None
     if cls is torch.Tensor or cls is torch.nn.Parameter:
-        return Rule(_size, _scan, _size, None, _may_serialize, _to_numpy, _readable)
+        return Rule(_size, _scan, _size, None, _may_serialize, _to_numpy, _readable, _to_numpy)
     if issubclass(cls, torch.nn.parameter.UninitializedTensorMixin):
         return LAZY
     if cls.__module__.startswith("torch.nested"):
@@ -291,4 +291,4 @@ def rule_for(cls: Any) -> Rule | None:
     size, scan, may_serialize, to_numpy, readable = map(
         _as_plain_tensor, (_size, _scan, _may_serialize, _to_numpy, _readable)
     )
-    return Rule(size, scan, size, None, may_serialize, to_numpy, readable)
+    return Rule(size, scan, size, None, may_serialize, to_numpy, readable, to_numpy)

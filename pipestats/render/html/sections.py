@@ -9,11 +9,13 @@ from pipestats.diagnosis.report import Report
 from pipestats.render.html import charts, pipeline
 from pipestats.render.html.markup import Markup, element, row, table
 from pipestats.render.html.timeline import timeline
-from pipestats.render.plain import HEADINGS, cells
+from pipestats.render.plain import HEADINGS, cells, further_advice
 from pipestats.stats import Histogram, text
 
 
 def body(report: Report) -> Iterator[Markup]:
+    for problem in report.problems:
+        yield element("div", element("b", f"{problem.kind}: "), problem.message, cls="ps-alarm")
     yield from _verdict(report)
     snapshot, rows = report.snapshot, report.stages
     if not rows:
@@ -65,7 +67,7 @@ def _verdict(report: Report) -> Iterator[Markup]:
         if value
     )
     yield element("div", cards, cls="ps-figures")
-    yield element("ul", (element("li", sentence) for sentence in report.advice))
+    yield element("ul", (element("li", sentence) for sentence in further_advice(report)))
     for stall in report.stalls:
         if stall.stack:
             lines = (part for line in stall.stack.splitlines() for part in (line, Markup("\n")))

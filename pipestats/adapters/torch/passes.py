@@ -1,0 +1,197 @@
+"""Follows a DataLoader's passes in its own process: each batch's samples, and their order."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from pipestats.adapters.torch.batches import is_subset
+from pipestats.clock import EPOCH, now
+from pipestats.measure.fingerprint import digest
+from pipestats.notices import private_api
+from pipestats.process import launched_rank
+from pipestats.stats.incidents import Batch
+from pipestats.stats.repeats import CHECKED_PASSES, Order, Repeats
+from pipestats.store import this_thread
+from pipestats.wrap import loop
+from pipestats.wrap.probe import Probe
+from pipestats.wrap.record import plain_index
+from pipestats.wrap.wrapper import innermost
+
+_EPOCH_BATCHES = 16  # A pass that gives so many batches, or ends, is no mere look at one.
+_LEAST_INDICES = 8  # Fewer could come in the same order by chance.
+_UNKNOWN = "the samples of the loop's last batch aren't known"
+
+_told: weakref.WeakSet[Any] = weakref.WeakSet()  # the samplers whose `set_epoch` was called
+
+
+def rank() -> int | None:
+    """This process's rank, if there are several."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and getattr(dist, "is_initialized", bool)():
+        return int(dist.get_rank()) if dist.get_world_size() > 1 else None
+    launched = launched_rank()
+    return launched.number if launched and launched.one_of_several else None
+
+
+def intercept(replace: Callable[[Any, str, Any], None] = setattr) -> None:
+    """An iterator asks its sampler before anyone else has it, so its class has to take note."""
+    if (module := sys.modules.get("torch.utils.data.dataloader")) is None:
+        return
+    with private_api("DataLoader", _UNKNOWN):
+        cls = module._BaseDataLoaderIter
+        if hasattr(cls.__init__, "_pipestats"):
+            return
+        samplers = importlib.import_module("torch.utils.data.distributed")
+        begin, next_index, sampler = cls.__init__, cls._next_index, samplers.DistributedSampler
+        set_epoch = sampler.set_epoch
+
+        @functools.wraps(begin)
+        def initialize(self: Any, loader: Any) -> None:
+            staged = getattr(type(loader.dataset), "_pipestats_style", None) and loader.dataset
+            if staged is not None and hasattr(staged._pipestats, "begin_pass"):
+                staged._pipestats.begin_pass(rank())
+            begin(self, loader)
+            ahead = (getattr(loader, "prefetch_factor", None) or 1) * (self._num_workers or 1)
+            self._pipestats_asked = deque(maxlen=4 * ahead)  # Some may be overtaken.
+
+        @functools.wraps(next_index)
+        def ask_sampler(self: Any) -> Any:
+            indices = next_index(self)
+            if (asked := vars(self).get("_pipestats_asked")) is not None:
+                if (task := vars(self).get("_send_idx")) == 0:  # Its workers begin another pass.
+                    asked.clear()
+                asked.append((task, indices))
+            return indices
+
+        @functools.wraps(set_epoch)
+        def tell(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self.__hash__:
+                _told.add(self)
+            return set_epoch(self, *args, **kwargs)
+
+        initialize._pipestats = True  # type: ignore[attr-defined]
+        replace(cls, "__init__", initialize)
+        replace(cls, "_next_index", ask_sampler)
+        replace(sampler, "set_epoch", tell)
+
+
+def follower(iterator: Any, probe: Probe) -> Follower | None:
+    if "_pipestats_asked" not in getattr(iterator, "__dict__", ()) or not probe.handles:
+        return None
+    with private_api("DataLoader", _UNKNOWN):
+        return Follower(iterator, probe)
+    return None
+
+
+class Follower:
+    """It is told of each batch of one pass, as the loop is about to get it."""
+
+    def __init__(self, iterator: Any, probe: Probe) -> None:
+        self._iterator, self._probe, self._received = iterator, probe, loop.received(probe)
+        self._asked, self._in_order = (
+            iterator._pipestats_asked,
+            vars(iterator).get("_in_order", True),
+        )
+        self._dataset = innermost(iterator._dataset)
+        self._is_stream = isinstance(self._dataset, sys.modules["torch.utils.data"].IterableDataset)
+        self._batched, self._tasks = iterator._auto_collation, vars(iterator).get("_task_info")
+        callers = {str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(None)}
+        # Accelerate reads one batch ahead. Lightning does so too where the length isn't known.
+        self._ahead = "accelerate.data_loader" in callers
+        unsure = self._ahead or any(name.endswith("loops.fetchers") for name in callers)
+        self._lost = self._is_stream and (unsure or iterator._num_yielded or not self._in_order)
+        self._held: Callable[[Batch], Batch | None] | None = None
+        self._workers: dict[int, int] = {}  # by task
+        self._positions: dict[int | None, int] = {}  # by worker
+        self._first: list[Any] | None = []  # the indices of the first batches
+        self._note_workers()
+
+    def batch(self, rows: int) -> None:
+        describe = self._stream_batch(rows) if self._is_stream else self._indexed_batch()
+        if self._ahead:
+            describe, self._held = self._held, describe  # type: ignore[assignment]
+        if describe is not None:
+            self._received.add(describe, sys.modules["torch"].is_grad_enabled())
+        if self._first is not None and len(self._first) == _EPOCH_BATCHES:
+            self._note_order()
+
+    def stopped(self, ended: bool) -> None:
+        """The iterator gave no batch: its pass has `ended`, or it raised."""
+        if not ended:
+            failed = None if self._is_stream else self._indexed_batch()(Batch("", 0, ()))
+            this_thread().failed_batch = failed
+            return
+        if held := self._held:
+            self._held = None
+            self._received.add(held, sys.modules["torch"].is_grad_enabled())
+        if self._first:
+            self._note_order()
+
+    def _indexed_batch(self) -> Callable[[Batch], Batch | None]:
+        asked, tasks = self._asked, self._tasks
+        # Whichever task has left the iterator's table is the one whose batch came.
+        done = [e for e in asked if e[0] not in tasks] if tasks is not None else list(asked)[-1:]
+        for entry in done:
+            asked.remove(entry) if tasks is not None else asked.clear()
+        indices = done[0][1] if len(done) == 1 else None
+        if type(indices) is list:
+            indices = indices.copy()  # A sampler may fill the same list again.
+        if self._first is not None:
+            self._first.append(indices)
+        return functools.partial(indexed, self._dataset, indices, self._batched)
+
+    def _stream_batch(self, rows: int) -> Callable[[Batch], Batch | None]:
+        if self._first is not None:
+            self._first.append(None)
+        number = None if self._tasks is None else self._workers.get(self._iterator._rcvd_idx - 1)
+        if self._lost or (number is None and self._tasks is not None):
+            return lambda _: None
+        self._note_workers()
+        start = self._positions.get(number, 0)
+        self._positions[number] = start + rows
+        worker = this_thread().worker if number is None else f"worker {number}"
+        return lambda b: replace(b, indices=tuple(range(start, start + rows)), stream_of=worker)
+
+    def _note_workers(self) -> None:
+        if self._is_stream and self._tasks is not None:
+            self._workers = {task: entry[0] for task, entry in self._tasks.items()}
+
+    def _note_order(self) -> None:
+        first, self._first = self._first or [], None
+        self._received.epochs += 1
+        if self._received.epochs > CHECKED_PASSES:
+            return
+        outer = self._iterator._index_sampler
+        samplers = [one for one in (outer, getattr(outer, "sampler", None)) if one is not None]
+        shuffling = [
+            s for s in samplers if hasattr(s, "set_epoch") and getattr(s, "shuffle", 0) is True
+        ]
+        batches = [indexed(None, one, self._batched, Batch("", 0, ())) for one in first]
+        indices = [index for one in batches if one for index in one.indices]
+        known = shuffling and None not in batches and len(indices) >= _LEAST_INDICES
+        told = any(one.__hash__ and one in _told for one in shuffling)
+        order = Order(
+            rank(), self._received.epochs, digest(repr(indices).encode()) if known else None, told
+        )
+        for handle in self._probe.handles:
+            handle.add(Repeats(orders=(order,), time=now() + EPOCH))
+
+
+def indexed(dataset: Any, asked: Any, batched: bool, batch: Batch) -> Batch | None:
+    """The batch with its indices in the whole dataset, rather than in a split of it."""
+    many = type(asked) in (list, tuple, range) or getattr(asked, "ndim", 0) == 1
+    if asked is None or (batched and not many):
+        return None
+    indices = asked if many and (batched or type(asked) is not tuple) else [asked]
+    while is_subset(dataset):
+        dataset, indices = innermost(dataset.dataset), [dataset.indices[index] for index in indices]
+    plain = tuple(index if type(index) is int else plain_index(index) for index in indices)
+    return None if None in plain else replace(batch, indices=plain)

@@ -1,0 +1,48 @@
+"""`randomness`: workers or epochs repeat each other's random draws."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from pipestats.diagnosis.problems import batches
+from pipestats.diagnosis.problems.duplicates import grouped
+from pipestats.diagnosis.problems.problem import Problem
+from pipestats.stats import Snapshot
+from pipestats.stats.repeats import Draws, Repeats
+from pipestats.stats.text import printable, quoted
+
+
+def problems(snapshot: Snapshot) -> Iterator[Problem]:
+    for tag, stage in snapshot.items():
+        repeats, loader = stage.section(Repeats), batches.loader_of(tag)
+        for draws in grouped(repeats.draws, lambda one: (one.tag, one.name)):
+            who = ["workers"] if _workers_repeat(draws) else []
+            if loader in snapshot and _epochs_repeat(snapshot, loader, draws):
+                who.append("epochs")
+            if who:
+                message = (
+                    f"The {' and '.join(who)} of {quoted(loader)} repeat each other's random "
+                    f"draws, since {printable(draws[0].name)} starts from the same state in each. "
+                    "Seed it in a worker_init_fn from torch.initial_seed(), or draw from the "
+                    "global generator, which torch seeds for each worker."
+                )
+                yield Problem("randomness", message, draws[0].tag, time=repeats.time)
+
+
+def _agree(a: Draws, b: Draws) -> bool:
+    return not set(a.states).isdisjoint(b.states)
+
+
+def _workers_repeat(draws: list[Draws]) -> bool:
+    passes = grouped(draws, lambda one: (one.rank, one.pass_id))
+    return any(_agree(*pair) for peers in passes for pair in itertools.combinations(peers, 2))
+
+
+def _epochs_repeat(snapshot: Snapshot, loader: str, draws: list[Draws]) -> bool:
+    """A look at one batch is no epoch, and validation may repeat its draws on purpose."""
+    epochs = {order.number for order in snapshot[loader].section(Repeats).orders}
+    if len(epochs) < 2 or not batches.is_training_loader(snapshot, loader):
+        return False
+    workers = grouped(draws, lambda one: (one.rank, one.worker))
+    return any(len(own) > 1 and all(_agree(own[0], one) for one in own) for own in workers)
