@@ -21,7 +21,6 @@ LEAST_PERIOD = 1e-4  # No fix is taken to leave less than this share of the time
 _SATURATED = 0.7  # A worker with this share of the busiest one's utilization is busy too.
 _CANDIDATES, _LEAST_SHARE = 3, 0.1  # Only the largest three shares, from 10% up, are tried.
 _PAUSED = 1.5  # Steps that add up to this many times their median's worth include pauses.
-_CUT_TIMELINE = 99  # A timeline with more elements may have lost its beginning.
 _OUT_OF_STEP = 0.1  # A pool with this share of its work outside the waits runs ahead.
 _DEEPEST = 20  # The wait is followed through at most this many queues.
 
@@ -236,7 +235,8 @@ def _lockstep(pool: Pool, consumers: list[Lane]) -> float:
     work, waits = figures.timeline(pool.outermost), figures.timeline(consumers)
     if not len(work) or not len(waits):
         return 0.0
-    cut = [a.timeline[0, 0] for a in pool.outermost if len(a.timeline) > _CUT_TIMELINE]
+    # A timeline holds only the latest elements, so compare from where all of them are whole.
+    cut = [a.timeline[0, 0] for a in pool.outermost if 0 < len(a.timeline) < a.elements]
     start = max(waits[:, 0].min(), *cut, 0)
     work, waits = (figures.union(times.clip(start, waits[-1, 1])) for times in (work, waits))
     worked, waited = figures.length(work), figures.length(waits)

@@ -187,6 +187,16 @@ def test_the_largest_self_time_behind_saturated_workers_is_blamed():
     assert "CPU-bound in 2 workers" in str(report)
 
 
+@pytest.mark.parametrize("kept", [32, 100])
+def test_a_worker_in_step_with_the_loop_is_blamed_however_short_its_timeline(kept):
+    times = 1 + 0.02 * np.arange(100)[:, None] + [0, 0.005]
+    train = lane("train", "main", 5, gap_ms=15, kind="loader", recent=times.tobytes())
+    recent = times[-kept:].tobytes()
+    decode = lane("decode", "worker 0", 5, gap_ms=15, consumer="train", recent=recent)
+    shares = {row.tag: row.share for row in ps.report(snapshot_of(train, decode)).stages}
+    assert shares["decode"] == pytest.approx(1)
+
+
 def test_idle_workers_behind_a_waiting_loop_point_to_unwrapped_code():
     train = lane("train", "main", 8, gap_ms=2, kind="loader")
     report = ps.report(snapshot_of(train, *worker("worker 0", 0.5, 1.5, 8)))
