@@ -7,6 +7,7 @@ import collections
 import contextlib
 import importlib
 import os
+import platform
 import sys
 import threading
 from typing import Any
@@ -32,8 +33,10 @@ def default_store() -> Store:
     return _default[None]
 
 
-def attach(path: str | None, consumer: str | None, relay: Any) -> Store:
-    """The store that a pickled aggregator stands for."""
+def attach(
+    path: str | None, consumer: str | None, relay: Any, default_on: str | None = None
+) -> Store:
+    """The store that a pickled aggregator stands for. `default_on` is a default one's host."""
     if path is None:
         return Store(None)
     if process.is_bootstrapping():
@@ -50,6 +53,10 @@ def attach(path: str | None, consumer: str | None, relay: Any) -> Store:
             borrowed.add(path)
         _attached.append(Store(path))
         return _attached[-1]
+    if _default and default_on == platform.node():
+        # Its program has ended and this one measures too, as with a cache or a checkpoint. The
+        # counts go where a new wrapper's would, so nobody misses them.
+        return default_store()
     default_store().warn_once(
         "elsewhere",
         f"pipestats: a wrapper was unpickled where its store ({printable(path)}) isn't in use: "

@@ -7,6 +7,7 @@ import functools
 import gc
 import json
 import os
+import platform
 import sys
 import threading
 import weakref
@@ -258,7 +259,8 @@ class Store:
         if self.path and self._creates and not os.path.isdir(self.path):
             with contextlib.suppress(OSError):
                 self._open_directory()
-        return self.path, threads.open_stage(), self._relay
+        default_on = platform.node() if self._is_default else None
+        return self.path, threads.open_stage(), self._relay, default_on
 
 
 stores: weakref.WeakSet[Store] = weakref.WeakSet()

@@ -19,4 +19,5 @@ print(ps.snapshot()["features"].elements)
 
 
 def test_a_pipelines_cache_is_hit_by_the_next_run_unless_the_data_changed(script):
-    assert [script(FITTING, value).stdout.strip() for value in "112"] == ["1", "0", "1"]
+    runs = [script(FITTING, value) for value in "112"]
+    assert [(run.stdout.strip(), run.stderr) for run in runs] == [("1", ""), ("0", ""), ("1", "")]

@@ -45,3 +45,22 @@ def test_wrappers_that_the_first_release_pickled_still_load(script):
         print(*map(function, data), ps.snapshot()["abs"].elements)
     """
     assert script(source, Path(__file__).with_name("released.pickle")).stdout == "1 2 2\n"
+
+
+@pytest.mark.parametrize(
+    ("aggregator", "host", "warnings"),
+    [("default", "same", 0), ("default", "other", 1), ("own", "same", 1)],
+)
+def test_a_program_with_stages_is_warned_only_if_counts_may_be_missed(
+    script, aggregator, host, warnings
+):
+    script(SENDER, aggregator)
+    start = """
+    import platform, sys, pipestats as ps
+    ps.stage(abs, "abs")
+    if sys.argv[1] == "other":
+        platform.node = lambda: "another host"
+    """
+    done = script(start + RECEIVER, host)
+    assert json.loads(done.stdout)[1] == {"read": 90, "abs": 9}
+    assert done.stderr.count("unpickled where its store") == warnings
