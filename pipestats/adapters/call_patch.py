@@ -60,15 +60,18 @@ class CallPatch:
                 with contextlib.suppress(AttributeError):  # another thread was quicker
                     del self._cls.__call__
 
+    def _elsewhere(self, instance: Any) -> Any:
+        """A thread that isn't fetching may be one of the dataset's own pool."""
+        found = (stages.get(id(instance)) for stages in list(self._fetches.values()))
+        return next((stage for stage in found if stage is not None), None)
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if type(instance) is self._cls:
-            mine = self._fetches.get(get_ident())
-            # A thread that isn't fetching may be one of the dataset's own pool.
-            for stages in list(self._fetches.values()) if mine is None else (mine,):
-                stage = stages.get(id(instance))
-                # A transform that calls itself on a sample's parts still makes one element.
-                if stage and this_thread().context.tag != stage._pipestats.probe.tag:
-                    return stage
+            stages = self._fetches.get(get_ident())
+            stage = stages.get(id(instance)) if stages else self._elsewhere(instance)
+            # A transform that calls itself on a sample's parts still makes one element.
+            if stage is not None and this_thread().context.tag != stage._pipestats.probe.tag:
+                return stage
         if self.own is not None:
             return self.own.__get__(instance, owner)
         return super(self._cls, owner if instance is None else instance).__call__  # type: ignore[arg-type]

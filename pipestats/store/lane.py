@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 BRIEF_SECONDS = 100e-6  # A faster stage samples CPU time once per ring, not once per stride.
 _STRIDE = 17  # a prime, so that it doesn't keep step with batches or workers
 _SAMPLE_SECONDS = 0.25  # The stride grows until this much of the stage's time lies between samples.
+_BRIEF_LAPS = 4  # A lane that fills a large ring without a pause samples once in so many laps.
 _WARM_UP = 12
 _HEAD_WORDS = layout.COLUMNS_AT // 8  # The columns follow them in `head`.
 _PATH_READINGS = 20  # Apart from sizing, the hot path costs about this many readings of the clock.
@@ -197,8 +198,9 @@ class LaneWriter:
             sizing, reading = moment - end, min(-now() + now(), -now() + now())
             # Where the caches are cold, the rest of the path is slowed as the sizing is.
             self._note_cost(sizing + min(sizing, _COLD_SECONDS) + _PATH_READINGS * reading)
-        self.demote()
-        self.due = True
+        if self.capacity < LARGE_RING or not self._pauses % _BRIEF_LAPS or self.limit < LARGE_RING:
+            self.demote()
+            self.due = True
         self.count("measuring_ns", int(max(self._promoted, 0) * self._sizing * NANO))
         if self._file.overwritten:
             self.handle.store.check()  # which detaches this lane
