@@ -71,6 +71,7 @@ if _TYPE_CHECKING:
     )
     from pipestats.notices import PipestatsWarning
     from pipestats.stats import (
+        FieldStats,
         Finding,
         Histogram,
         Measurement,
@@ -79,6 +80,7 @@ if _TYPE_CHECKING:
         StageStats,
     )
     from pipestats.wrap import (
+        Expect,
         bytes_produced_stats,
         latency_stats,
         prefetch,
@@ -104,6 +106,8 @@ __all__ = [
     "Accumulator",
     "BaseMonitor",
     "EveryN",
+    "Expect",
+    "FieldStats",
     "Finding",
     "Histogram",
     "InMemoryAggregator",

@@ -36,7 +36,7 @@ def main(arguments: Namespace) -> int:
     size = "payload" if arguments.exact else "sampled"
     scan = "count" if arguments.nan or arguments.check else "off"
     for adapter in adapters:
-        adapter.install({"size": size, "on_nonfinite": scan})
+        adapter.install({"size": size, "on_nonfinite": scan, "fields": arguments.check})
     with _report_at_exit(arguments.root, save, html):
         if arguments.watchdog:
             _once_recording(lambda: _start_watchdog(arguments.watchdog))
@@ -70,7 +70,15 @@ def _report_at_exit(root: str | None, save: str | None, html: str | None) -> Ite
 def _once_recording(start: Callable[[], None]) -> None:
     """Call it when this process, and not a child of it, makes the default aggregator."""
     pid = os.getpid()
-    on_default_store.append(lambda: start() if os.getpid() == pid else None)
+
+    def guarded() -> None:
+        try:
+            if os.getpid() == pid:
+                start()
+        except Exception as error:  # It runs inside the script's first wrapper.
+            say(f"--port or --watchdog is off, since starting it raised {error!r}")
+
+    on_default_store.append(guarded)
 
 
 def _serve(port: int) -> None:

@@ -58,7 +58,7 @@ def _delays(graph: Graph, loop: Loop, cost: Callable[[Lane], int]) -> Counter[st
 def _remedy(stage: StageStats) -> str:
     each = sum(map(_recurring, stage.lanes)) / max(stage.elements, 1)
     sizing = 'give it size="sampled", which under `pipestats run` means leaving out --exact'
-    sizes_all = stage.size_bytes.count and not stage.skipped and each > _COSTLY_ELEMENT_NS
+    sizes_all = stage.size_bytes.count and not stage.budgeted and each > _COSTLY_ELEMENT_NS
     if stage.scans:
         scanning = 'give it on_nonfinite="off", which under `pipestats run` means leaving out --nan'
         return f"which is scanned: {scanning}"

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 from pipestats.adapters.torch.parts import is_staged, staged_parts
 from pipestats.aggregators import Aggregators
 from pipestats.notices import disabled
-from pipestats.wrap import unwrap, watch
+from pipestats.wrap import Expect, unwrap, watch
+from pipestats.wrap.options import check
 
 __all__ = ["instrument"]
 
@@ -22,12 +24,15 @@ def instrument(
     aggregator: Aggregators = None,
     size: Literal["payload", "sampled", "pickle", "arrow"] | None = "payload",
     on_nonfinite: Literal["off", "count", "raise"] = "off",
+    fields: bool = False,
+    expect: Mapping[str, Expect | Callable[[Any], object]] | None = None,
 ) -> T:
     """A wrapper for a DataLoader, to be used in its place, that shows where its time goes.
 
     The stages are `tag` (the loop's wait), `tag/fetch`, `tag/collate` and `tag/Name` for each
     transform. The loader's `dataset` and `collate_fn` become wrappers; the dataset itself stays
-    as it is. The options are those of `watch`, and apply to all of the stages.
+    as it is. The options are those of `watch`, and apply to all of the stages, but for
+    `expect`, whose rules are about the dataset's samples.
     """
     if not isinstance(loader, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
         raise TypeError(
@@ -35,6 +40,9 @@ def instrument(
             "other iterable"
         )
     options: dict[str, Any] = {"aggregator": aggregator, "size": size, "on_nonfinite": on_nonfinite}
+    options["fields"] = fields
+    samples = {**options, "expect": expect}
+    check(tag, samples)
     # Accelerate's loaders keep the real one inside.
     attributes = vars(vars(loader).get("base_dataloader", loader))
     if is_staged(attributes["dataset"]):  # the later call replaces the earlier one
@@ -42,5 +50,5 @@ def instrument(
         loader = unwrap(loader)
     watched = watch(loader, tag, **options)
     if not disabled():
-        attributes.update(staged_parts(attributes, tag, options))
+        attributes.update(staged_parts(attributes, tag, options, samples))
     return watched

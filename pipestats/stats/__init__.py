@@ -1,6 +1,7 @@
 """Plain values: they merge, subtract, print and round-trip through JSON."""
 
-from pipestats.stats import incidents, repeats  # noqa: F401 (they declare their sections)
+from pipestats.stats import incidents, repeats, signs  # noqa: F401 (they declare their sections)
+from pipestats.stats.fields import FieldStats
 from pipestats.stats.histogram import Histogram
 from pipestats.stats.snapshot import Snapshot
 from pipestats.stats.stage import Buffer, GroupStats, Lane, StageStats
@@ -9,6 +10,7 @@ from pipestats.stats.worker import Kind, Role, Worker
 
 __all__ = [
     "Buffer",
+    "FieldStats",
     "Finding",
     "GroupStats",
     "Histogram",

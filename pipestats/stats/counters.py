@@ -29,6 +29,7 @@ _TABLE = [  # `StageStats` takes the first eight by position too, so new rows go
     Counter("failures", "stage", "Exceptions from a size, rows, key or by function, or from an "
             "aggregator.", "callback_failures_total"),
     Counter("skipped", "stage", "The part of `unsized` that the measuring budget left out."),
+    Counter("budgeted", "stage", "Above 0 where sizes keep to the budget.", gauge=True),
     Counter("buffer_size", "stage", "Elements waiting in the queue.",
             "buffer_elements", "buffer", gauge=True),
     Counter("buffer_capacity", "stage", "Depth of the queue.",

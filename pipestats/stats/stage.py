@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from pipestats.stats.counters import COUNTERS, LaneCounters, StageCounters, since, summed
+from pipestats.stats.fields import Fields, FieldStats
 from pipestats.stats.histogram import NANO, Histogram
 from pipestats.stats.sections import Findings, Section, Touched
 from pipestats.stats.text import quoted
@@ -164,6 +165,11 @@ class StageStats(StageCounters):
         queue = Buffer(self.buffer_size, self.buffer_capacity, self.buffer_found, self.buffer_room)
         prefetches = any(lane.kind == Kind.PREFETCH for lane in self.lanes)
         return queue if prefetches or queue != Buffer() else None
+
+    @property
+    def fields(self) -> dict[str, FieldStats]:
+        """By path, where the stage has `fields=True`."""
+        return self.section(Fields).by_path
 
     @property
     def touched(self) -> tuple[str, ...]:

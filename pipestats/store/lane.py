@@ -22,7 +22,7 @@ _SAMPLE_SECONDS = 0.25  # The stride grows until this much of the stage's time l
 _BRIEF_LAPS = 4  # A lane that fills a large ring without a pause samples once in so many laps.
 _WARM_UP = 12
 _HEAD_WORDS = layout.COLUMNS_AT // 8  # The columns follow them in `head`.
-_PATH_READINGS = 20  # Apart from sizing, the hot path costs about this many readings of the clock.
+_PATH_READINGS = 10  # Apart from sizing, the hot path costs about this many readings of the clock.
 _COLD_SECONDS = 5e-6
 _COSTLY_SECONDS = 50e-6  # A lane whose measuring costs more pauses often, to count that cost.
 
@@ -196,8 +196,9 @@ class LaneWriter:
         moment = now()
         if end:
             sizing, reading = moment - end, min(-now() + now(), -now() + now())
-            # Where the caches are cold, the rest of the path is slowed as the sizing is.
-            self._note_cost(sizing + min(sizing, _COLD_SECONDS) + _PATH_READINGS * reading)
+            # After a long call the caches are cold, which slows the rest of the path as well.
+            cold = 0.0 if self.is_brief else min(sizing, _COLD_SECONDS)
+            self._note_cost(sizing + cold + _PATH_READINGS * reading)
         if self.capacity < LARGE_RING or not self._pauses % _BRIEF_LAPS or self.limit < LARGE_RING:
             self.demote()
             self.due = True

@@ -199,6 +199,8 @@ class Call:
         # A costly element that the budget has timed says nothing of those that it leaves out.
         self.sizing = now() - before - (probe.sampled.timed_seconds if probe.sampled else 0.0)
         for lane in self.lanes:
+            if lane.fresh and probe.sampled:
+                lane.count("budgeted", 1)
             lane.fresh = False
             if not self.flags:
                 lane.seen, lane.spent = lane.seen + 1, lane.spent + outcome.end - outcome.start

@@ -13,6 +13,7 @@ from pipestats.aggregators import Aggregators, InMemoryAggregator, StatsAggregat
 from pipestats.notices import check_callable, check_choice, check_name
 from pipestats.stats import Measurement
 from pipestats.wrap import picklers
+from pipestats.wrap.fields.expect import Expect, check_rules
 
 
 class Options(TypedDict, total=False):
@@ -22,6 +23,8 @@ class Options(TypedDict, total=False):
     rows: Callable[[Any], int] | None
     key: Callable[[Any], object] | None
     by: Callable[[Any], object] | None
+    fields: bool
+    expect: Mapping[str, Expect | Callable[[Any], object]] | None
 
 
 _DEFAULTS = dict.fromkeys(Options.__annotations__) | {"size": "payload", "on_nonfinite": "off"}
@@ -52,6 +55,11 @@ def _complete(options: Mapping[str, Any]) -> dict[str, Any]:
     check_choice("on_nonfinite", full["on_nonfinite"], ("off", "count", "raise"))
     for name in _FUNCTIONS[1:]:
         check_callable(name, full[name])
+    # `run --check` passes "signs" for stages whose faults it wants, but not their statistics.
+    if not (full["fields"] is None or type(full["fields"]) is bool or full["fields"] == "signs"):
+        raise TypeError(f"fields must be True or False, not {type(full['fields']).__name__}")
+    if full["expect"] is not None:
+        full["expect"], full["fields"] = check_rules(full["expect"]), True
     return full
 
 
@@ -62,6 +70,8 @@ def portable(options: dict[str, Any]) -> dict[str, Any]:
         # loaded and used after all, `Lost` warns.
         return {"aggregator": [Lost()]}
     functions = {name: _carried(options[name]) for name in _FUNCTIONS if callable(options[name])}
+    if rules := options["expect"]:
+        functions["expect"] = {path: _carried(rule) for path, rule in rules.items()}
     return {**options, **functions, "aggregator": [_carried(a) for a in options["aggregator"]]}
 
 

@@ -17,6 +17,7 @@ from pipestats.stats.histogram import NANO
 from pipestats.stats.incidents import Batch
 from pipestats.store import FIRST, LaneWriter, ThreadState, Where, this_thread
 from pipestats.wrap import deferred, errors
+from pipestats.wrap.fields import Collector, flush_all
 from pipestats.wrap.keys import KeyFinder, key_in
 from pipestats.wrap.probe import Probe, label
 
@@ -98,6 +99,8 @@ class Outcome:
                     self._note_scan(found, m, element, index)
             if probe.key and self.state.item:
                 self.state.item.name_findings(probe, element, m)
+            if probe.fields:
+                self._add_fields(m, element, index)
             for lane in self.lanes[: probe.direct]:
                 write(lane, m, start, end, inner, self.flags)
         except Exception as error:
@@ -125,6 +128,8 @@ class Outcome:
         add(lanes, "self_ns", int(max(seconds - self.inner, 0.0) * NANO))
         if ended:
             deferred.settle(wait=True)
+            if self.where[0] is None:  # A nested stream may end for each of another's elements.
+                flush_all()
             add(lanes, "closing_ns", int(seconds * NANO))
             for lane in () if self.flags & FIRST else lanes:
                 with contextlib.suppress(ValueError, OverflowError):  # The file may be damaged.
@@ -133,6 +138,26 @@ class Outcome:
             add(lanes[: self.probe.direct], "errors", 1)
             self.probe.guarded("measuring", errors.note, self, error, plain_index(index), argument)
             self._tell("record_error", self.probe.tag, None)
+
+    def _add_fields(self, m: Measurement, element: Any, index: Any) -> None:
+        probe, item = self.probe, self.state.item
+        in_item = item and item.index is not BULK and probe.kind == Kind.CALL
+        index = item.index if in_item else index
+        if probe.key:  # The element is gone by the time that a problem is found in it.
+            key = probe.name(element, m)
+        else:
+            key = item.key(index) if item and (in_item or item.probe is probe) else None
+        place = (
+            index if type(index) is int else plain_index(index),
+            key,
+            self.state.worker,
+            self.end,
+        )
+        try:
+            m.failures += Collector.of(probe).add(probe, element, place)
+        except Exception as error:
+            m.failures += 1
+            probe.complain("measuring its fields", error)
 
     def _tell(self, method: str, argument: object, timing: Any) -> int:
         """Call a method of the user's own aggregators. Returns how many of them raised."""

@@ -22,6 +22,7 @@ from pipestats.process import loader_worker
 from pipestats.stats.incidents import Batch
 from pipestats.stats.repeats import CHECKED_PASSES
 from pipestats.store import this_thread
+from pipestats.wrap.fields import flush_all
 from pipestats.wrap.items import read_each
 from pipestats.wrap.keys import key_finder, key_in
 from pipestats.wrap.record import BULK, Item
@@ -77,6 +78,7 @@ class _Batches:
     def __init__(self, staged: Any) -> None:
         self.staged, self._dataset = staged, innermost(staged.target)
         self._indices: Any = None
+        self._in_worker = loader_worker() is not None
         self._position = 0  # of the next sample in this worker's pass
         self._usual: list[collating.Layout] | None = None
         self._collated: list[collating.Layout] | None = None  # It is `_usual` once a batch passes.
@@ -114,6 +116,8 @@ class _Batches:
         finally:
             if evidence:
                 evidence.untap()
+            if self._in_worker:  # It may be stopped at any time from now on.
+                flush_all()
 
     def _see_and_collate(self, data: Any) -> Any:
         samples = data if self._batched else [data]

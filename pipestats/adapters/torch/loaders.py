@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -29,6 +30,8 @@ class Loaders:
     def _patch(self, cls: type, begin: Callable[[Any], Any], make: Callable[[Any], Any]) -> None:
         options, tags, create = self._adapter.options, self._tags, cls.__init__  # type: ignore[misc]
 
+        batches: Any = {"fields": options.get("fields") and "signs"}
+
         @functools.wraps(create)
         def initialize(loader: Any, /, *args: Any, **kwargs: Any) -> None:
             tags.made(loader)
@@ -38,14 +41,14 @@ class Loaders:
         def iterate(loader: Any) -> Any:
             if is_staged(loader.dataset):  # the script has instrumented it itself
                 return begin(loader)
-            return iter(watch(_Pass(loader, begin), tags.of(loader), **options))
+            return iter(watch(_Pass(loader, begin), tags.of(loader), **options | batches))
 
         @functools.wraps(make)
         def make_iterator(loader: Any) -> Any:
             attributes = vars(loader)
             if not {"dataset", "collate_fn"} <= attributes.keys() or is_staged(loader.dataset):
                 return make(loader)
-            parts = staged_parts(attributes, tags.of(loader), options)
+            parts = staged_parts(attributes, tags.of(loader), options | {"fields": False}, options)
             originals = {name: attributes[name] for name in parts}
             try:
                 attributes.update(parts)
@@ -53,6 +56,7 @@ class Loaders:
             finally:
                 attributes.update(originals)
 
+        initialize.__signature__ = inspect.signature(create)  # type: ignore[attr-defined]
         fetchers.intercept(self._adapter.replace)
         passes.intercept(self._adapter.replace)
         self._adapter.replace(cls, "__init__", initialize)

@@ -24,8 +24,13 @@ _FETCH, _COLLATE = "fetch", "collate"
 _iterators: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
-def staged_parts(attributes: dict[str, Any], tag: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Wrappers for the dataset and collate_fn among a loader's attributes."""
+def staged_parts(
+    attributes: dict[str, Any], tag: str, options: dict[str, Any], samples: dict[str, Any]
+) -> dict[str, Any]:
+    """Wrappers for the dataset and collate_fn among a loader's attributes.
+
+    `samples` are the options for the dataset's own stage.
+    """
     data, dataset = sys.modules["torch.utils.data"], attributes["dataset"]
     # torch shards and seeds a DataPipe by walking its graph, which a wrapper would be part of.
     if isinstance(dataset, data.IterDataPipe | data.MapDataPipe):
@@ -33,7 +38,7 @@ def staged_parts(attributes: dict[str, Any], tag: str, options: dict[str, Any]) 
     # Otherwise each worker would import this in each epoch.
     importlib.import_module("pipestats.measure.libraries.torch")
     return {
-        "dataset": _dataset(dataset, Probe(f"{tag}/{_FETCH}", Kind.ITERATOR, options)),
+        "dataset": _dataset(dataset, Probe(f"{tag}/{_FETCH}", Kind.ITERATOR, samples)),
         "collate_fn": stage(attributes["collate_fn"], f"{tag}/{_COLLATE}", **options),
     }
 
@@ -71,8 +76,11 @@ class _Staged:
 
 
 def _dataset(dataset: Any, probe: Probe, index: Any = 0) -> Any:
+    # Exact statistics after each transform would cost more than the transforms do.
+    inner: Any = {"expect": None, "fields": "signs" if probe.options["fields"] else False}
+
     def make_stage(transform: Any, name: str) -> Any:
-        return stage(transform, probe.tag.removesuffix(_FETCH) + name, **probe.options)
+        return stage(transform, probe.tag.removesuffix(_FETCH) + name, **probe.options | inner)
 
     fetchers.intercept()
     passes.intercept()

@@ -1,0 +1,127 @@
+"""From a field's values to its statistics."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pipestats.measure.blocks import Array
+from pipestats.measure.fields.values import Values
+from pipestats.stats import Histogram, sketches
+from pipestats.stats.fields import MOST_COUNTS, FieldStats
+
+LARGE = 2**14  # An array of two or more dimensions with more values than this is not sorted.
+_SAMPLE = 256  # About so many of a large array's values stand for it in the quantiles.
+_ROW = 512  # float32 sums stay accurate over so few values.
+_NEAR_ZERO = (
+    100  # Sums of squares give the spread while the mean squared is under this many times it.
+)
+_LARGEST_WHOLE = 2**53
+
+
+def is_large(numbers: Array) -> bool:
+    return numbers.ndim > 1 and numbers.size > LARGE
+
+
+def sample_of(numbers: Array) -> tuple[Array, int]:
+    """Sorted finite values from all over the array, and the power of two that each stands for."""
+    level = (numbers.size // _SAMPLE).bit_length()
+    count = numbers.size >> level
+    # A fixed step could stay in one column or channel, so each place moves on by a varying amount.
+    places = np.arange(count) << level
+    places += (np.arange(count) * 2654435761 >> 7) % 2**level
+    sample = np.sort(numbers.flat[places])
+    return (sample[np.isfinite(sample)] if sample.dtype.kind == "f" else sample), level
+
+
+def summarize(values: Values, salt: int = 0) -> tuple[FieldStats, Array]:
+    """The statistics, without dtypes and shapes, and the sorted finite numbers or a sample."""
+    found: dict[str, Any] = {"count": values.count, "nulls": values.nulls}
+    if len(values.lengths):
+        found["lengths"] = Histogram.of(values.lengths)
+    numbers, ordered = values.numbers, np.empty(0)
+    if numbers is not None and numbers.size:
+        numbers = numbers.view(np.uint8) if numbers.dtype.kind == "b" else numbers
+        large = _large(numbers, found, salt) if is_large(numbers) else None
+        ordered = _sorted(numbers, found, salt) if large is None else large
+    stats = FieldStats(**found)
+    if values.texts:
+        data = (x.encode(errors="replace") if isinstance(x, str) else x for x in values.texts)
+        keys = np.fromiter(map(zlib.crc32, data), np.uint64, len(values.texts))
+        texts = FieldStats(whole=None, registers=sketches.registers_of(keys))
+        stats = (
+            FieldStats.merged([stats, texts])
+            if stats.finite
+            else replace(stats, whole=None, registers=texts.registers)
+        )
+    return stats, ordered
+
+
+def _sorted(numbers: Array, found: dict[str, Any], salt: int) -> Array:
+    """One sort gives the extremes, the quantiles and the distinct values."""
+    ordered = np.sort(numbers, axis=None)
+    if ordered.dtype.kind == "f" and not np.isfinite(ordered[[0, -1]]).all():
+        found["nan"] = int(np.count_nonzero(np.isnan(ordered)))
+        ordered = ordered[np.isfinite(ordered)]
+        found["inf"] = numbers.size - found["nan"] - len(ordered)
+    if len(ordered):
+        starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
+        _from_counts(ordered[starts], np.diff(starts, append=len(ordered)), found)
+        found["levels"] = sketches.levels_of(ordered, salt=salt)
+    return ordered
+
+
+def _from_counts(distinct: Array, counts: Array, found: dict[str, Any]) -> None:
+    floats, finite = distinct.astype(np.float64) + 0.0, int(counts.sum())
+    low, high = distinct[0].item(), distinct[-1].item()
+    # Scaled, since squares of huge numbers would overflow, with a warning from numpy.
+    scale = max(abs(float(low)), abs(float(high)), 1.0) if max(-low, high) > 1e100 else 1.0
+    offsets = floats / scale - float(floats[len(floats) // 2]) / scale
+    shift = float(np.add.reduce(offsets * counts)) / finite
+    offsets -= shift
+    center = float(floats[len(floats) // 2]) + shift * scale
+    squares = float(np.add.reduce(offsets * offsets * counts)) * scale * scale
+    found.update(finite=finite, lowest=low, highest=high, center=center, squares=squares)
+    few = len(distinct) <= MOST_COUNTS and max(-low, high) < _LARGEST_WHOLE
+    # pandas turns whole numbers to floats where one is missing, and they are still counted.
+    if few and (distinct.dtype.kind != "f" or (floats == np.rint(floats)).all()):
+        found["whole"] = dict(zip(distinct.astype(np.int64).tolist(), counts.tolist(), strict=True))
+    else:
+        exact = distinct.dtype.kind != "f" and max(-low, high) >= _LARGEST_WHOLE
+        keys = distinct.astype(np.uint64) if exact else floats.view(np.uint64)
+        found.update(whole=None, registers=sketches.registers_of(keys))
+
+
+def _large(numbers: Array, found: dict[str, Any], salt: int) -> Array | None:
+    """A few passes in place of a sort. None where they wouldn't be exact."""
+    flat = numbers.ravel("K")
+    if flat.dtype == np.uint8:
+        counts = np.bincount(flat)
+        _from_counts(np.flatnonzero(counts), counts[counts > 0], found)
+    elif flat.dtype.kind == "f":
+        low, high = float(flat.min()), float(flat.max())
+        if not -1e15 < low <= high < 1e15:  # It holds NaN or Inf, or its squares might overflow.
+            return None
+        center, squares = _moments(flat)
+        if center * center * flat.size > _NEAR_ZERO * squares:
+            shift, squares = _moments(flat - flat.dtype.type(center))
+            center = float(flat.dtype.type(center)) + shift
+        found.update(finite=flat.size, lowest=low, highest=high, center=center, squares=squares)
+        found.update(whole=None, registers=None)
+    else:
+        return None
+    sample, level = sample_of(flat)
+    found["levels"] = sketches.levels_of(sample, level, salt)
+    return sample
+
+
+def _moments(flat: Array) -> tuple[float, float]:
+    """The mean, and the squares of the distances from it. BLAS would start threads."""
+    cut = flat.size - flat.size % _ROW
+    rows, rest = flat[:cut].reshape(-1, _ROW), flat[cut:].astype(np.float64)
+    total = float(np.einsum("ij->i", rows).sum(dtype=np.float64) + rest.sum())
+    squares = float(np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64) + (rest * rest).sum())
+    return total / flat.size, max(squares - total * total / flat.size, 0.0)

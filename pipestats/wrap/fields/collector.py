@@ -1,0 +1,255 @@
+"""Takes a stage's elements, and writes their fields' statistics through at intervals."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipestats.clock import EPOCH, now
+from pipestats.measure.fields.flatten import flatten
+from pipestats.measure.fields.values import SCALARS, Values, from_scalars
+from pipestats.measure.rule import key_step
+from pipestats.process import after_fork
+from pipestats.stats.codec import AnyFloat
+from pipestats.stats.fields import MOST_FIELDS, Fields
+from pipestats.stats.incidents import Incident, Incidents, Sighting
+from pipestats.stats.signs import Signs
+from pipestats.stats.text import quoted
+from pipestats.store import before_read
+from pipestats.wrap.fields import expect, tokens
+from pipestats.wrap.fields.field import Field
+
+if TYPE_CHECKING:
+    from pipestats.wrap.probe import Probe
+
+# A killed worker loses no more than this many elements, or those of this many seconds.
+MOST_HELD, LONGEST_HELD = 1024, 1.0
+# Writing comes sooner while it has taken no more than these seconds and this share of the time.
+_FREE_SECONDS, _WRITING_SHARE = 0.02, 0.02
+
+_holding: set[Collector] = set()
+_finalizing: set[int] = set()  # the processes that flush as they exit
+_collectors: weakref.WeakKeyDictionary[Any, dict[object, Collector]] = weakref.WeakKeyDictionary()
+
+Place = tuple[Any, Any, str, float]  # an element's index, key, worker and time
+
+
+class Collector:
+    """All of a process's threads share it, and so do the wrappers made anew for each pass."""
+
+    @classmethod
+    def of(cls, probe: Probe) -> Collector:
+        pid, collector = probe.collector
+        if pid == os.getpid():
+            return collector  # type: ignore[no-any-return]
+        rules, exact = probe.options["expect"] or {}, probe.options["fields"] != "signs"
+        known = _collectors.setdefault(probe.handles[0], {})
+        key = exact, tuple(rules), tuple(map(id, probe.handles))
+        probe.collector = os.getpid(), known.get(key) or known.setdefault(key, cls(probe, exact))
+        return cls.of(probe)
+
+    def __init__(self, probe: Probe, exact: bool) -> None:
+        self._handles = list(map(weakref.ref, probe.handles))
+        self._tag, self._exact = probe.tag, exact
+        self._lock = threading.RLock()
+        self._fields: dict[str, Field] = {}
+        self._expected: dict[str, AnyFloat] = {}
+        self._began, self._writing, self._due = now(), 0.0, 0.0
+        self._busy = False
+        self._clear()
+
+    def _clear(self) -> None:
+        self._places: list[Place] = []
+        self._rows: list[tuple[tuple[Any, ...], int, tuple[Any, ...]]] = []
+        self._incidents: list[tuple[str, str, str, int, str]] = []
+        self._probe: Probe | None = None
+
+    def add(self, probe: Probe, element: Any, place: Place) -> int:
+        """Returns how many of the user's predicates raised."""
+        rules, failures = probe.options["expect"], 0
+        with self._lock:
+            if self._busy:  # A predicate or a signal handler has come back to this stage.
+                return 0
+            try:
+                self._busy, number = True, len(self._places)
+                if not number:
+                    self._hold(probe)
+                self._places.append(place)
+                if (
+                    type(element) is dict
+                    and not rules
+                    and SCALARS.issuperset(map(type, element.values()))
+                ):
+                    self._rows.append((tuple(element), number, tuple(element.values())))
+                else:
+                    failures = self._add_fields(probe, number, flatten(element), rules or {})
+            finally:
+                self._busy = False
+            if number + 1 >= MOST_HELD or place[3] >= self._due:
+                self.flush()
+        return failures
+
+    def _hold(self, probe: Probe) -> None:
+        self._probe = probe  # It keeps its store, so that what is held can be written.
+        _holding.add(self)
+        if os.getpid() not in _finalizing:  # Unlike atexit, this runs in workers too.
+            from multiprocessing.util import Finalize
+
+            _finalizing.add(os.getpid())
+            Finalize(None, flush_all, exitpriority=0)
+
+    def _field(self, path: str) -> Field | None:
+        if path not in self._fields:
+            if len(self._fields) >= MOST_FIELDS:
+                assert self._probe
+                self._probe.warn_once(
+                    ("fields", self._tag),
+                    f"pipestats: {quoted(self._tag)} has met the limit of {MOST_FIELDS:,} fields, "
+                    "and further ones are left out. Are ids used as the keys of a dict?",
+                )
+                return None
+            self._fields[path] = Field(self._exact)
+        return self._fields[path]
+
+    def _add_fields(
+        self, probe: Probe, number: int, found: dict[str, list[Any]], rules: Mapping[str, Any]
+    ) -> int:
+        self._take_rows()
+        failures, whole = 0, {}
+        for path, rule in rules.items():
+            allowed = getattr(rule, "max_null_share", None)
+            self._expected[path] = AnyFloat(1.0 if allowed is None else float(allowed))
+        for path, items in found.items():
+            if (field := self._field(path)) is None:
+                continue
+            if len(items) == 1 and type(items[0]) in SCALARS and path not in rules:
+                field.add_scalars((number,), items)
+                continue
+            if len(items) == 1 and type(items[0]) in SCALARS:
+                field.add_scalars((number,), items)
+                values, missing = _joined(items), int(items[0] is None or items[0] != items[0])
+            else:
+                values = whole[path] = _joined(items)
+                missing = field.add(number, values)
+            if path in rules:
+                field.tallies.update(values=values.count, missing=missing)
+                if missing > self._expected[path] * values.count:
+                    field.note("gaps", number)
+                failures += self._check(probe, number, path, rules[path], values, items)
+        for path, values in whole.items():
+            if detail := tokens.note(path, values, self._fields[path], whole):
+                self._incidents.append(("ignored", "", path, number, detail))
+        return failures
+
+    def _check(
+        self, probe: Probe, number: int, path: str, rule: Any, values: Values, items: list[Any]
+    ) -> bool:
+        """Returns whether the user's predicate raised."""
+        broken: list[tuple[str, str]] = []
+
+        def ask() -> None:
+            given = (item.source if type(item) is Values else item for item in items)
+            if not all(expect.holds(rule, value) for value in given):
+                broken.append(("its predicate", ""))
+
+        raised = False
+        if isinstance(rule, expect.Expect):
+            broken += expect.failures(rule, values)
+        else:
+            raised = not probe.guarded(f"the predicate for {quoted(path)}", ask)
+        self._incidents += [("expectation", part, path, number, how) for part, how in broken[:1]]
+        return raised
+
+    def _take_rows(self) -> None:
+        """Flat records are kept whole, and turned into columns together."""
+        rows, self._rows = self._rows, []
+        for keys, alike in itertools.groupby(rows, itemgetter(0)):
+            _, numbers, values = zip(*alike, strict=True)
+            for key, column in zip(keys, zip(*values, strict=True), strict=True):
+                if field := self._field(key_step(key).removeprefix(".")):
+                    field.add_scalars(numbers, column)
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._probe and not self._busy:
+                start = now()
+                try:
+                    self._busy = True
+                    self._probe.guarded("measuring", self._write)
+                finally:
+                    self._clear()
+                    _holding.discard(self)
+                    self._busy, end = False, now()
+                self._writing += end - start
+                affordable = self._began + (self._writing - _FREE_SECONDS) / _WRITING_SHARE
+                self._due = min(affordable, end + LONGEST_HELD)
+
+    def _write(self) -> None:
+        self._take_rows()
+        places = self._places
+
+        def place(number: int) -> Sighting:
+            index, key, worker, moment = places[number]
+            return Sighting(moment + EPOCH, worker, index, key)
+
+        taken = {path: field.take(len(places), place) for path, field in self._fields.items()}
+        incidents = [
+            Incident(kind, cause, (replace(place(number), detail=detail),), path)
+            for kind, cause, path, number, detail in self._incidents
+        ]
+        for path, field in self._fields.items():
+            if jump := field.gaps.jump:
+                field.gaps.jump = None
+                incidents.append(Incident("nulls", "", (jump,), path))
+        signs = {path: found[1] for path, found in taken.items()}
+        for handle in filter(None, (reference() for reference in self._handles)):
+            if self._exact:
+                handle.add(Fields({path: found[0] for path, found in taken.items()}))
+            handle.add(Signs(len(places), signs, dict(self._expected)))
+            if incidents:
+                handle.add(Incidents(tuple(incidents)))
+
+
+def _joined(items: list[Any]) -> Values:
+    """The values that one path has in an element, as one. Within a list they have no shape."""
+    if len(items) == 1 and type(items[0]) is Values:
+        return items[0]
+    parts: list[Values] = [item for item in items if type(item) is Values]
+    if scalars := [item for item in items if type(item) is not Values]:
+        parts.append(
+            replace(from_scalars(scalars), source=scalars[0] if len(items) == 1 else scalars)
+        )
+    if len(parts) == 1:
+        return parts[0]
+    numbers = [part.numbers.ravel() for part in parts if part.numbers is not None]
+    return Values(
+        "|".join(sorted({part.dtype for part in parts})),
+        np.concatenate(numbers) if numbers else None,
+        sum(part.nulls for part in parts),
+        sum(part.others for part in parts),
+        lengths=[length for part in parts for length in part.lengths],
+        texts=[text for part in parts for text in part.texts],
+    )
+
+
+def flush_all() -> None:
+    for collector in list(_holding):
+        collector.flush()
+
+
+@after_fork
+def _forget() -> None:
+    """What is held belongs to the parent, and one of its threads may have held a lock."""
+    _holding.clear()
+    _collectors.clear()
+
+
+before_read.append(flush_all)

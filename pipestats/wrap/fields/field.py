@@ -1,0 +1,201 @@
+"""What a collector holds of one field until it next writes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pipestats.measure.blocks import Array
+from pipestats.measure.fields import summary
+from pipestats.measure.fields.values import NUMBERS, Values, from_scalars
+from pipestats.stats.codec import AnyFloat
+from pipestats.stats.fields import FieldStats
+from pipestats.stats.incidents import Sighting
+from pipestats.stats.signs import MOST_FORMS, Extreme, FieldSigns, Form
+from pipestats.wrap.fields.gaps import Gaps
+
+_SMALL = 1024  # Arrays up to this size are summed up together.
+LEAST_BULK = 16  # It takes this many values to tell an element's usual magnitude.
+_BULK = 0.9  # That magnitude is this quantile of its values other than 0.
+
+Place = Callable[[int], Sighting]  # from an element's number among those held
+
+
+class Field:
+    """Elements go by their number among those that the collector holds, from 0."""
+
+    def __init__(self, exact: bool) -> None:
+        self._exact = exact  # Otherwise it gathers only signs, from a sample of a large array.
+        self._known: dict[str, Sighting] = {}  # every form so far, with its first element
+        self._previous: Any = None  # the latest number, to tell runs across elements
+        self.gaps, self._salt = Gaps(), 0
+        self.longest = 0  # of an attention mask's rows
+        self._clear()
+
+    def _clear(self) -> None:
+        self.holders: list[int] = []  # the elements that have the field
+        self._scalars: list[Any] = []
+        self._scalar_holders: list[int] = []
+        self._small: dict[Any, list[Array]] = {}  # by dtype
+        self._parts: list[FieldStats] = []
+        self._forms: dict[str, list[int]] = {}  # the count and the first element
+        self.tallies: Counter[str] = Counter()
+        self._dtypes: Counter[str] = Counter()
+        self._shapes: Counter[tuple[int, ...]] = Counter()
+        self._ends: list[tuple[float, int]] = []  # candidates for the extremes
+        self._missing: list[tuple[int, int, int]] = []  # an element, its values, the missing ones
+
+    def note(self, form: str, element: int, count: int = 1) -> None:
+        entry = self._forms.setdefault(form, [0, element])
+        entry[0], entry[1] = entry[0] + count, min(entry[1], element)
+
+    def add_scalars(self, elements: Sequence[int], values: Sequence[Any]) -> None:
+        self.holders += elements
+        self._scalar_holders += elements
+        self._scalars += values
+
+    def add(self, element: int, values: Values) -> int:
+        """Returns how many of the values are missing. It keeps no reference to them."""
+        self.holders.append(element)
+        self._dtypes[values.dtype] += 1
+        if values.count > values.nulls or values.shape is not None:
+            self.note(f"type {values.dtype}", element)
+        if values.shape is not None:
+            self._shapes[values.shape] += 1
+            self.note(f"shape {'x'.join(map(str, values.shape))}", element)
+        numbers, missing = values.numbers, values.nulls
+        bare = numbers is not None and not (values.nulls or values.others or len(values.lengths))
+        if self._exact and not (bare and numbers is not None and numbers.size <= _SMALL):
+            self._salt += 1
+            stats, ordered = summary.summarize(values, self._salt)
+            self._parts.append(stats)
+            missing, ends = stats.missing, (stats.lowest, stats.highest)
+        elif numbers is None:
+            ordered = np.empty(0)
+        else:
+            if numbers.size > _SMALL:
+                ordered = summary.sample_of(numbers)[0]
+            else:
+                ordered = np.sort(numbers, axis=None)
+                if self._exact:
+                    self._small.setdefault(ordered.dtype, []).append(ordered)
+                if (
+                    ordered.dtype.kind == "f"
+                    and ordered.size
+                    and not math.isfinite(float(ordered[0]) + float(ordered[-1]))
+                ):
+                    missing += int(np.count_nonzero(np.isnan(ordered)))
+                    ordered = ordered[np.isfinite(ordered)]
+            ends = (ordered[0].item(), ordered[-1].item()) if ordered.size else (0, 0)
+        self._missing.append((element, values.count, missing))
+        if ordered.size and numbers is not None:
+            self._ends += (ends[0], element), (ends[1], element)
+            self._note_magnitudes(element, ordered, max(-ends[0], ends[1]))
+            if numbers.ndim <= 1:
+                self._follow(numbers.ravel())
+        return missing
+
+    def _note_magnitudes(self, element: int, ordered: Array, peak: float) -> None:
+        if not peak or ordered.dtype.kind == "b":
+            return
+        self.note(f"peak {math.frexp(peak)[1]}", element)
+        if len(ordered) >= LEAST_BULK:
+            sizes = np.abs(ordered[:: len(ordered) // 128 + 1], dtype=np.float64)
+            sizes = np.sort(sizes[sizes > 0])
+            if len(sizes) >= LEAST_BULK // 2:
+                self.note(f"bulk {math.frexp(sizes[int(_BULK * (len(sizes) - 1))])[1]}", element)
+
+    def _follow(self, numbers: Array) -> None:
+        """Count how often one number differs from the one before, and how often it is lower."""
+        tallies, previous = self.tallies, self._previous
+        first, self._previous = numbers[0].item(), numbers[-1].item()
+        tallies["pairs"] += len(numbers) - (previous is None)
+        if previous is not None:
+            tallies["changes"] += first != previous
+            tallies["descents"] += first < previous
+        if len(numbers) > 1:
+            tallies["changes"] += int(np.count_nonzero(numbers[1:] != numbers[:-1]))
+            tallies["descents"] += int(np.count_nonzero(numbers[1:] < numbers[:-1]))
+
+    def _take_scalars(self) -> None:
+        items, holders = self._scalars, self._scalar_holders
+        kinds = set(map(type, items))
+        values = from_scalars(items, kinds)
+        if self._exact:
+            self._salt += 1
+            self._parts.append(summary.summarize(values, self._salt)[0])
+        types = list(map(type, items)) if len(kinds) > 1 else None
+        for kind in kinds - {type(None)}:
+            count, first = (types.count(kind), types.index(kind)) if types else (len(items), 0)
+            self._dtypes[kind.__name__] += count
+            self.note(f"type {kind.__name__}", holders[first], count)
+        numbers, nan = values.numbers, 0
+        if numbers is not None:
+            if len(numbers) < len(items):
+                holders = [
+                    n for n, item in zip(holders, items, strict=True) if type(item) in NUMBERS
+                ]
+            nan = self._take_numbers(numbers, np.array(holders))
+        if values.nulls or nan or self.gaps.is_open:
+            flags = [item is None or item != item for item in items]
+            self._missing += zip(self._scalar_holders, [1] * len(items), flags, strict=True)
+        else:
+            self._missing.append((self._scalar_holders[0], len(items), 0))
+
+    def _take_numbers(self, numbers: Array, holders: Array) -> int:
+        """Returns how many aren't finite."""
+        count = len(numbers)
+        if numbers.dtype.kind == "f" and not (finite := np.isfinite(numbers)).all():
+            numbers, holders = numbers[finite], holders[finite]
+        if len(numbers):
+            self._follow(numbers)
+            for at in (numbers.argmin(), numbers.argmax()):
+                self._ends.append((numbers[at].item(), int(holders[at])))
+        if numbers.dtype.kind != "b" and (used := np.flatnonzero(numbers)).size:
+            powers = np.frexp(numbers[used])[1].astype(np.int16)
+            found = np.unique(powers, return_index=True, return_counts=True)
+            for power, first, times in zip(*(part.tolist() for part in found), strict=True):
+                self.note(f"peak {power}", int(holders[used[first]]), times)
+        return count - len(numbers)
+
+    def take(self, held: int, place: Place) -> tuple[FieldStats, FieldSigns]:
+        """All that has come since the last call, from `held` elements."""
+        try:
+            if self._scalars:
+                self._take_scalars()
+            self._note_presence(held)
+            self.gaps.add(sorted(self._missing), place)
+            for arrays in self._small.values():
+                self._parts.append(summary.summarize(Values("", np.concatenate(arrays)))[0])
+            stats = FieldStats.merged(self._parts)
+            return replace(
+                stats, dtypes=dict(self._dtypes), shapes=dict(self._shapes)
+            ), self._signs(held, place)
+        finally:
+            self._clear()
+
+    def _note_presence(self, held: int) -> None:
+        start = 0 if "present" in self._known or not self.holders else min(self.holders)
+        if self.holders:
+            self.note("present", min(self.holders), len(self.holders))
+        if len(self.holders) < held - start:
+            absent = set(range(start, held)).difference(self.holders)
+            self.note("absent", min(absent), len(absent))
+
+    def _signs(self, held: int, place: Place) -> FieldSigns:
+        forms = {name: Form(0, held, first) for name, first in self._known.items()}
+        for name, (count, first) in self._forms.items():
+            if name in forms:
+                forms[name] = Form(count, held, self._known[name])
+            elif len(forms) < MOST_FORMS:
+                forms[name] = Form(count, held - first, self._known.setdefault(name, place(first)))
+        ends = []
+        for sign in (1, -1) if self._ends else ():
+            value, element = min(self._ends, key=lambda end: (sign * end[0], end[1]))
+            ends.append(Extreme(AnyFloat(float(value)), place(element)))
+        return FieldSigns(forms, {name: int(n) for name, n in self.tallies.items()}, *ends)

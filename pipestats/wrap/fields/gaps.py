@@ -1,0 +1,53 @@
+"""Notices when a field's share of missing values jumps, and at which element that began."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from pipestats.stats.incidents import Sighting
+from pipestats.stats.text import percent
+
+_LEAST_BEFORE = 30  # It takes this many values to know the usual share.
+_DRIFT, _JUMP = 0.15, 0.25  # A stretch opens this far above the usual share, and counts this far.
+# Real data has bursts, such as a day of cancelled flights. So a stretch must also hold this share
+# of the values before it, or else this many.
+_LONG_SHARE, _LONG = 0.05, 5000
+_WHOLLY, _LEAST_WHOLLY = 0.9, 100  # Where none was ever missing, so many nearly all missing count.
+
+
+class Gaps:
+    """It sums the missing values beyond the usual share, and starts again when that sum is 0."""
+
+    def __init__(self) -> None:
+        self._values = self._missing = 0  # before the open stretch
+        self._stretch_values = self._stretch_missing = 0
+        self._start: Sighting | None = None
+        self._said = False
+        self.jump: Sighting | None = None  # It is set once, for the collector to take.
+
+    @property
+    def is_open(self) -> bool:
+        return self._start is not None
+
+    def add(
+        self, entries: Iterable[tuple[int, int, int]], place: Callable[[int], Sighting]
+    ) -> None:
+        """Each entry is an element, its values and how many of those are missing."""
+        for element, values, missing in () if self._said else entries:
+            usual = self._missing / self._values if self._values else 0.0
+            self._stretch_values += values
+            self._stretch_missing += missing
+            share = self._stretch_missing / (self._stretch_values or 1)
+            if self._values < _LEAST_BEFORE or share <= usual + _DRIFT:
+                self._values += self._stretch_values
+                self._missing += self._stretch_missing
+                self._stretch_values, self._stretch_missing, self._start = 0, 0, None
+                continue
+            self._start = self._start or place(element)
+            long = max(min(_LONG_SHARE * self._values, _LONG), _LEAST_WHOLLY)
+            wholly = not usual and share >= _WHOLLY and self._stretch_values >= _LEAST_WHOLLY
+            if wholly or (share >= usual + _JUMP and self._stretch_values >= long):
+                detail = f"from {percent(usual)} to {percent(share)}"
+                self.jump, self._said = replace(self._start, detail=detail), True
+                return

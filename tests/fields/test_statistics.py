@@ -1,0 +1,187 @@
+"""`fields=True`: the figures, for each kind of element."""
+
+import dataclasses
+import datetime
+import math
+import multiprocessing
+import os
+import signal
+import threading
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from PIL import Image
+
+import pipestats as ps
+from examples import flights
+from pipestats.stats.fields import MOST_FIELDS
+from pipestats.wrap.fields.collector import MOST_HELD
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+@pytest.fixture
+def fields(watch, stats):
+    def read(elements, tag="s", **options):
+        assert len(list(watch(elements, tag, fields=True, size=None, **options))) > 0
+        assert stats(tag).failures == 0
+        return stats(tag).fields
+
+    return read
+
+
+@pytest.fixture(scope="module")
+def table():
+    return pa.Table.from_batches(flights.read_flights())
+
+
+def check_ranks(field, values):
+    ordered = np.sort(values)
+    for q in np.linspace(0.01, 0.99, 25):
+        ranks = [ordered.searchsorted(field.quantile(q), side) for side in ("left", "right")]
+        assert ranks[0] / len(ordered) - 0.02 <= q <= ranks[1] / len(ordered) + 0.02
+
+
+@pytest.mark.parametrize("form", ["arrow", "pandas", "polars", "dicts"])
+def test_flights_figures_equal_pandas(fields, table, form):
+    table = table.slice(0, 20_000) if form == "dicts" else table
+    table = table.drop_columns("time_hour") if form == "dicts" else table
+    batches = table.combine_chunks().to_batches(10_000)
+    convert = {"arrow": lambda b: b, "pandas": pa.RecordBatch.to_pandas, "polars": pl.from_arrow}
+    found = fields(table.to_pylist() if form == "dicts" else map(convert[form], batches))
+    frame = table.to_pandas()
+    assert list(found) == list(frame)
+    for name, column in frame.items():
+        field, known = found[name], column.dropna()
+        assert (field.count, field.nulls + field.nan) == (len(column), len(column) - len(known))
+        assert field.distinct == pytest.approx(known.nunique(), rel=0.05)
+        if name == "time_hour":
+            known = (known - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+        if pd.api.types.is_numeric_dtype(known):
+            assert (field.min, field.max) == (known.min(), known.max())
+            assert (field.mean, field.std) == pytest.approx((known.mean(), known.std(ddof=0)))
+            check_ranks(field, known)
+        else:
+            assert (field.lengths.sum, field.counts) == (known.str.len().sum(), None)
+    assert found["month"].counts == frame["month"].value_counts().to_dict()
+
+
+@pytest.mark.parametrize("order", [np.array, np.sort])
+@pytest.mark.parametrize("size", [1, 100, 5000])
+def test_values_far_from_zero(fields, order, size):
+    values = order(np.random.default_rng(0).normal(1013, 7, 30_000 if size == 1 else 300_000))
+    field = fields(values.tolist() if size == 1 else values.reshape(-1, size))[""]
+    assert (field.mean, field.std) == pytest.approx((values.mean(), values.std()), rel=1e-9)
+    assert field.distinct == pytest.approx(len(values), rel=0.05)
+    check_ranks(field, values)
+
+
+@pytest.mark.parametrize(("center", "dtype"), [(0, "f4"), (1013, "f4"), (100, "u1"), (0, "f2")])
+def test_large_arrays(fields, center, dtype):
+    images = np.random.default_rng(0).normal(center, 7, (24, 3, 128, 128)).astype(dtype)
+    images[:, 0] += 20
+    field, exact = fields(list(images))[""], images.astype(float).ravel()
+    assert (field.count, field.min, field.max) == (images.size, exact.min(), exact.max())
+    assert (field.mean, field.std) == pytest.approx((exact.mean(), exact.std()), rel=1e-5)
+    assert (field.shapes, field.dtypes) == ({(3, 128, 128): 24}, {images.dtype.name: 24})
+    check_ranks(field, exact)
+
+
+def test_paths_and_kinds_of_value(fields):
+    @dataclasses.dataclass
+    class Meta:
+        w: float
+        day: datetime.date
+
+    record = {
+        "meta": Meta(0.5, datetime.date(1970, 1, 2)),
+        "boxes": [{"area": 2.0}, {"area": math.nan}, {"area": None}],
+        "ids": [5, 6, 7],
+        "text": "héllo",
+        "pair": (True, np.array([[1, np.inf]])),
+        "image": Image.new("RGB", (4, 2), (1, 2, 3)),
+        "two words": np.ma.array([1, 2], mask=[0, 1]),
+    }
+    found = fields([record] * 2)
+    assert list(found) == [
+        *("meta.w", "meta.day", "boxes[].area", "boxes", "ids", "text", "pair[0]", "pair[1]"),
+        *("image", "['two words']"),
+    ]
+    area, ids, text = found["boxes[].area"], found["ids"], found["text"]
+    assert (area.count, area.nulls, area.nan, area.mean, area.dtypes) == (6, 2, 2, 2, {"float": 2})
+    assert (ids.lengths.max, ids.counts, found["boxes"].lengths.sum) == (3, {5: 2, 6: 2, 7: 2}, 6)
+    assert (text.lengths.max, text.distinct, math.isnan(text.min)) == (5, 1, True)
+    assert (found["pair[0]"].counts, found["pair[1]"].inf) == ({True: 2}, 2)
+    assert (found["image"].shapes, found["image"].mean) == ({(2, 4, 3): 2}, 2)
+    assert (found["meta.day"].min, found["['two words']"].nulls) == (86400, 2)
+
+
+def test_nested_arrow_columns(fields):
+    rows = [{"m": {"w": 1.5}, "ids": [1, 2], "boxes": [{"area": 3}]}, {"m": None, "ids": None}]
+    found = fields([pa.Table.from_pylist(rows)])
+    assert (found["m.w"].nulls, found["ids"].lengths.sum, found["boxes[].area"].max) == (1, 2, 3)
+
+
+def test_tensors_and_what_cannot_be_read(fields, tmp_path):
+    torch = pytest.importorskip("torch")
+    Image.new("L", (3, 2)).save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as lazy:
+        x = torch.ones(2, 2, requires_grad=True)
+        far = torch.ones(5, device="meta")
+        found = fields([{"x": x, "half": x.bfloat16(), "far": far, "lazy": lazy}])
+        assert lazy.tile
+    assert (found["x"].mean, found["half"].dtypes) == (1, {"bfloat16": 1})
+    assert (found["far"].count, found["far"].shapes, found["lazy"].count) == (0, {(5,): 1}, 0)
+
+
+def test_extreme_numbers(fields):
+    found = fields([{"big": 2**62 + n, "huge": 1e300 * n, "long": 10**400} for n in (1, -1)])
+    assert (found["big"].min, found["huge"].max, found["big"].distinct) == (2**62 - 1, 1e300, 2)
+
+
+def test_a_buffer_that_is_used_again_counts_as_it_was(fields):
+    def reusing():
+        row, array = {}, np.zeros(3)
+        for n in range(2000):
+            array[:] = n
+            row.update(n=n, **({"a": array} if n % 2 else {}))
+            yield row
+
+    found = fields(reusing())
+    assert (found["n"].mean, found["a"].min, found["a"].max) == (999.5, 1, 1999)
+
+
+def test_threads_and_workers_merge_and_all_is_saved(agg, watch, stats):
+    data = watch([{"n": n, "text": "secret" * (n % 3)} for n in range(3000)], fields=True)
+    early = agg.snapshot()
+    context = multiprocessing.get_context("fork")
+    for reader in (context.Process, context.Process, threading.Thread):
+        one = reader(target=list, args=(data,))
+        one.start(), one.join()
+        early = early if early["s"].elements else agg.snapshot()
+    n, saved = stats().fields["n"], agg.snapshot().to_json()
+    assert (n.count, n.mean, n.distinct) == (9000, 1499.5, pytest.approx(3000, rel=0.05))
+    assert ps.Snapshot.from_json(saved)["s"] == stats() and "secret" not in saved
+    window = (agg.snapshot() - early)["s"].fields["n"]
+    assert (window.count, window.mean, window.std) == pytest.approx((6000, n.mean, n.std))
+
+
+def test_a_killed_worker_loses_at_most_the_buffer(watch, stats):
+    def read():
+        for n in watch(range(10**6), fields=True):
+            if n == 20_000:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    worker = multiprocessing.get_context("fork").Process(target=read)
+    worker.start(), worker.join()
+    assert 20_001 - MOST_HELD <= stats().fields[""].count <= 20_001
+
+
+def test_a_thousand_columns_fit_and_ids_as_keys_get_one_warning(fields):
+    assert len(fields([{f"c{n}": n for n in range(1000)}] * 3, "wide")) == 1000
+    with pytest.warns(ps.PipestatsWarning, match="ids used as the keys") as caught:
+        found = fields([{f"id{n}_{k}": 1 for k in range(50)} for n in range(60)])
+    assert (len(found), len(caught)) == (MOST_FIELDS, 1)
