@@ -10,6 +10,7 @@ from rich.console import Group
 from rich.text import Text
 
 from pipestats.cli.history import Frame
+from pipestats.diagnosis.advice import without_workers
 from pipestats.diagnosis.rows import StageRow
 from pipestats.render import plain
 from pipestats.stats import Snapshot, text
@@ -40,6 +41,8 @@ def draw(title: str, frame: Frame, width: int, height: int | None = None) -> Gro
         table = table[: max(height - len(head) - 1, 1)]
         table.append(Text(f"and {text.plural(len(frame.rows) + 1 - len(table), 'more stage')}"))
     advice = judged.advice[:1] if judged.verdict.endswith("bound") else ()
+    if any(one.kind == "duplicates" for one in whole.problems):  # The window may not show them.
+        advice = tuple(map(without_workers, advice))
     lines = head + table + [line for one in advice for line in _paragraph(one, width, "dim")]
     return Group(*lines[:height])
 

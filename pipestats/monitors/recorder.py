@@ -63,8 +63,10 @@ class RunRecorder:
         with contextlib.suppress(Exception):
             loop.note_crash([one._store for one in self._aggregators], error)
 
-    def loss(self, label: str, step: str, batch: Batch) -> None:
-        loop.note_loss([one._store for one in self._aggregators], label, step, batch, now())
+    def loss(self, label: str, step: str, batch: Batch | None) -> None:
+        stores = [one._store for one in self._aggregators]
+        with contextlib.suppress(Exception):
+            loop.note_loss(stores, "logged loss", label, step, batch, now())
 
     def root(self, tag: str) -> None:
         for one in self._aggregators:

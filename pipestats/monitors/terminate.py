@@ -56,25 +56,26 @@ class TerminateOnNaN(BaseMonitor):
             check_choice("mode", name, MODES, ', each with or without "!"')
         self._filters = mode is not None or ds_id is not None
         self._matched = False
+        self._steps = loop.Steps()
         self._unchecked: set[str] = set()
 
     def begin(self, max_steps: int | None = None) -> None:
         super().begin(max_steps)
-        self._matched = False
+        self._matched, self._steps = False, loop.Steps()
         self._event("nonfinite", 0)
 
     def step_end(self, step: int, outputs: dict[str, Any]) -> bool:
         super().step_end(step, outputs)
         bad = self._check(outputs or {}, self._mode, self.run.ds_id if self.run else None)
-        batches, when = (
-            loop.step_batches() if loop.is_followed() else None,
-            f"{self._mode} step {step}",
-        )
-        if bad and batches and (batch := batches()):
+        batches = self._steps.batches()
+        if not bad:
+            return False
+        when, batch = f"{self._mode} step {step}", batches()
+        if batch:
             logger.warning("pipestats: %s at %s, after %s", ", ".join(bad), when, describe(batch))
-            if self.run and "loss" in bad[0].lower():
-                self.run._recorder.loss(bad[0][:3], when, batch)
-        return bool(bad) and self._stop(bad, when)
+        if self.run and (losses := [entry for entry in bad if "loss" in entry.lower()]):
+            self.run._recorder.loss(losses[0].partition(" ")[0], when, batch)
+        return self._stop(bad, when)
 
     def epoch_end(self, epoch: int) -> bool:
         super().epoch_end(epoch)

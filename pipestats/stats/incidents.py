@@ -18,7 +18,7 @@ class Batch:
     """The samples of a batch that the loop received."""
 
     tag: str
-    number: int  # It counts the loader's batches from 1, across passes.
+    number: int  # It counts the loader's batches from 1, across passes. It is 0 if it never came.
     indices: tuple[int | str | None, ...]
     stream_of: str | None = None  # If set, `indices` are positions in this worker's stream.
     batches: int = 1  # If more, the loop took this many at once, and `number` is the last.
@@ -71,6 +71,8 @@ class Sighting:
 class Incident:
     """All the times that one thing went wrong in one stage."""
 
+    # A stage has "error", and "relayed error" for one from another process. The program has
+    # "crash", "loss" and "logged loss". In "raised from", `field` is the type of the cause.
     kind: str
     cause: str  # such as an exception's type
     sightings: tuple[Sighting, ...]

@@ -82,11 +82,7 @@ class ThreadState:
         self.abandoned = False
         self.item: Any = None  # the open call into a map-style dataset
         self.delivery: Any = None  # the call that a user's `record` is being told about
-        self.failure: tuple[object, str, float] = (
-            None,
-            "",
-            0.0,
-        )  # its latest error, where and when
+        self.failure: tuple[object, str, float] = None, "", 0.0  # its latest error, stage and time
         self.failed_batch: Any = None  # the batch that a loader last failed to give
         self.spans: list[Any] = []
         self.finished: deque[Any] | None = None  # A Run collects outermost calls' probes here.

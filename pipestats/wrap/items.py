@@ -18,7 +18,6 @@ from pipestats.wrap.hot_path import measured_call
 from pipestats.wrap.keys import KeyFinder, key_finder
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import BULK, Item
-from pipestats.wrap.wrapper import innermost
 
 
 def _item_probe(probe: Probe) -> Probe:
@@ -82,7 +81,7 @@ def getitem(self: Any, index: Any) -> Any:
 def _new_reader(cursor: Cursor) -> _Reader:
     read = functools.partial(operator.getitem, cursor.target)
     reader = cursor.reader = _Reader(_item_probe(cursor.probe), cursor.target, read)
-    reader.keys = key_finder(innermost(cursor.target))
+    reader.keys = key_finder(cursor.target)
     return reader
 
 
@@ -155,7 +154,7 @@ def bulk(wrapper: Any, method: Callable[..., Any]) -> Callable[..., Any]:
 def _getitems(probe: Probe, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     indices = args[0] if args else next(iter(kwargs.values()), None)
     call, state = Call(_item_probe(probe), BULK), this_thread()
-    keys = key_finder(innermost(getattr(method, "__self__", None)))
+    keys = key_finder(getattr(method, "__self__", None))
     outer = state.item
     try:
         # Copied first, since a dataset may sort or use up its argument.

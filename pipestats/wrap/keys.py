@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import re
 from collections.abc import Callable
@@ -9,10 +10,11 @@ from typing import Any
 
 from pipestats.hooks import ask
 from pipestats.notices import pass_signal
+from pipestats.wrap.wrapper import innermost
 
 KeyFinder = Callable[[Any], str | None]  # from a dataset's index
 
-_LISTS_FILES = re.compile("path|file", re.IGNORECASE)
+_LISTS_FILES = re.compile("(path|(?<!pro)file|file_?name|fname)s?(_?list)?$", re.IGNORECASE)
 _REORDERS = re.compile("ind(ex|ices)|idx|order|perm", re.IGNORECASE)
 _SUFFIX = re.compile(r"[^\n]{1,990}\.(\w{1,8})")
 # A text may end in a dot and a word too, and an element's contents must never be shown.
@@ -25,18 +27,23 @@ _FILE_SUFFIXES = frozenset({
 })
 # fmt: on
 _SEQUENCES = ("list", "tuple", "ndarray")
+_PROBED = 32  # So many of a list's numbers show whether it is an order of the samples.
 
 
-def path_in(value: Any, named: bool = False) -> str | None:
-    """The value as text if it is a file's path, or begins with one as `(path, label)` does."""
+def path_in(value: Any, listed: bool = False) -> str | None:
+    """The value as text if it is a file's path, or begins with one as `(path, label)` does.
+
+    It is `listed` if it comes from a list that is known to hold paths.
+    """
     if type(value) in (tuple, list) and value:
         value = value[0]
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     match = _SUFFIX.fullmatch(value) if isinstance(value, str) else None
-    if match and (named or (match[1].lower() in _FILE_SUFFIXES and value.count(" ") < 3)):
-        return str(value)
-    return None
+    if not match or not (listed or match[1].lower() in _FILE_SUFFIXES):
+        return None
+    # A sentence may end with a file's name.
+    return str(value) if listed or len(value.split()) == 1 or os.path.isfile(value) else None
 
 
 def key_in(element: Any) -> str | None:
@@ -46,6 +53,7 @@ def key_in(element: Any) -> str | None:
 def key_finder(dataset: Any) -> KeyFinder | None:
     """What gives the file at an index, if the dataset lists one for each."""
     try:
+        dataset = innermost(dataset)
         if (parts := ask("parts_of", dataset)) is not None:
             return _through(parts[0], parts[1])
         return _from_list(dataset)
@@ -70,13 +78,37 @@ def _through(datasets: list[Any], locate: Callable[[Any], tuple[int, Any]]) -> K
 
 def _from_list(dataset: Any) -> KeyFinder | None:
     if type(dataset).__name__ in _SEQUENCES:
-        return (lambda index: path_in(dataset[index])) if path_in(dataset[0]) else None
-    attributes = vars(dataset)
-    lists = {n: v for n, v in attributes.items() if type(v).__name__ in _SEQUENCES and len(v)}
-    named = {name: bool(_LISTS_FILES.search(name)) for name in lists}
-    files = [name for name, value in lists.items() if path_in(value[0], named[name])]
+        return (lambda index: path_in(dataset[index], True)) if _has_paths(dataset) else None
+    attributes, size = vars(dataset), len(dataset)
+    columns = {
+        name: value
+        for name, value in attributes.items()
+        if type(value).__name__ in (*_SEQUENCES, "Tensor", "range", "dict")
+        and getattr(value, "ndim", None) != 0
+        and len(value) == size
+    }
+    files = [
+        name
+        for name, value in columns.items()
+        if type(value).__name__ in _SEQUENCES and _has_paths(value, bool(_LISTS_FILES.search(name)))
+    ]
     # A dataset that keeps an order of its own doesn't read its files by their place in the list.
-    if not files or any(map(_REORDERS.search, lists)):
+    if not files or any(_is_order(name, value) for name, value in columns.items()):
         return None
-    name = next((name for name in files if len(lists[name]) == len(dataset)), None)
-    return None if name is None else lambda index: path_in(attributes[name][index], named[name])
+    return lambda index: path_in(attributes[files[0]][index], True)
+
+
+def _has_paths(values: Any, named: bool = False) -> bool:
+    return all(path_in(values[place], named) for place in (0, len(values) // 2, -1))
+
+
+def _is_order(name: str, values: Any) -> bool:
+    """Whether it may hold the samples' indices in another order. Labels repeat, or are small."""
+    if type(values) is dict:
+        return bool(_REORDERS.search(name)) and 0 in values
+    first = values[:_PROBED]
+    first = first.tolist() if hasattr(first, "tolist") else list(first)
+    if not all(isinstance(one, numbers.Integral) for one in first):
+        return False
+    spread = len(set(first)) == len(first) and len(values) / 2 <= max(first) < len(values)
+    return bool(_REORDERS.search(name)) or (spread and first != list(range(len(first))))

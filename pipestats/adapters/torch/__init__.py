@@ -63,6 +63,7 @@ class Torch(Adapter):
             return None
 
         def locate(index: int) -> tuple[int, int]:
+            index += len(dataset) if index < 0 else 0
             part = bisect.bisect_right(dataset.cumulative_sizes, index)
             return part, index - (dataset.cumulative_sizes[part - 1] if part else 0)
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pipestats.adapters.torch import collating
-from pipestats.adapters.torch.passes import indexed
+from pipestats.adapters.torch.passes import indexed, splits_of
 from pipestats.adapters.torch.repeats import Evidence
 from pipestats.clock import now
 from pipestats.notices import private_api
@@ -129,11 +129,11 @@ class _Batches:
         state = this_thread()
         outer = state.item
         try:
-            state.item = _Collating(self, samples, first)
+            state.item = _Collating(self, samples.copy(), first)  # A collate_fn may sort them.
             batch = self._collate(data)
+            self._collated = self._usual
         finally:
-            state.item = outer
-        self._collated = self._usual
+            state.item, self._usual = outer, self._collated  # A failed batch is not the usual.
         return batch
 
     def _see(self, samples: list[Any]) -> None:
@@ -166,19 +166,16 @@ class _Batches:
             positions = tuple(range(first, first + len(samples)))
             batch: Batch | None = Batch("", 0, positions, this_thread().worker)
         else:
-            batch = indexed(self._dataset, indices, True, Batch("", 0, ()))
-        place, field, detail = collating.odd_sample(samples, self._collated or []) or (
-            None,
-            None,
-            "",
-        )
-        if place is None and len(samples) > 1:
+            batch = indexed(splits_of(self._dataset), indices, True, Batch("", 0, ()))
+        stacks = innermost(self._collate) is sys.modules["torch.utils.data"].default_collate
+        odd = collating.odd_sample(samples, self._collated or [], stacks)
+        place, field, detail = odd or (None, None, "")
+        if place is None and len(samples) != 1:
             return {"index": None, "key": None, "field": field, "detail": detail, "batch": batch}
         place = place or 0
-        listed = indices and Item(self.staged.probe, None, key_finder(self._dataset)).key(
-            indices[place]
-        )
-        key, index = listed or key_in(samples[place]), batch and batch.indices[place]
+        item = Item(self.staged.probe, None, key_finder(self._dataset))
+        key = (item.key(indices[place]) if indices else None) or key_in(samples[place])
+        index = batch.indices[place] if batch else None
         return {"index": index, "key": key, "field": field, "detail": detail}
 
 

@@ -15,7 +15,7 @@ from pipestats.wrap import deferred, loop
 
 
 def scanning(backward: Callable[..., Any]) -> Callable[..., Any]:
-    steps, inside = 0, False
+    steps, inside, loops = 0, False, loop.Steps(reuses=True)
 
     @functools.wraps(backward)
     def scan_and_go_back(tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -26,7 +26,7 @@ def scanning(backward: Callable[..., Any]) -> Callable[..., Any]:
             return backward(tensors, *args, **kwargs)
         steps += 1
         try:
-            _scan(tensors, f"step {steps:,}")
+            _scan(tensors, f"step {steps:,}", loops.batches())
         except Exception as error:
             pass_signal(error)
         try:
@@ -38,14 +38,14 @@ def scanning(backward: Callable[..., Any]) -> Callable[..., Any]:
     return scan_and_go_back
 
 
-def _scan(tensors: Any, step: str) -> None:
+def _scan(tensors: Any, step: str, batch: loop.Describe) -> None:
     given = tensors if type(tensors) in (list, tuple) else [tensors]
-    batch, moment = loop.step_batches(), now()
+    moment = now()
 
     def note(found: measure.NonFinite) -> None:
         if found.kind:
             label = "NaN" if found.kind == "nan" else "Inf"
-            loop.note_loss([default_aggregator()._store], label, step, batch(), moment)
+            loop.note_loss([default_aggregator()._store], "loss", label, step, batch(), moment)
 
     found = measure.scan_later([loss for loss in given if loss.numel() == 1])
     if isinstance(found, measure.NonFinite):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -23,11 +24,20 @@ from pipestats.store import this_thread
 from pipestats.wrap import loop
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import plain_index
-from pipestats.wrap.wrapper import innermost
+from pipestats.wrap.wrapper import innermost, is_wrapper
 
 _EPOCH_BATCHES = 16  # A pass that gives so many batches, or ends, is no mere look at one.
 _LEAST_INDICES = 8  # Fewer could come in the same order by chance.
 _UNKNOWN = "the samples of the loop's last batch aren't known"
+
+_UNNAMED = Batch("", 0, ())
+
+# These are modules and functions. Lightning reads ahead only where the length isn't known.
+_READ_AHEAD = (("accelerate.data_loader", "__iter__"), ("loops.fetchers", "__iter__"))
+_DISPATCHES = ("accelerate.data_loader", "_fetch_batches")  # It cuts batches up among the ranks.
+_ACCUMULATES = ("transformers.trainer", "get_batch_samples")
+
+Fill = Callable[[Batch], Batch | None]  # It gives a batch its samples, if they are known.
 
 _told: weakref.WeakSet[Any] = weakref.WeakSet()  # the samplers whose `set_epoch` was called
 
@@ -68,12 +78,13 @@ def intercept(replace: Callable[[Any, str, Any], None] = setattr) -> None:
             if (asked := vars(self).get("_pipestats_asked")) is not None:
                 if (task := vars(self).get("_send_idx")) == 0:  # Its workers begin another pass.
                     asked.clear()
-                asked.append((task, indices))
+                # A sampler may fill the same list again.
+                asked.append((task, indices.copy() if type(indices) is list else indices))
             return indices
 
         @functools.wraps(set_epoch)
         def tell(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self.__hash__:
+            with contextlib.suppress(TypeError):  # It may have no hash.
                 _told.add(self)
             return set_epoch(self, *args, **kwargs)
 
@@ -83,12 +94,29 @@ def intercept(replace: Callable[[Any, str, Any], None] = setattr) -> None:
         replace(sampler, "set_epoch", tell)
 
 
-def follower(iterator: Any, probe: Probe) -> Follower | None:
+def follower(iterator: Any, probe: Probe) -> Follower | _Echo | None:
     if "_pipestats_asked" not in getattr(iterator, "__dict__", ()) or not probe.handles:
         return None
+    if is_wrapper(iterator):
+        inner = getattr(iterator._pipestats, "follower", None)
+        return inner and _Echo(inner.first if type(inner) is _Echo else inner, probe)
     with private_api("DataLoader", _UNKNOWN):
         return Follower(iterator, probe)
     return None
+
+
+class _Echo:
+    """A second wrapper around one iterator repeats what the first one's follower has found."""
+
+    def __init__(self, first: Follower, probe: Probe) -> None:
+        self.first, self._received = first, loop.received(probe)
+
+    def batch(self, rows: int) -> None:
+        self.first.hand_over(self._received)
+
+    def stopped(self, ended: bool) -> None:
+        if ended:
+            self.first.hand_over(self._received)
 
 
 class Follower:
@@ -96,59 +124,71 @@ class Follower:
 
     def __init__(self, iterator: Any, probe: Probe) -> None:
         self._iterator, self._probe, self._received = iterator, probe, loop.received(probe)
-        self._asked, self._in_order = (
-            iterator._pipestats_asked,
-            vars(iterator).get("_in_order", True),
-        )
-        self._dataset = innermost(iterator._dataset)
-        self._is_stream = isinstance(self._dataset, sys.modules["torch.utils.data"].IterableDataset)
-        self._batched, self._tasks = iterator._auto_collation, vars(iterator).get("_task_info")
-        callers = {str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(None)}
-        # Accelerate reads one batch ahead. Lightning does so too where the length isn't known.
-        self._ahead = "accelerate.data_loader" in callers
-        unsure = self._ahead or any(name.endswith("loops.fetchers") for name in callers)
-        self._lost = self._is_stream and (unsure or iterator._num_yielded or not self._in_order)
-        self._held: Callable[[Batch], Batch | None] | None = None
+        self._asked, self._tasks = iterator._pipestats_asked, vars(iterator).get("_task_info")
+        dataset = innermost(iterator._dataset)
+        self._is_stream = isinstance(dataset, sys.modules["torch.utils.data"].IterableDataset)
+        self._splits, self._batched = splits_of(dataset), iterator._auto_collation
+        in_order = vars(iterator).get("_in_order", True)
+        self._lost = self._is_stream and bool(iterator._num_yielded or not in_order)
+        self._ahead: bool | None = None  # whether a framework holds each batch back for a step
+        self._in_groups = False
+        self._held: Fill | None = None
+        self._due: Fill | None = None  # the batch that the loop gets from this call
         self._workers: dict[int, int] = {}  # by task
         self._positions: dict[int | None, int] = {}  # by worker
         self._first: list[Any] | None = []  # the indices of the first batches
         self._note_workers()
 
     def batch(self, rows: int) -> None:
-        describe = self._stream_batch(rows) if self._is_stream else self._indexed_batch()
+        if self._ahead is None:
+            self._meet_reader()
+        self._due = self._stream_batch(rows) if self._is_stream else self._indexed_batch()
         if self._ahead:
-            describe, self._held = self._held, describe  # type: ignore[assignment]
-        if describe is not None:
-            self._received.add(describe, sys.modules["torch"].is_grad_enabled())
+            self._due, self._held = self._held, self._due
+        self.hand_over(self._received)
         if self._first is not None and len(self._first) == _EPOCH_BATCHES:
             self._note_order()
 
     def stopped(self, ended: bool) -> None:
         """The iterator gave no batch: its pass has `ended`, or it raised."""
         if not ended:
-            failed = None if self._is_stream else self._indexed_batch()(Batch("", 0, ()))
-            this_thread().failed_batch = failed
+            failed = None if self._is_stream else self._indexed_batch()(_UNNAMED)
+            this_thread().failed_batch = failed or _UNNAMED
             return
-        if held := self._held:
-            self._held = None
-            self._received.add(held, sys.modules["torch"].is_grad_enabled())
+        self._due, self._held = self._held, None
+        self.hand_over(self._received)
         if self._first:
             self._note_order()
 
-    def _indexed_batch(self) -> Callable[[Batch], Batch | None]:
+    def hand_over(self, received: loop.Received) -> None:
+        if self._due is not None:
+            received.in_groups = self._in_groups
+            fill = (lambda _: None) if self._lost else self._due
+            received.add(fill, sys.modules["torch"].is_grad_enabled())
+
+    def _meet_reader(self) -> None:
+        """What asks for a pass's first batch tells how the batches reach the loop."""
+        self._ahead = False
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            module = str(frame.f_globals.get("__name__")).removeprefix("lightning.pytorch.")
+            caller = module.removeprefix("pytorch_lightning."), frame.f_code.co_name
+            self._ahead |= caller in _READ_AHEAD
+            self._lost |= caller == _DISPATCHES or (self._ahead and self._is_stream)
+            if caller == _ACCUMULATES:
+                self._in_groups = frame.f_locals.get("num_batches") != 1
+
+    def _indexed_batch(self) -> Fill:
         asked, tasks = self._asked, self._tasks
         # Whichever task has left the iterator's table is the one whose batch came.
         done = [e for e in asked if e[0] not in tasks] if tasks is not None else list(asked)[-1:]
         for entry in done:
             asked.remove(entry) if tasks is not None else asked.clear()
         indices = done[0][1] if len(done) == 1 else None
-        if type(indices) is list:
-            indices = indices.copy()  # A sampler may fill the same list again.
         if self._first is not None:
             self._first.append(indices)
-        return functools.partial(indexed, self._dataset, indices, self._batched)
+        return functools.partial(indexed, self._splits, indices, self._batched)
 
-    def _stream_batch(self, rows: int) -> Callable[[Batch], Batch | None]:
+    def _stream_batch(self, rows: int) -> Fill:
         if self._first is not None:
             self._first.append(None)
         number = None if self._tasks is None else self._workers.get(self._iterator._rcvd_idx - 1)
@@ -174,7 +214,7 @@ class Follower:
         shuffling = [
             s for s in samplers if hasattr(s, "set_epoch") and getattr(s, "shuffle", 0) is True
         ]
-        batches = [indexed(None, one, self._batched, Batch("", 0, ())) for one in first]
+        batches = [indexed([], one, self._batched, _UNNAMED) for one in first]
         indices = [index for one in batches if one for index in one.indices]
         known = shuffling and None not in batches and len(indices) >= _LEAST_INDICES
         told = any(one.__hash__ and one in _told for one in shuffling)
@@ -185,13 +225,25 @@ class Follower:
             handle.add(Repeats(orders=(order,), time=now() + EPOCH))
 
 
-def indexed(dataset: Any, asked: Any, batched: bool, batch: Batch) -> Batch | None:
+def splits_of(dataset: Any) -> list[Any]:
+    """The indices of each Subset around the whole dataset, the outermost first."""
+    splits = []
+    while is_subset(dataset):
+        splits.append(dataset.indices)
+        dataset = innermost(dataset.dataset)
+    return splits
+
+
+def indexed(splits: list[Any], asked: Any, batched: bool, batch: Batch) -> Batch | None:
     """The batch with its indices in the whole dataset, rather than in a split of it."""
     many = type(asked) in (list, tuple, range) or getattr(asked, "ndim", 0) == 1
     if asked is None or (batched and not many):
         return None
     indices = asked if many and (batched or type(asked) is not tuple) else [asked]
-    while is_subset(dataset):
-        dataset, indices = innermost(dataset.dataset), [dataset.indices[index] for index in indices]
+    try:
+        for split in splits:
+            indices = [split[index] for index in indices]
+    except (LookupError, TypeError):  # The batch may have failed for this very reason.
+        return None
     plain = tuple(index if type(index) is int else plain_index(index) for index in indices)
     return None if None in plain else replace(batch, indices=plain)

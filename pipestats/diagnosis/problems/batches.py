@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from pipestats.stats import Kind, Lane, Snapshot
+from pipestats.stats import Kind, Lane, Snapshot, StageStats
 from pipestats.stats.incidents import Batch, LastBatch
 from pipestats.stats.text import quoted
 
 
+def loaders(snapshot: Snapshot) -> dict[str, StageStats]:
+    return {tag: s for tag, s in snapshot.items() if any(a.kind == Kind.LOADER for a in s.lanes)}
+
+
 def last_batch(snapshot: Snapshot, roots: list[Lane]) -> tuple[int | str | None, ...] | None:
     """The dataset indices of the batch that the loop of these root lanes received last."""
-    loaders = {tag: s for tag, s in snapshot.items() if any(a.kind == Kind.LOADER for a in s.lanes)}
-    ends = {tag: max(lane.last for lane in stage.lanes) for tag, stage in loaders.items()}
+    ends = {tag: max(lane.last for lane in stage.lanes) for tag, stage in loaders(snapshot).items()}
     if not ends:
         return None
     tag = max(ends, key=ends.__getitem__)
-    last = loaders[tag].section(LastBatch)
+    last = snapshot[tag].section(LastBatch)
     # The section may be behind the loader, and a thread that reads ahead is not the loop.
     current = last.time >= ends[tag] and any(lane.worker == last.receiver for lane in roots)
     return last.batch.indices if current and last.batch and not last.batch.stream_of else None
