@@ -120,8 +120,13 @@ def _key_in_frames(error: BaseException) -> str | None:
     """
     for frame in reversed(_latest_frames(error)[1:]):
         code = frame.f_code
-        names = () if code.co_flags & inspect.CO_GENERATOR else code.co_varnames[: code.co_argcount]
-        for name in names:
-            if key := ask("key_in", frame.f_locals.get(name)):
+        if code.co_flags & inspect.CO_GENERATOR or not code.co_argcount:
+            continue
+        variables = frame.f_locals
+        arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+        if type(variables) is dict:  # Before Python 3.13 it is a copy, which the frame would keep.
+            variables.clear()
+        for argument in arguments:
+            if key := ask("key_in", argument):
                 return str(key)
     return None

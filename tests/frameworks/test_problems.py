@@ -144,3 +144,11 @@ def test_the_loss_of_a_compiled_step_is_scanned_with_no_recompiling(report):
         step(batch)
     assert len(graphs) == 1
     assert "at step 6, after batch 6" in report().problems[0].message
+
+
+def test_a_checkpoints_activations_are_no_loss(report):
+    from torch.utils.checkpoint import checkpoint
+
+    zero = torch.zeros(1, requires_grad=True)
+    checkpoint(torch.log, zero, use_reentrant=True).exp().sum().backward()
+    assert report().problems == ()

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import multiprocessing
 import pathlib
+import traceback
 import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -135,6 +136,22 @@ def test_the_exception_is_unchanged_and_is_not_kept(agg, stage):
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_clearing_a_traceback_still_frees_its_variables(stage):
+    array = np.zeros(3)
+    reference = weakref.ref(array)
+    held = [array]
+    del array
+
+    def fail(arrays):
+        array = arrays.pop()
+        raise MemoryError(array.size)
+
+    with pytest.raises(MemoryError) as caught:
+        stage(fail, "s")(held)
+    traceback.clear_frames(caught.tb)
+    assert reference() is None
 
 
 def test_one_exception_object_counts_each_time_that_it_is_raised(stage, counts):

@@ -349,15 +349,6 @@ def test_a_loss_over_several_batches_names_them_all(scanned, report):
     assert "one of batches 5 to 6" in report().problems[0].message
 
 
-def test_a_checkpoints_activations_are_no_loss(scanned, report):
-    from torch.utils.checkpoint import checkpoint
-
-    for _ in scanned(Files()):
-        zero = torch.zeros(1, requires_grad=True)
-        checkpoint(torch.log, zero, use_reentrant=True).exp().sum().backward()
-    assert report().problems == ()
-
-
 def test_a_loss_on_a_device_is_read_later_with_its_own_batch(scanned, report, monkeypatch):
     reads = []
 

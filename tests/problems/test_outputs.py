@@ -29,7 +29,7 @@ def test_problems_lead_in_every_form(agg, failing):
     report = ps.report(aggregator=agg)
     assert str(report).startswith(f"ERROR: {MESSAGE}\nINPUT-BOUND")
     assert str(report).count("raised") == 1
-    page = report.to_html().partition("</style>")[2]
+    page = report.to_html().rpartition("</style>")[2]
     assert page.index("&lt;b&gt;.jpg") < page.lower().index("input-bound")
     assert drawn(failing.frame(), 80)[1] == f"ERROR: {MESSAGE}"
     for form in (json.loads(report.to_json()), failing.frame().to_dict()):
