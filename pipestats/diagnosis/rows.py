@@ -25,6 +25,8 @@ class StageRow:
     self_seconds_per_element: float | None = None
     cpu_share: float | None = None  # near 1 it computes; near 0 it waits, or wants the GIL
     share: float | None = None  # of the loop's wait, where the loop is input-bound
+    rows_in: int | None = None  # None also where a stage that feeds it feeds others too
+    rows: int = 0
 
 
 def rows(
@@ -50,17 +52,20 @@ def rows(
             if seconds and any(pool.outermost[0].tag == tag for pool in graph.pools):
                 # Workers run ahead of a short loop, but no faster than they can.
                 seconds = max(seconds, *(figures.steady_busy(lane) / NANO for lane in lanes))
+            inputs = _inputs(graph.producers(everywhere))
             found[tag] = StageRow(
                 tag,
                 consumer,
                 depth,
                 figures.where(everywhere),
-                _elements_in(graph.producers(everywhere)),
+                elements(inputs) if inputs else None,
                 elements(everywhere),
                 elements(lanes) / seconds if seconds else None,
                 figures.self_per_element(everywhere),
                 figures.cpu_share(everywhere),
                 shares.get(tag),
+                _rows(snapshot, inputs),
+                snapshot[tag].rows,
             )
             ordered = by_tag(sorted(producers, key=lambda lane: -lane.first)).values()
             pending += [(producer, tag, depth + 1, seconds) for producer in ordered]
@@ -78,10 +83,16 @@ def _seconds(lanes: list[Lane]) -> float:
     return max(lane.covered_ns + lane.gap_ns for lane in lanes) / NANO
 
 
-def _elements_in(producers: list[Lane]) -> int | None:
+def _inputs(producers: list[Lane]) -> list[Lane]:
+    """The lanes whose elements go into a stage."""
     sources = [lane for lane in producers if lane.kind not in (Kind.CALL, Kind.SPAN)]
-    if sources:
-        return elements(sources)
     # Functions that are applied in turn all see the same elements.
     functions = by_tag(lane for lane in producers if lane.kind == Kind.CALL)
-    return max(map(elements, functions.values()), default=None)
+    return sources or max(functions.values(), key=elements, default=[])
+
+
+def _rows(snapshot: Snapshot, inputs: list[Lane]) -> int | None:
+    """Rows are counted by stage, so they are known only where all of a stage's elements came."""
+    stages = [snapshot[tag] for tag in by_tag(inputs)]
+    whole = stages and sum(stage.elements for stage in stages) == elements(inputs)
+    return sum(stage.rows for stage in stages) if whole else None

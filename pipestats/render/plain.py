@@ -8,6 +8,7 @@ from dataclasses import fields
 
 from pipestats.diagnosis.report import Report
 from pipestats.diagnosis.rows import StageRow
+from pipestats.render import data
 from pipestats.stats import codec, text
 
 HEADINGS = ("stage", "where", "in", "out", "rate", "self/elem", "cpu", "share")
@@ -33,10 +34,14 @@ def as_text(report: Report) -> str:
         for row in report.stages:
             name, *figures = cells(row)
             mark = "<-" if row.tag == report.bottleneck else ""
-            table.append(("  " * min(row.depth, 6) + name, *figures, mark))
+            indent = "  " * min(row.depth, 6)
+            table.append((indent + name, *figures, mark))
+            if counts := row_counts(row):
+                table.append(("", "(rows)", *counts, *[""] * 5))
         for line in text.columns(table, left=2):
             fits = line.endswith("<-") and text.width(line) + 11 <= text.COLUMNS
             lines.append(line + " bottleneck" if fits else line)
+    lines += data.groups(report) + data.fields(report)
     for sentence in further_advice(report):
         lines += text.wrap(sentence, "  ")
     return "\n".join(lines)
@@ -68,3 +73,11 @@ def cells(row: StageRow) -> list[str]:
         "" if row.cpu_share is None else text.percent(row.cpu_share),
         "" if row.share is None else text.percent(row.share),
     ]
+
+
+def row_counts(row: StageRow) -> list[str]:
+    """The rows in and out, on each side where they aren't simply the elements."""
+    sides = (row.rows_in, row.elements_in), (row.rows, row.elements)
+    counts = ["" if rows in (None, elements) else text.count(rows or 0) for rows, elements in sides]
+    # A stage that only makes batches of its elements has lost none, and needs no second line.
+    return counts if any(counts) and (counts[0] or row.rows != row.rows_in) else []

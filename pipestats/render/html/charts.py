@@ -1,10 +1,10 @@
-"""The small charts in the tables: a share as a bar, and a histogram on a logarithmic axis."""
+"""The small charts in the tables: a share as a bar, and histograms."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -53,12 +53,20 @@ class Axis:
     def draw(self, histogram: Histogram) -> Markup:
         totals = [0, *histogram.at_most(self._bounds[:-1]), histogram.count]
         counts = [more - fewer for fewer, more in itertools.pairwise(totals)]
-        bars, most = [element("path", d=f"M0 {_HEIGHT - 0.5}h{_WIDTH}", cls="ps-grid")], max(counts)
-        for number, count in enumerate(counts):
-            if count:
-                # A lone outlier stays visible: it is often what one is looking for.
-                height = max(_HEIGHT * count / most, 2.0)
-                title = element("title", f"{count:,} up to {self._show(self._bounds[number])}")
-                place = {"x": number * self._step, "y": _HEIGHT - height, "height": height}
-                bars.append(element("rect", title, width=self._step * 0.85, cls="ps-bar", **place))
-        return svg(_WIDTH, _HEIGHT, "A histogram", bars)
+        bins = zip(counts, map(self._show, self._bounds), strict=True)
+        return columns([(count, f"{count:,} up to {bound}") for count, bound in bins], _WIDTH)
+
+
+def columns(bins: Sequence[tuple[float, str]], width: int) -> Markup:
+    """A histogram of amounts, each with the words that pointing at it shows."""
+    bars = [element("path", d=f"M0 {_HEIGHT - 0.5}h{width}", cls="ps-grid")]
+    step, most = width / len(bins), max(amount for amount, _ in bins)
+    thick = min(step * 0.85, 2.0 * _HEIGHT)
+    for number, (amount, words) in enumerate(bins):
+        if amount:
+            # A lone outlier stays visible: it is often what one is looking for.
+            height = max(_HEIGHT * amount / most, 2.0)
+            place = {"x": number * step, "y": _HEIGHT - height, "height": height}
+            title = element("title", words)
+            bars.append(element("rect", title, width=thick, cls="ps-bar", **place))
+    return svg(width, _HEIGHT, "A histogram", bars)

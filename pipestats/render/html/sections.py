@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 
 from pipestats.diagnosis.advice import times
 from pipestats.diagnosis.report import Report
-from pipestats.render.html import charts, pipeline
+from pipestats.render.html import charts, fields, pipeline
 from pipestats.render.html.markup import Markup, element, row, table
 from pipestats.render.html.timeline import timeline
-from pipestats.render.plain import HEADINGS, cells, further_advice
+from pipestats.render.plain import HEADINGS, cells, further_advice, row_counts
 from pipestats.stats import Histogram, text
 
 
@@ -25,6 +25,7 @@ def body(report: Report) -> Iterator[Markup]:
     sections = {
         "Pipeline": [_note(_flow(report)), pipeline.picture(report)],
         "Findings": _findings(report),
+        "Fields": fields.tables(report),
         "Where the time goes": _time(report),
         "Workers": timeline(report),
         "Latency": _distributions(report, latencies, text.duration, ", upstream included"),
@@ -94,6 +95,8 @@ def _time(report: Report) -> list[Markup]:
         bar = ("" if one.share is None else charts.bar(one.share), share) if blamed else ()
         name = _name(one.tag, one.depth)
         lines.append(row((name, *figures, total, *bar), _mark(report, one.tag)))
+        if counts := row_counts(one):
+            lines.append(row(("", "(rows)", *counts, *[""] * (4 + len(last))), "ps-more"))
     note = "Self time leaves out nested stages. A low CPU share means waiting: for I/O or a queue."
     return [_note(note), table((*HEADINGS[:-1], "self time", *last), lines)]
 

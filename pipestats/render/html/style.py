@@ -36,6 +36,12 @@ table td:first-child {text-align:left}
 table svg {display:inline-block; vertical-align:middle}
 table tr.ps-hot {background:var(--hot-wash); --plain:var(--hot-fill)}
 table tr.ps-hot td:first-child {color:var(--hot); font-weight:650}
+table tr.ps-more td {border-top:none; padding-top:0; color:var(--soft)}
+h3 {font-size:13px; font-weight:650; margin:12px 0 4px; color:inherit}
+.ps-fields td {padding:4px 7px}
+.ps-fields th {padding:6px 7px}
+.ps-fields .ps-name {max-width:150px}
+.ps-labels {display:block; font-size:11px; color:var(--soft)}
 .ps-note {color:var(--soft); font-size:13px}
 .ps-top {display:flex; flex-wrap:wrap; gap:8px; justify-content:space-between; align-items:center}
 .ps-verdict {font-size:12px; font-weight:700; letter-spacing:.06em; text-transform:uppercase;
