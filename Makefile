@@ -26,7 +26,7 @@ test-frameworks: .venv-frameworks/frameworks.stamp
 test-oldest: .venv-oldest/oldest.stamp
 	$(FLOORS)/pytest -q \
 		$$(grep -rlE '^(torch = )?pytest.importorskip\("torch' tests --exclude-dir=frameworks --include='*.py') \
-		$(patsubst %,tests/frameworks/test_%.py,distributed keras lightning ray tensorboard transformers)
+		$(patsubst %,tests/frameworks/test_%.py,distributed keras lightning problems ray tensorboard transformers)
 
 # The core tests under another interpreter, without torch: make test-python PYTHON=python3.13
 test-python: build/oldest.txt

@@ -20,7 +20,8 @@ _REMEDY = (
 def _skip_our_frames(dynamo: ModuleType) -> None:
     """The compiler can't follow them. It still compiles the functions that they call."""
     with private_api("torch.compile", _OTHERWISE):
-        dynamo.trace_rules.add("pipestats")
+        rules = getattr(dynamo, "skipfiles", None) or dynamo.trace_rules  # the older name first
+        rules.add("pipestats")
 
 
 class Dynamo(Adapter):
