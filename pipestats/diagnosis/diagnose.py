@@ -60,7 +60,8 @@ def diagnose(
     host = max(loops, key=lambda host: loops[host].wait_fraction)
     graph, loop = graphs[host], loops[host]
     wrong = problems(snapshot)
-    pace = _too_short(snapshot, graph, loop) or _pace(graph, loop)
+    short = _too_short(snapshot, graph, loop)
+    pace = short or _pace(graph, loop)
     if any(one.kind == "duplicates" for one in wrong):  # More workers would repeat more.
         pace.advice = list(filter(None, map(advice.without_workers, pace.advice)))
     if straggler := advice.straggling_host(loops):
@@ -88,8 +89,8 @@ def diagnose(
     sentences += advice.other_loops(graph, loop)
     sentences += advice.buffers(snapshot)
     sentences += advice.unseen(snapshot)
-    if graph.lanes:
-        sentences += cost.sentences(snapshot, graph, loop)
+    if graph.lanes:  # Too few elements give no advice on measuring either.
+        sentences += list(cost.sentences(snapshot, graph, loop))[: 1 if short else None]
     return Report(
         root=graph.root,
         verdict=pace.verdict,

@@ -86,3 +86,4 @@ def test_run_leads_with_the_crash_and_names_the_batch_of_a_nan_loss(home):  # no
     assert "which held samples 12, 13, 14, 15. NONFINITE: The loss was NaN at step 3" in report
     assert "samples 8, 9, 10, 11. The inputs were scanned and clean" in report
     assert "UNKNOWN" in report
+    assert "cost most" not in report

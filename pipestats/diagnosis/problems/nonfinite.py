@@ -47,7 +47,7 @@ def _loss(snapshot: Snapshot, incident: Incident, found: Finding | None) -> Prob
     elif not stage.scans:
         message += ' The inputs weren\'t scanned: give the loader on_nonfinite="count".'
     elif not stage.unscanned:
-        message += " The inputs were scanned and clean, so it arose in the model or the loss."
+        message += " The inputs were scanned and clean, so it arose after the loader."
     return Problem.of("nonfinite", message, batch.tag, incident, at)
 
 
