@@ -13,6 +13,7 @@ from pipestats.diagnosis.blame import LEAST_PERIOD, Blame, Loop, gain_without_in
 from pipestats.diagnosis.graph import Graph, by_host
 from pipestats.diagnosis.problems import problems
 from pipestats.diagnosis.problems.batches import last_batch
+from pipestats.diagnosis.problems.data import padding
 from pipestats.diagnosis.report import Report, Verdict
 from pipestats.diagnosis.rows import rows
 from pipestats.stats import InFlight, Kind, Role, Snapshot, text
@@ -87,6 +88,7 @@ def diagnose(
     if finding := origin.nonfinite_origin(snapshot):
         sentences += advice.nonfinite(snapshot, finding)
     sentences += advice.other_loops(graph, loop)
+    sentences += padding.sentences(snapshot, graph.root)
     sentences += advice.buffers(snapshot)
     sentences += advice.unseen(snapshot)
     if graph.lanes:  # Too few elements give no advice on measuring either.

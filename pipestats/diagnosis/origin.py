@@ -69,6 +69,12 @@ def _ancestors(tag: str, before: dict[str, list[str]]) -> list[str]:
     return found[1:]
 
 
+def upstream_stages(snapshot: Snapshot) -> dict[str, list[str]]:
+    """For each stage, all those that its input has passed through."""
+    before = _predecessors(snapshot)
+    return {tag: _ancestors(tag, before) for tag in snapshot}
+
+
 def nonfinite_origin(snapshot: Snapshot, tags: Collection[str] | None = None) -> Finding | None:
     """The first finding of the most upstream stage that has one."""
     findings = {

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from pipestats.diagnosis.problems import duplicates, errors, nonfinite, randomness
+from pipestats.diagnosis.problems import data, duplicates, errors, nonfinite, randomness
 from pipestats.diagnosis.problems.problem import Problem
+from pipestats.diagnosis.problems.suspects import with_suspect
 from pipestats.stats import Snapshot
 
 __all__ = ["Problem", "problems"]
 
-_KINDS = (errors, nonfinite, duplicates, randomness)  # The gravest comes first.
+_KINDS = (errors, nonfinite, duplicates, randomness, data)  # The gravest comes first.
 
 
 def problems(snapshot: Snapshot) -> tuple[Problem, ...]:
-    return tuple(problem for kind in _KINDS for problem in kind.problems(snapshot))
+    found = [problem for kind in _KINDS for problem in kind.problems(snapshot)]
+    return tuple(with_suspect(snapshot, found))

@@ -63,8 +63,6 @@ class Field:
         """Returns how many of the values are missing. It keeps no reference to them."""
         self.holders.append(element)
         self._dtypes[values.dtype] += 1
-        if values.count > values.nulls or values.shape is not None:
-            self.note(f"type {values.dtype}", element)
         if values.shape is not None:
             self._shapes[values.shape] += 1
             self.note(f"shape {'x'.join(map(str, values.shape))}", element)
@@ -93,6 +91,8 @@ class Field:
                     ordered = ordered[np.isfinite(ordered)]
             ends = (ordered[0].item(), ordered[-1].item()) if ordered.size else (0, 0)
         self._missing.append((element, values.count, missing))
+        if missing < values.count or values.shape is not None:  # An empty column has any type.
+            self.note(f"type {values.dtype}", element)
         if ordered.size and numbers is not None:
             self._ends += (ends[0], element), (ends[1], element)
             self._note_magnitudes(element, ordered, max(-ends[0], ends[1]))

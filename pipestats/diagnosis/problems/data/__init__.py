@@ -1,0 +1,53 @@
+"""Problems in the data's fields. Each is given once, at the first stage that shows it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pipestats.diagnosis import origin
+from pipestats.diagnosis.problems.data import expectations, nulls, order, padding, ranges, schema
+from pipestats.diagnosis.problems.data.field import Field, fields_of
+from pipestats.diagnosis.problems.problem import Problem
+from pipestats.stats import Snapshot
+from pipestats.stats.signs import Signs
+from pipestats.stats.text import quoted
+
+# Each takes a field, and gives its problem or None. The gravest comes first.
+_FAULTS = (schema.presence, schema.types, schema.shapes, ranges.problem, nulls.problem)
+_HABITS = (order.problem, padding.ignored, padding.problem)
+
+
+def problems(snapshot: Snapshot) -> Iterator[Problem]:
+    tags = [tag for tag, stage in snapshot.items() if stage.section(Signs).elements]
+    if not tags:
+        return
+    yield from expectations.problems(snapshot, tags)
+    fields = [field for tag in tags for field in fields_of(snapshot, tag)]
+    upstream: dict[str, list[str]] = {}
+    for check in (*_FAULTS, *_HABITS):
+        found = [(field, problem) for field in fields if (problem := check(field))]
+        if found and not upstream:
+            upstream = origin.upstream_stages(snapshot)
+        yield from _first_of_each(found, upstream, check in _HABITS)
+
+
+def _first_of_each(
+    found: list[tuple[Field, Problem]], upstream: dict[str, list[str]], anywhere: bool
+) -> Iterator[Problem]:
+    """A transform's odd output is a fault only if it reaches a stage that has `fields=True`."""
+    counted = [problem for field, problem in found if field.stats or anywhere]
+    for problem in counted:
+        before = upstream[str(problem.tag)]
+        if not any(other.tag in before and other.field == problem.field for other in counted):
+            sources = [
+                other
+                for field, other in found
+                if other.tag in before and not field.stats and other.index == problem.index
+            ]
+            source = min(sources, key=lambda one: len(upstream[str(one.tag)]), default=None)
+            if source is None or problem.index is None:
+                yield problem
+            else:
+                said = f"{problem.message} It first shows after {quoted(str(source.tag))}."
+                yield replace(problem, tag=source.tag, message=said)

@@ -1,0 +1,72 @@
+"""One field of one stage as the checks see it, and what makes a form of it odd."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from pipestats.diagnosis.problems.problem import Problem
+from pipestats.stats import FieldStats, Snapshot
+from pipestats.stats.incidents import Incident, Incidents, Sighting
+from pipestats.stats.signs import FieldSigns, Form, Signs
+from pipestats.stats.text import printable, quoted
+
+LEAST_USUAL = 7  # It takes this many like elements to make a few others odd,
+_LEAST_BEFORE = 3  # and this many to make a lasting change one.
+_RARE = 0.03  # A form that is more common than this, and comes and goes, is a habit of the data.
+_LASTING = 0.9  # A change has lasted if this share of the elements since then show it.
+
+
+class Field(NamedTuple):
+    snapshot: Snapshot
+    tag: str
+    path: str
+    elements: int  # of the stage
+    signs: FieldSigns
+    stats: FieldStats | None  # A transform under `run --check` has none.
+
+    @property
+    def name(self) -> str:
+        """Such as `dep_delay in "read"`."""
+        return f"{printable(self.path) or 'The value'} in {quoted(self.tag)}"
+
+    @property
+    def leaf(self) -> str:
+        return self.path.removesuffix("[]").rpartition(".")[2]
+
+    def incidents(self, kind: str) -> list[Incident]:
+        found = self.snapshot[self.tag].section(Incidents).of(kind)
+        return [incident for incident in found if incident.field == self.path]
+
+    def problem(self, kind: str, message: str, at: Sighting, count: int = 1) -> Problem:
+        where = self.tag, self.path, at.index, at.key, at.worker
+        return Problem(kind, message, *where, count, at.time)
+
+    def is_lasting(self, form: Form) -> bool:
+        before = self.elements - form.span
+        return before >= _LEAST_BEFORE and form.elements >= max(_LASTING * form.span, 2)
+
+
+def fields_of(snapshot: Snapshot, tag: str) -> Iterator[Field]:
+    signs, stats = snapshot[tag].section(Signs), snapshot[tag].fields
+    for path, one in signs.by_path.items():
+        yield Field(snapshot, tag, path, signs.elements, one, stats.get(path))
+
+
+def is_rare(odd: int, usual: int, share: float = _RARE) -> bool:
+    return usual >= LEAST_USUAL and odd <= max(share * usual, 1)
+
+
+def joined(forms: Iterable[Form]) -> Form:
+    """Several forms as one."""
+    forms = list(forms)
+    first = min((form.first for form in forms), key=lambda at: at.time)
+    return Form(sum(form.elements for form in forms), max(form.span for form in forms), first)
+
+
+def extent(form: Form, lasting: bool) -> str:
+    """Such as `from element 7 (main) on`."""
+    if lasting:
+        return f"from {form.first.place} on"
+    more = f" and {form.elements - 1:,} more times" if form.elements > 1 else ""
+    return f"at {form.first.place}{more}"

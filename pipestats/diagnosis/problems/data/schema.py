@@ -1,0 +1,115 @@
+"""`schema` and `shape`: a field appears or vanishes, or departs from a steady type or shape."""
+
+from __future__ import annotations
+
+import re
+
+from pipestats.diagnosis.problems.data.field import Field, extent, is_rare, joined
+from pipestats.diagnosis.problems.problem import Problem
+from pipestats.stats import Kind
+from pipestats.stats.signs import Form
+from pipestats.stats.text import printable
+
+_MOST_ABSENCES = 2  # A field that more elements lack, here and there, is optional.
+_LEAST_RECORDS = 20  # It takes this many single records, lacking or not, to rule that out.
+_MOST_FORMS = 3  # With more types or shapes than this, none is steady.
+_MOST_CHANNELS = 4
+_PYTHON_NUMBER = re.compile(r"\b(int|float)\b")
+
+
+def presence(field: Field) -> Problem | None:
+    present, absent = field.signs.forms.get("present"), field.signs.forms.get("absent")
+    if present is None or "[]" in field.path or _parent_is_missing_too(field):
+        return None
+    # A table's columns are never optional, but a record's keys may be.
+    is_column = field.stats and not field.stats.shapes and field.stats.count > 2 * present.elements
+    least = 0 if is_column else _LEAST_RECORDS
+    if field.is_lasting(present) and min(field.elements - present.span, present.span) >= least:
+        message = f"{field.name} appears only {extent(present, True)}."
+        return field.problem(
+            "schema", f"{message} Check what changed there.", present.first, present.elements
+        )
+    if absent is None or min(present.elements, field.elements) < least:
+        return None
+    lacking = field.elements - present.elements
+    # A key that few records have is absent nearly always, so it must have been there before.
+    was_steady = lacking <= absent.elements and absent.span - absent.elements <= _MOST_ABSENCES
+    lasting = field.is_lasting(absent) and absent.span >= least and was_steady
+    if lasting or (lacking <= _MOST_ABSENCES and is_rare(lacking, present.elements)):
+        message = f"{field.name} is missing {extent(absent, lasting)}. Check what changed there."
+        return field.problem("schema", message, absent.first, absent.elements)
+    return None
+
+
+def _parent_is_missing_too(field: Field) -> bool:
+    """Where a record is None, its own path has a null and its fields are absent."""
+    parent = field.snapshot[field.tag].fields.get(field.path.rpartition(".")[0])
+    return "." in field.path and bool(parent and parent.nulls)
+
+
+def types(field: Field) -> Problem | None:
+    kinds: dict[str, list[Form]] = {}
+    forms = field.signs.of("type")
+    # pandas reads whole numbers as floats where a chunk has a gap, and floats as whole numbers.
+    is_column = not field.signs.of("shape")
+    for name, form in forms.items():
+        alike = _PYTHON_NUMBER.sub("number", name).replace("string", "str")
+        alike = "int64 or float64" if is_column and name in ("int64", "float64") else alike
+        if name not in ("list", "list[null]") or len(forms) == 1:  # An empty list has no type.
+            kinds.setdefault(alike, []).append(form)
+    names = {
+        alike: next((n for n in forms if forms[n] in found), alike)
+        for alike, found in kinds.items()
+    }
+    found = _odd(field, {names[alike]: joined(found) for alike, found in kinds.items()})
+    return found and _problem(field, "schema", "type", *found)
+
+
+def shapes(field: Field) -> Problem | None:
+    forms = field.signs.of("shape")
+    if len(forms) < 2:
+        return None
+    usual = max(forms, key=lambda name: forms[name].elements)
+    forms = {n: f for n, f in forms.items() if not _is_last_batch(field, n, usual, f)}
+    found = _odd(field, {f"[{name.replace('x', ', ')}]": form for name, form in forms.items()})
+    return found and _problem(field, "shape", "shape", *found)
+
+
+def _is_last_batch(field: Field, name: str, usual: str, form: Form) -> bool:
+    """Whether it is only shorter, where a pass's last batch may be."""
+    (length, _, rest), (most, _, others) = name.partition("x"), usual.partition("x")
+    if not (length and most and rest == others and int(length) < int(most)):
+        return False
+    lanes = [lane for lane in field.snapshot[field.tag].lanes if lane.elements]
+    kinds = {lane.kind for lane in lanes}
+    if Kind.ITEM in kinds:
+        return False
+    if Kind.CALL in kinds:  # A function can't see where a pass ends.
+        return int(most) > _MOST_CHANNELS or field.tag.endswith("/collate")
+    shortest = min(lane.elements // max(lane.passes, 1) for lane in lanes) if lanes else 0
+    at_end = not isinstance(form.first.index, int) or form.first.index + 1 >= shortest
+    return at_end or Kind.LOADER in kinds
+
+
+def _odd(field: Field, forms: dict[str, Form]) -> tuple[str, str, Form, bool] | None:
+    """The odd form's name, the usual one's, the form, and whether it has lasted."""
+    if not 2 <= len(forms) <= _MOST_FORMS:
+        return None
+    earliest, *later = sorted(forms, key=lambda name: forms[name].first.time)
+    if len(later) == 1 and field.is_lasting(forms[later[0]]):
+        return later[0], earliest, forms[later[0]], True
+    usual = max(forms, key=lambda name: forms[name].elements)
+    others = [name for name in (earliest, *later) if name != usual]
+    odd = joined(forms[name] for name in others)
+    return (others[0], usual, odd, False) if is_rare(odd.elements, forms[usual].elements) else None
+
+
+def _problem(
+    field: Field, kind: str, aspect: str, odd: str, usual: str, form: Form, lasting: bool
+) -> Problem:
+    others = "before that it had" if lasting else "the others have"
+    message = (
+        f"{field.name} has the {aspect} {printable(odd)} {extent(form, lasting)}, where {others} "
+        f"{printable(usual)}. Convert it, or leave it out."
+    )
+    return field.problem(kind, message, form.first, form.elements)

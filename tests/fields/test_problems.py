@@ -1,0 +1,226 @@
+"""Problems in the data: each fault is named with its field and element, and habits are not."""
+
+import math
+import multiprocessing
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+import pipestats as ps
+from examples import flights
+from tests.cli.conftest import PIPESTATS, execute, write
+
+
+@pytest.fixture
+def problems(agg, watch):
+    def read(elements, **options):
+        list(watch(elements, fields=True, size=None, **options))
+        report = ps.report(agg)
+        assert (
+            ps.report(ps.Snapshot.from_json(report.snapshot.to_json())).problems == report.problems
+        )
+        return [(one.kind, one.field, one.index) for one in report.problems]
+
+    return read
+
+
+@pytest.fixture(scope="module")
+def table():
+    return pa.Table.from_batches(flights.read_flights()).combine_chunks()
+
+
+def changed(batch, name, change):
+    return batch.set_column(batch.schema.get_field_index(name), name, change(batch[name]))
+
+
+TABLE_FAULTS = {
+    ("nulls", "arr_delay"): lambda b: changed(b, "arr_delay", lambda c: pa.nulls(len(c), c.type)),
+    ("range", "air_time"): lambda b: changed(b, "air_time", lambda c: pc.multiply(c, 60)),
+    ("schema", "flight"): lambda b: changed(b, "flight", lambda c: c.cast("string")),
+    ("schema", "dest"): lambda b: b.drop_columns("dest"),
+}
+
+
+@pytest.mark.parametrize("last", [17, 99], ids=["once", "from then on"])
+@pytest.mark.parametrize("fault", TABLE_FAULTS, ids="-".join)
+def test_a_spoilt_column(problems, table, fault, last):
+    columns = ["dep_delay", "arr_delay", "air_time", "flight", "dest"]
+    batches = enumerate(table.select(columns).to_batches(10_000))
+    spoilt = (TABLE_FAULTS[fault](b) if 17 <= n <= last else b for n, b in batches)
+    assert problems(spoilt) == [(*fault, 17)]
+
+
+@pytest.mark.parametrize("form", [lambda b: b, pa.RecordBatch.to_pandas], ids=["arrow", "pandas"])
+def test_flights_in_file_order_are_healthy(problems, table, form):
+    assert problems(map(form, table.to_batches(2000))) == []
+
+
+def images(change, at):
+    rng = np.random.default_rng(0)
+    for n in range(60):
+        sample = {
+            "x": rng.random((3, 8, 8), "f4") * rng.uniform(0.2, 1),
+            "y": n % 4,
+            "w": 1 + n % 3 / 7,
+        }
+        yield change(sample) if n == at else sample
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "change"),
+    [
+        ("range", "x", lambda s: {**s, "x": s["x"] * 255}),
+        ("shape", "x", lambda s: {**s, "x": s["x"][:1]}),
+        ("schema", "x", lambda s: {**s, "x": s["x"].astype(float)}),
+        ("schema", "y", lambda s: {**s, "y": "cat"}),
+        ("schema", "y", lambda s: {"x": s["x"], "w": s["w"]}),
+        ("range", "w", lambda s: {**s, "w": -9999.0}),
+    ],
+)
+@pytest.mark.parametrize("at", [1, 37])
+def test_one_bad_sample(problems, kind, field, change, at):
+    assert problems(images(change, at)) == [(kind, field, at)]
+
+
+def test_a_bad_first_sample_is_blamed_and_not_the_rest(problems):
+    assert problems(images(lambda s: {**s, "x": s["x"] * 255}, 0)) == [("range", "x", 0)]
+
+
+HABITS = {
+    "long tail": lambda rng: rng.pareto(1, 5000).tolist(),
+    "long tail in batches": lambda rng: rng.lognormal(0, 3, (100, 32)),
+    "steady gaps": lambda rng: [{"x": None if v < 0.4 else v} for v in rng.random(5000).tolist()],
+    "optional key": lambda rng: [{"a": 1} | ({"b": 2} if v < 0.1 else {}) for v in rng.random(500)],
+    "varying lengths": lambda rng: [np.ones(n) for n in rng.integers(5, 50, 200)],
+    "last short batch": lambda rng: [np.ones((32, 4))] * 40 + [np.ones((5, 4))],
+    "sorted ids": lambda rng: [*range(1, 500), *range(10**9, 10**9 + 500)],
+    "ints and floats": lambda rng: [1, 2] * 100 + [2.5],
+    "a gap in pandas": lambda rng: (
+        [pd.DataFrame({"n": [1, 2]})] * 40 + [pd.DataFrame({"n": [1, None]})]
+    ),
+    "a dark image": lambda rng: images(lambda s: {**s, "x": s["x"] / 300}, 9),
+    "empty lists": lambda rng: [{"ids": [1, 2]}] * 100 + [{"ids": []}],
+}
+
+
+@pytest.mark.parametrize("name", HABITS)
+def test_a_habit_of_the_data_is_no_problem(problems, name):
+    assert problems(HABITS[name](np.random.default_rng(0))) == []
+
+
+def test_a_fault_is_given_once_at_its_first_stage(agg, watch):
+    read = watch(
+        images(lambda s: {**s, "x": s["x"] * 255}, 37), "read", fields=True, key=lambda s: s["y"]
+    )
+    list(watch(map(dict, read), "train", fields=True))
+    assert [(p.tag, p.index, p.key) for p in ps.report(agg).problems] == [("read", 37, 1)]
+
+
+@pytest.mark.parametrize(
+    ("mode", "shuffled", "found"), [("train", 0, 1), ("train", 1, 0), ("eval", 0, 0)]
+)
+def test_labels_in_long_runs_matter_only_in_training(agg, watch, mode, shuffled, found):
+    labels = np.repeat(range(5), 100)
+    labels = np.random.default_rng(0).permutation(labels) if shuffled else labels
+    data = watch([{"label": b, "id": np.arange(10)} for b in labels.reshape(-1, 10)], fields=True)
+    with ps.Run([], agg) as run:
+        list(run.steps(data, mode))
+    assert [(p.kind, p.field) for p in ps.report(agg).problems] == [("order", "label")] * found
+
+
+def test_padding_truncation_and_ignored_labels(agg, problems, clock):
+    def batch(n):
+        mask = np.arange(100) < np.array([[100], [10], [10], [10], [10], [10], [5], [5]])
+        labels = np.where(mask & (np.arange(8)[:, None] != (3 if n == 6 else -1)), 7, -100)
+        return {"input_ids": mask * 7, "attention_mask": mask * 1, "labels": labels}
+
+    found = problems(clock.paced(0.1, map(batch, range(10))))
+    assert found == [("padding", "labels", 6), ("padding", "attention_mask", None)]
+    text = " ".join(str(ps.report(agg)).split())
+    for part in ("80% of", "its row 3", "1.60k tokens/s", "12% of its samples fill all 100"):
+        assert part in text
+
+
+@pytest.mark.parametrize(
+    ("rule", "index"),
+    [
+        (ps.Expect(min=0), 2),
+        (ps.Expect(max=5), 1),
+        (ps.Expect(dtype=np.float64), 3),
+        (ps.Expect(shape=(2,)), 4),
+        (ps.Expect(max_null_share=0.01), 2),
+        (lambda x: x != 9, 1),
+        (ps.Expect(min=-1, max=9, dtype=float, shape=(None,), max_null_share=0.1), None),
+    ],
+)
+def test_an_expectation(problems, rule, index):
+    rows = [1.0, 2], [1.0, 9], [-1, math.nan], np.ones(2, "f4"), [1.0, 2, 3]
+    found = problems([{"x": np.asarray(row)} for row in rows], expect={"x": rule})
+    assert found == ([] if index is None else [("expectation", "x", index)])
+
+
+def test_rules_on_tables_in_a_spawned_worker(agg, watch, table):
+    rules = {
+        "distance": ps.Expect(min=20),
+        "carrier": lambda c: pc.not_equal(c, "OO"),
+        "dsit": bool,
+    }
+    batches = table.select(["distance", "carrier"]).to_batches(100_000)
+    worker = multiprocessing.get_context("spawn").Process(
+        target=list, args=(watch(batches, expect=rules),)
+    )
+    worker.start(), worker.join()
+    distance, carrier, misspelt = ps.report(agg).problems
+    assert (distance.index, carrier.field, misspelt.field) == (2, "carrier", "dsit")
+    assert "goes down to 17" in distance.message and '"distance"' in misspelt.message
+
+
+def test_a_predicate_that_raises_is_counted(watch, stats):
+    with pytest.warns(ps.PipestatsWarning, match="ZeroDivisionError") as caught:
+        assert list(watch([0, 1, 0], expect={"": lambda x: 1 / x})) == [0, 1, 0]
+    assert (stats().failures, stats().fields[""].count, len(caught)) == (2, 3, 1)
+
+
+@pytest.mark.parametrize("options", [{"fields": 1}, {"expect": ["x"]}, {"expect": {"x": 3}}])
+def test_a_wrong_option_is_named(options):
+    with pytest.raises(TypeError, match=next(iter(options))):
+        ps.watch([], "x", **options)
+
+
+def test_check_finds_the_transform_and_the_label_behind_a_crash(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+    import torch
+    from torch.utils.data import DataLoader
+
+    def decode(n):
+        return torch.full((3 if n != 9 else 1, 4, 4), 200.0), n
+
+    def scale(sample):
+        return sample[0].expand(3, 4, 4) / (255 if sample[1] != 21 else 1)
+
+    class Data:
+        def __init__(self):
+            self.transforms = [decode, scale, torch.neg]
+        def __len__(self):
+            return 64
+        def __getitem__(self, n):
+            x = n
+            for transform in self.transforms:
+                x = transform(x)
+            return x, 4 if n == 42 else n % 4
+
+    for x, y in DataLoader(Data(), 8, num_workers=2, multiprocessing_context="fork"):
+        torch.nn.functional.cross_entropy(torch.ones(8, 4), y)
+    """
+    write(tmp_path / "job.py", source)
+    saved = tmp_path / "run.json"
+    execute(*PIPESTATS, "run", "--check", "--save", str(saved), str(tmp_path / "job.py"))
+    found = ps.report(ps.Snapshot.from_json(saved.read_text())).problems
+    assert [(one.kind, one.tag, one.field, one.index) for one in found] == [
+        ("error", None, "[1]", 42),
+        ("range", "loader/scale", "[0]", 21),
+    ]
