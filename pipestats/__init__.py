@@ -59,6 +59,8 @@ if _TYPE_CHECKING:
     from pipestats.measure import count_nonfinite, register_type, sizeof
     from pipestats.monitors import (
         BaseMonitor,
+        DataError,
+        DataMonitor,
         EveryN,
         LogMonitor,
         NaNMonitor,
@@ -105,6 +107,8 @@ else:
 __all__ = [
     "Accumulator",
     "BaseMonitor",
+    "DataError",
+    "DataMonitor",
     "EveryN",
     "Expect",
     "FieldStats",

@@ -16,7 +16,8 @@ examples:
   pipestats diff old.json new.json     compare two saved runs
 
 exit codes:
-  0 done, 1 slower than --fail-below, 2 bad arguments or input; run exits as its script does"""
+  0 done, 1 --fail-below or --fail-on-data failed, 2 bad arguments or input;
+  run exits as its script does"""
 
 
 def _number(text: str) -> float:
@@ -102,6 +103,11 @@ def parser() -> argparse.ArgumentParser:
         metavar="RATIO",
         type=_number,
         help="exit with 1 if AFTER's speed is below RATIO times BEFORE's, such as 0.9",
+    )
+    add(
+        "--fail-on-data",
+        action="store_true",
+        help="exit with 1 on a change in rows, schema, null shares or distributions",
     )
     add("--root", metavar="TAG", help="the stage whose speed counts (default: the loop's)")
     add("--json", action="store_true", help="print JSON")

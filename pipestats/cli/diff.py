@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
-from pipestats.cli import files
+from pipestats.cli import diff_data, files
 from pipestats.cli.files import CommandError, say
 from pipestats.diagnosis import Report, diagnose
 from pipestats.diagnosis.graph import by_host
@@ -37,11 +37,18 @@ def main(arguments: Namespace) -> int:
     result, least = compare(before, after), arguments.fail_below
     if least is not None and result["ratio"] is None:
         raise CommandError(f"--fail-below has no speed to judge: {_obstacle(result)}")
+    data = result["data"] = diff_data.compare(*snapshots)
     print(json.dumps(result, indent=2) if arguments.json else _text(result))
+    code = 0
     if least is not None and result["ratio"] < least:
         say(f"the speed is {result['ratio']:.4g} times what it was, which is below {least:g}")
-        return 1
-    return 0
+        code = 1
+    if arguments.fail_on_data and data["changes"]:
+        say(f"the data shows {text.plural(len(data['changes']), 'change')}")
+        code = 1
+    elif arguments.fail_on_data and (obstacle := diff_data.obstacle(data)):
+        raise CommandError(f"--fail-on-data can't judge the data: {obstacle}")
+    return code
 
 
 def _swapped(before: Report, after: Report) -> str | None:
@@ -143,7 +150,7 @@ def _text(result: Figures) -> str:
                 before, after = ("uncounted" if n is None else f"{n:,}" for n in counts)
                 notes.append(f'"{tag}": {before} -> {after} {noun}.')
     lines = [line for sentence in sentences for line in text.wrap(sentence, "  ")]
-    return "\n".join([*lines, *text.columns(table), *notes])
+    return "\n".join([*lines, *text.columns(table), *notes, *diff_data.lines(result["data"])])
 
 
 def _cells(values: list[float | None], show: Callable[[float], str]) -> list[str]:

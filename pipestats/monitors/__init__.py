@@ -1,6 +1,7 @@
 """Monitors, the Run that drives them, and what else looks at a live pipeline."""
 
 from pipestats.monitors.base import BaseMonitor, EveryN
+from pipestats.monitors.data import DataError, DataMonitor
 from pipestats.monitors.live import report
 from pipestats.monitors.log import LogMonitor
 from pipestats.monitors.nan import NaNMonitor
@@ -11,6 +12,8 @@ from pipestats.monitors.watchdog import Watchdog
 
 __all__ = [
     "BaseMonitor",
+    "DataError",
+    "DataMonitor",
     "EveryN",
     "LogMonitor",
     "NaNMonitor",
