@@ -52,6 +52,73 @@ tests:
                 and the stage that made them.
       - {alertname: PipestatsNonFinite, eval_time: 38m}
 
+  - name: NaN after a clean start are critical; a table's ordinary gaps are not
+    interval: 1m
+    input_series:
+      - {series: 'pipestats_elements_total{instance="table", tag="t"}', values: 0+60x30}
+      - {series: 'pipestats_nonfinite_values_total{instance="table", tag="t", kind="nan"}', values: 0+900x30}
+      - {series: 'pipestats_elements_total{instance="spoilt", tag="t"}', values: 0+60x30}
+      - {series: 'pipestats_nonfinite_values_total{instance="spoilt", tag="t", kind="nan"}', values: 0x14 1x15}
+    alert_rule_test:
+      - {alertname: PipestatsNonFinite, eval_time: 1m}
+      - alertname: PipestatsNonFinite
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: spoilt, tag: t, kind: nan}
+            exp_annotations:
+              summary: >-
+                t on spoilt produced nan values. pipestats.report() names the first element and the
+                stage that made them.
+      - alertname: PipestatsGaps
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: info, instance: table, tag: t, kind: nan}
+            exp_annotations:
+              summary: >-
+                t on table has had NaN since it began, or for over an hour. In a table they may be
+                ordinary gaps.
+
+  - name: a new problem in the data fires, and again when it recurs; another kind does not
+    interval: 1m
+    input_series:
+      - {series: 'pipestats_problems{instance="a", tag="t", kind="schema"}', values: _x5 1x24 2x10}
+      - {series: 'pipestats_problems{instance="a", tag="t", kind="padding"}', values: 1+1x40}
+    alert_rule_test:
+      - {alertname: PipestatsDataChanged, eval_time: 4m}
+      - alertname: PipestatsDataChanged
+        eval_time: 6m
+        exp_alerts: &changed
+          - exp_labels: {severity: warning, instance: a, tag: t, kind: schema}
+            exp_annotations:
+              summary: >-
+                t on a has a new problem of the kind schema. pipestats.report() names the field and
+                the first element.
+      - {alertname: PipestatsDataChanged, eval_time: 20m}
+      - {alertname: PipestatsDataChanged, eval_time: 32m, exp_alerts: *changed}
+
+  - name: a column that turns null fires; steady gaps, a burst and a trickle do not
+    interval: 1m
+    input_series:
+      - {series: 'pipestats_field_values_total{instance="a", tag="t", field="lost"}', values: 0+1000x50}
+      - {series: 'pipestats_field_missing_values_total{instance="a", tag="t", field="lost"}', values: 0+20x30 1600+1000x19}
+      - {series: 'pipestats_field_values_total{instance="a", tag="t", field="steady"}', values: 0+1000x50}
+      - {series: 'pipestats_field_missing_values_total{instance="a", tag="t", field="steady"}', values: 0+800x50}
+      - {series: 'pipestats_field_values_total{instance="a", tag="t", field="burst"}', values: 0+1000x50}
+      - {series: 'pipestats_field_missing_values_total{instance="a", tag="t", field="burst"}', values: 0x32 1000x17}
+      - {series: 'pipestats_field_values_total{instance="a", tag="t", field="rare"}', values: 0+1x50}
+      - {series: 'pipestats_field_missing_values_total{instance="a", tag="t", field="rare"}', values: 0x30 1+1x19}
+    alert_rule_test:
+      - {alertname: PipestatsMissingValuesRose, eval_time: 8m}
+      - {alertname: PipestatsMissingValuesRose, eval_time: 29m}
+      - alertname: PipestatsMissingValuesRose
+        eval_time: 41m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, tag: t, field: lost}
+            exp_annotations:
+              summary: >-
+                In t on a, the share of missing values of "lost" is over 25 points above the hour
+                before.
+
   - name: new errors fire; old ones, and a restart without any, do not
     interval: 1m
     input_series:

@@ -35,17 +35,67 @@ groups:
             and the stack.
 
       # The second half is for values that came before the first scrape, which increase() misses.
-      - alert: PipestatsNonFinite
+      - record: pipestats:nonfinite_values:new10m
         expr: >-
           increase(pipestats_nonfinite_values_total[10m]) > 0
           or (pipestats_nonfinite_values_total > 0
               unless last_over_time(pipestats_nonfinite_values_total[1h] offset 10m))
+      - record: pipestats:elements_without_nan
+        expr: >-
+          pipestats_elements_total
+          and ignoring (kind) pipestats_nonfinite_values_total{kind="nan"} == 0
+      # A table marks its gaps with NaN. They are a change only in a stage that was free of them.
+      - record: pipestats:gaps:new10m
+        expr: >-
+          pipestats:nonfinite_values:new10m{kind="nan"}
+          and ignoring (kind) pipestats_elements_total
+          unless ignoring (kind) max_over_time(pipestats:elements_without_nan[1h]) >= 100
+
+      - alert: PipestatsNonFinite
+        expr: pipestats:nonfinite_values:new10m unless pipestats:gaps:new10m
         labels:
           severity: critical
         annotations:
           summary: >-
             {{ $labels.tag }} on {{ $labels.instance }} produced {{ $labels.kind }} values.
             pipestats.report() names the first element and the stage that made them.
+
+      - alert: PipestatsGaps
+        expr: pipestats:gaps:new10m
+        labels:
+          severity: info
+        annotations:
+          summary: >-
+            {{ $labels.tag }} on {{ $labels.instance }} has had NaN since it began, or for over an
+            hour. In a table they may be ordinary gaps.
+
+      # A problem has no series until it shows, so the second half finds its first time.
+      - alert: PipestatsDataChanged
+        expr: >-
+          delta(pipestats_problems{kind=~"schema|shape|range|nulls|expectation"}[10m]) > 0
+          or (pipestats_problems{kind=~"schema|shape|range|nulls|expectation"}
+              unless last_over_time(pipestats_problems[1h] offset 10m))
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.tag }} on {{ $labels.instance }} has a new problem of the kind
+            {{ $labels.kind }}. pipestats.report() names the field and the first element.
+
+      - alert: PipestatsMissingValuesRose
+        expr: >-
+          increase(pipestats_field_missing_values_total[10m])
+            / (increase(pipestats_field_values_total[10m]) >= 100)
+          - increase(pipestats_field_missing_values_total[1h] offset 10m)
+            / (increase(pipestats_field_values_total[1h] offset 10m) >= 100)
+          > 0.25
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            In {{ $labels.tag }} on {{ $labels.instance }}, the share of missing values of
+            "{{ $labels.field }}" is over 25 points above the hour before.
 
       - alert: PipestatsErrors
         expr: >-

@@ -12,7 +12,7 @@ PROCESS = 'job=~"$job", instance=~"$instance"'
 STAGE = f'{PROCESS}, tag=~"$tag"'
 # What tells one process from another. `pipeline` and `rank` are there only where they were set.
 WHO, WHO_LEGEND = "job, pipeline, instance, rank", "{{job}} {{pipeline}} {{instance}} {{rank}}"
-MOST_TILES = 8
+MOST_TILES, MOST_LINES = 8, 20
 
 
 def rate(metric, by="tag", where=STAGE):
@@ -173,6 +173,46 @@ def data():
     )
 
 
+def fields():
+    where, by, legend = f'{STAGE}, field=~"$field"', "tag, field", "{{tag}} {{field}}"
+    yield lines(
+        "Problems",
+        "How often each kind of problem has shown since its process began. pipestats.report() "
+        "names the field and the first element.",
+        "short",
+        (f"sum by (kind, tag) (pipestats_problems{{{STAGE}}})", "{{tag}} {{kind}}"),
+        width=12,
+    ).no_value("none")
+    missing, values = (rate(f"field_{n}_total", by, where) for n in ("missing_values", "values"))
+    yield lines(
+        "Missing values",
+        "The share of a field's values that are null or NaN, for stages wrapped with fields=True. "
+        "Steady gaps are normal; look for a step.",
+        "percentunit",
+        (f"topk({MOST_LINES}, {missing} / {values} > 0)", legend),
+        width=12,
+    ).no_value("none")
+    yield lines(
+        "Field means",
+        "Of the finite values since each process began, averaged over processes. Choose one field.",
+        "short",
+        (f"avg by ({by}) (pipestats_field_mean{{{where}}})", legend),
+        width=12,
+        signed=True,
+    )
+    yield lines(
+        "Field extremes",
+        "The least and greatest finite values since the processes began. Choose one field.",
+        "short",
+        *[
+            (f"{end} by ({by}) (pipestats_field_{end}{{{where}}})", f"{legend} {end}")
+            for end in ("min", "max")
+        ],
+        width=12,
+        signed=True,
+    )
+
+
 def ranks():
     yield lines(
         "Wait by rank",
@@ -234,9 +274,10 @@ def build():
         .with_variable(label_variable("job", "pipestats_running"))
         .with_variable(label_variable("instance", 'pipestats_running{job=~"$job"}'))
         .with_variable(label_variable("tag", f"pipestats_elements_total{{{PROCESS}}}"))
+        .with_variable(label_variable("field", f"pipestats_field_values_total{{{STAGE}}}"))
     )
     ids = itertools.count(1)
-    for section in (overview, throughput, time, data, ranks, run):
+    for section in (overview, throughput, time, data, fields, ranks, run):
         if section is not overview:
             board.with_row(dashboard.Row(section.__name__.capitalize()).id(next(ids)))
         for panel in section():

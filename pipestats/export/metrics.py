@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, get_args
 
 from pipestats.diagnosis.report import Verdict
 from pipestats.export.state import State, oldest_by_tag
-from pipestats.stats import Histogram, Snapshot, StageStats
+from pipestats.stats import FieldStats, Histogram, Snapshot, StageStats
 from pipestats.stats.counters import COUNTERS, Counter
 from pipestats.stats.histogram import NANO
+from pipestats.stats.signs import Signs
 
 # Powers of two and their midpoints are edges of the store's own buckets, so counts are exact.
 SIZE_BOUNDS = (0, *(2**n for n in range(3, 33)))
@@ -18,6 +20,7 @@ LATENCY_BOUNDS_NS = (
     *(step * 2**n for n in range(16, 30) for step in (2, 3)),
     *(2**n for n in range(31, 38)),
 )
+MOST_FIELDS = 100  # of a stage, since each costs five series
 
 Row = tuple[tuple[str, ...], float | Histogram]  # label values, and the series' value
 
@@ -77,6 +80,27 @@ def _group(name: str, help: str, field: str) -> Metric:
                 yield (tag, group), getattr(stats, field)
 
     return _metric(name, help, ("tag", "group"), rows)
+
+
+def _field(name: str, help: str, attribute: str) -> Metric:
+    def rows(reading: Reading) -> Iterator[Row]:
+        for tag, stage in reading.snapshot.items():
+            for path, stats in _first_fields(stage):
+                if not math.isnan(value := getattr(stats, attribute)):
+                    yield (tag, path), value
+
+    return _metric(name, help, ("tag", "field"), rows)
+
+
+def _first_fields(stage: StageStats) -> list[tuple[str, FieldStats]]:
+    """The oldest are kept, so that the series don't depend on which worker is read first."""
+    signs = stage.section(Signs).by_path
+
+    def first_seen(item: tuple[str, FieldStats]) -> float:
+        present = signs[item[0]].forms.get("present") if item[0] in signs else None
+        return present.first.time if present else math.inf
+
+    return sorted(stage.fields.items(), key=first_seen)[:MOST_FIELDS]
 
 
 def _loop(name: str, help: str, field: str) -> Metric:
@@ -152,6 +176,11 @@ _DERIVED = [
     _group("group_elements_total", "Elements of the group.", "elements"),
     _group("group_rows_total", "Rows of the group.", "rows"),
     _group("group_size_bytes_total", "Bytes of the group.", "size_bytes"),
+    _field("field_values_total", "Values of the field, missing ones included.", "count"),
+    _field("field_missing_values_total", "Nulls and NaN in the field.", "missing"),
+    _field("field_mean", "Mean of the field's finite values since the start.", "mean"),
+    _field("field_min", "The field's least finite value since the start.", "min"),
+    _field("field_max", "The field's greatest finite value since the start.", "max"),
     _metric("steps_total", "Steps of a Run.", ("mode",), _steps),
     _metric(
         "logged_value",

@@ -143,6 +143,9 @@ def epoch(agg, clock, rank, faulty):
 def side_work(agg, faulty):
     helpers.take_three(agg)
     parse = ps.stage(lambda make: make(), "parse", aggregator=agg)
+    rows = [{"km": 2.0, "gate": None}, {"km": 4.0, "gate": 7}, {"km": 6.0 + faulty, "gate": 7}]
+    rule = {"km": ps.Expect(max=6)}
+    list(ps.watch(rows, "table", aggregator=agg, expect=rule))
     if faulty:
         with pytest.warns(ps.PipestatsWarning):
             parse(threading.Lock)
@@ -177,12 +180,14 @@ def moment(prometheus):
         for rank, agg in aggs.items():
             stack.enter_context(ps.serve(prometheus.ports[rank], aggregator=agg))
         eventually(lambda: len(prometheus.query('pipestats_running{job="train"}')) == 3, 120)
+        eventually(lambda: len(prometheus.query("pipestats:elements_without_nan")) == 3, 120)
         work(faulty=True)
         yield prometheus.settled(time.time())
 
 
 def filled(text, **variables):
-    values = {"job": "train", "instance": ".*", "tag": ".*", "__rate_interval": f"{WINDOW}s"}
+    values = {"job": "train", "instance": ".*", "tag": ".*", "field": ".*"}
+    values["__rate_interval"] = f"{WINDOW}s"
     return re.sub(r"\$(\w+)", lambda name: {**values, **variables}[name[1]], text)
 
 
@@ -227,6 +232,10 @@ EXPECTED = {
     "Mix of groups": ({}, near({"read code": 0.25, "read web": 0.75})),
     "Buffers": ({}, near({"ahead": 3 / 12})),
     "Faults": ({}, rates(decode_nan=3, parse_errors=2, parse_unsized=1)),
+    "Problems": ({"tag": "table|parse"}, {"table expectation": 1, "parse error": 2}),
+    "Missing values": ({}, near({"table gate": 1 / 3})),
+    "Field means": ({}, near({"table km": 25 / 6, "table gate": 7})),
+    "Field extremes": ({"field": "km"}, {"table km min": 2, "table km max": 7}),
     "Wait by rank": ({}, near({"train fed": 0.03, "train slow": 0.8, "train stuck": 0.03}, 0.03)),
     "Steps by rank": ({}, rates(**{f"train_{rank}_train": STEPS for rank in RANKS})),
     "Live workers": ({}, {"train fed": 1, "train slow": 0, "train stuck": 0}),
@@ -261,12 +270,14 @@ def test_the_variables_offer_the_jobs_instances_and_tags(prometheus, moment):
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         found = prometheus.api(f"label/{label}/values", **{"match[]": filled(series, **SLOW)})
         offered[variable["name"]] = set(found) - {"loader"}
+    assert offered.pop("field") == set()
     assert offered == {"job": {"train"}, "instance": set(RANKS), "tag": {"read", "decode", "train"}}
 
 
 def test_the_alerts_see_the_planted_faults(prometheus, moment):
     expected = {
         ("PipestatsNonFinite", "slow", "decode"),
+        ("PipestatsDataChanged", "fed", "table"),
         ("PipestatsErrors", "fed", "parse"),
         ("PipestatsStalled", "stuck", "fetch"),
         ("PipestatsInputBound", "slow", "train"),

@@ -6,6 +6,7 @@ import re
 import threading
 
 import pytest
+from prometheus_client import CollectorRegistry, generate_latest
 
 import pipestats as ps
 from pipestats.export.metrics import LATENCY_BOUNDS_NS, SIZE_BOUNDS
@@ -148,6 +149,28 @@ def test_a_run(agg, metrics):
     assert math.isnan(found("logged_value", mode="train", name="loss"))
     assert found("logged_value", mode="train", name="low") == -math.inf
     assert found("monitor_events_total", monitor="TerminateOnNaN", event="nonfinite") == 1
+
+
+def test_fields_have_a_bounded_number_of_series(agg, server):
+    first = {"km": 1.5, NAMES[4]: "text", "gate": None}
+    rows = [first, {**first, "km": math.nan}, {"km": 2.5} | {f"id{n}": n for n in range(300)}]
+    list(ps.watch(rows, "read", aggregator=agg, fields=True))
+    assert promtool("check", "metrics", text=get(server.port)) == ""
+    found = scrape(server.port)
+    names = "values_total", "missing_values_total", "mean", "min", "max"
+    assert [found(f"field_{n}", tag="read", field="km") for n in names] == [3, 1, 2, 1.5, 2.5]
+    assert [found(f"field_{n}", tag="read", field="gate") for n in names] == [2, 2, *[None] * 3]
+    assert len(found.by("field_values_total", "field")) == 100
+
+
+def test_a_constant_label_may_be_called_field():
+    registry = CollectorRegistry()
+    agg = ps.PrometheusAggregator(registry, labels={"field": "north"})
+    list(ps.watch([{"km": 3}], "read", aggregator=agg, fields=True))
+    with ps.serve(0, aggregator=agg) as server:
+        for found in (scrape(server.port), Series(generate_latest(registry).decode())):
+            assert found("elements_total", tag="read", field="north") == 1
+            assert found("field_max", tag="read", field="north", exported_field="km") == 3
 
 
 def test_a_buffer(agg, metrics):

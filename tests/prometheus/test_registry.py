@@ -38,6 +38,7 @@ def test_the_registry_and_the_server_agree_on_every_metric(registry, clock):
         for _ in run.steps(ahead):
             clock.sleep(1)
             run.log(loss=1e-20)
+    list(ps.watch([{NAMES[0]: 1}], "table", aggregator=agg, fields=True))
     with ps.serve(0, aggregator=agg) as server:
         text = get(server.port)
     assert Series(text) == collected(registry)

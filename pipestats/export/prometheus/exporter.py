@@ -17,7 +17,19 @@ from pipestats.stats import Histogram, Snapshot
 Labels = Mapping[str, str]
 
 _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
-_RESERVED = sorted({"le", "quantile", *(name for metric in metrics() for name in metric.labels)})
+# The list never grows, since that would break a program. A newer label gives way instead.
+_RESERVED = (
+    "event",
+    "group",
+    "kind",
+    "le",
+    "mode",
+    "monitor",
+    "name",
+    "quantile",
+    "tag",
+    "verdict",
+)
 
 
 def check_labels(labels: object) -> dict[str, str]:
@@ -59,8 +71,9 @@ class Exporter:
         for metric in metrics():
             name = metric.name
             lines.append(f"# HELP {name} {metric.help}\n# TYPE {name} {metric.type}\n")
+            names = list(_label_names(metric, self.labels))
             for values, value in metric.rows(reading):
-                pairs = ",".join([*constant, *map(_pair, metric.labels, values)])
+                pairs = ",".join([*constant, *map(_pair, names, values)])
                 if isinstance(value, Histogram):
                     head = f'{name}_bucket{{{pairs},le="'
                     lines += [f'{head}{le}"}} {count}\n' for le, count in _buckets(metric, value)]
@@ -79,8 +92,9 @@ def families(exporters: Sequence[Exporter]) -> Iterator[Family]:
         name = metric.name
         family = Family(name.removesuffix("_total"), metric.help, metric.type)
         for constant, reading in readings:
+            names = list(_label_names(metric, constant))
             for values, value in metric.rows(reading):
-                labels = {**constant, **dict(zip(metric.labels, values, strict=True))}
+                labels = {**constant, **dict(zip(names, values, strict=True))}
                 if isinstance(value, Histogram):
                     for le, count in _buckets(metric, value):
                         family.add_sample(f"{name}_bucket", {**labels, "le": le}, count)
@@ -89,6 +103,14 @@ def families(exporters: Sequence[Exporter]) -> Iterator[Family]:
                 else:
                     family.add_sample(name, labels, value)
         yield family
+
+
+def _label_names(metric: Metric, constant: Labels) -> Iterator[str]:
+    """A name that a constant label has taken gets the prefix that Prometheus itself would give."""
+    for name in metric.labels:
+        while name in constant:
+            name = f"exported_{name}"
+        yield name
 
 
 def _pair(name: str, value: str) -> str:
