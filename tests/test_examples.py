@@ -46,3 +46,7 @@ def test_the_demo_shows_where(script):
     output = script((ROOT / "examples" / "flights.py").read_text()).stdout
     assert 'NaN first appears in "features": dep_time[296] of element 0' in output
     assert '"filter" before it held 10,121 nulls' in output
+    spoiled = 'air_time in "read" has values about 64 times larger than usual from element 60'
+    assert f"DataMonitor: RANGE: {spoiled}" in output
+    assert re.findall(r"DataMonitor: (\w+)", output) == ["NONFINITE", "RANGE"]
+    assert re.search(r"distance +int64 +0% +17 +1,040 +4,983 +214", output)

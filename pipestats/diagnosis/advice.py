@@ -54,9 +54,12 @@ def remedy(graph: Graph, blame: Blame, tag: str) -> Iterator[str]:
         pool = blame.saturated[tag]
         busy = max(map(blame.utilization, pool.workers))
         suspect = "collate_fn" if lanes[0].kind == Kind.LOADER else "the code around those stages"
+        rest = f"unwrapped code or the hand-over: wrap {suspect} with stage()"
+        if f"{tag}/collate" in by_tag(graph.lanes):  # It is instrumented, so nothing is unwrapped.
+            rest = "the hand-over, or a wait for a free core"
         yield (
             f"The workers behind {quoted(tag)} spend only {percent(busy)} of their time in "
-            f"stages. The rest is unwrapped code or the hand-over: wrap {suspect} with stage()."
+            f"stages. The rest is {rest}."
         )
         return
     if lanes[0].kind == Kind.LOADER and graph.pools_behind(tag):

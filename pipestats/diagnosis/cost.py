@@ -9,6 +9,7 @@ from pipestats.diagnosis.blame import Loop
 from pipestats.diagnosis.graph import Graph
 from pipestats.stats import Lane, Snapshot, StageStats, text
 from pipestats.stats.histogram import NANO
+from pipestats.stats.signs import Signs
 
 _MUCH = 0.05  # Above this share of the loop's time, the report says what to change.
 _LEAST_NS = 20e6  # A smaller cost is mostly that of setting up, which no option changes.
@@ -59,6 +60,9 @@ def _remedy(stage: StageStats) -> str:
     each = sum(map(_recurring, stage.lanes)) / max(stage.elements, 1)
     sizing = 'give it size="sampled", which under `pipestats run` means leaving out --exact'
     sizes_all = stage.size_bytes.count and not stage.budgeted and each > _COSTLY_ELEMENT_NS
+    if stage.section(Signs).elements:
+        checking = "leave out fields= and expect=, or --check under `pipestats run`"
+        return f"whose fields are checked: {checking}"
     if stage.scans:
         scanning = 'give it on_nonfinite="off", which under `pipestats run` means leaving out --nan'
         return f"which is scanned: {scanning}"

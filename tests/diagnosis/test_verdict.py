@@ -204,6 +204,13 @@ def test_idle_workers_behind_a_waiting_loop_point_to_unwrapped_code():
     assert "collate_fn" in str(report)
 
 
+def test_a_collate_fn_that_is_a_stage_is_not_said_to_be_unwrapped():
+    train = lane("train", "main", 8, gap_ms=2, kind="loader")
+    collate = lane("train/collate", "worker 0", 2, gap_ms=8, consumer="train")
+    advice = " ".join(ps.report(snapshot_of(train, collate)).advice)
+    assert "The rest is the hand-over" in advice and "collate_fn" not in advice
+
+
 def test_a_loader_that_computes_beside_its_workers_is_unpacking_their_batches():
     train = lane("train", "main", 8, gap_ms=2, kind="loader", cpu=0.9)
     report = ps.report(snapshot_of(train, *worker("worker 0", 0.5, 1.5, 8)))

@@ -144,6 +144,12 @@ def test_padding_truncation_and_ignored_labels(agg, problems, clock):
         assert part in text
 
 
+def test_tokens_are_counted_inside_another_stage(agg, watch, clock):
+    batches = clock.paced(0.1, [{"attention_mask": np.ones((8, 10), int)}] * 20)
+    list(watch(watch(batches, "collate", fields=True), "train"))
+    assert '"collate" gives 800 tokens/s, and 0% padding.' in ps.report(agg).advice
+
+
 @pytest.mark.parametrize(
     ("rule", "index"),
     [

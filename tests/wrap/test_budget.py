@@ -71,3 +71,10 @@ def test_the_report_states_the_cost_and_what_to_change(agg, watch, clock, costly
     cost, remedy = ps.report(agg).advice[-2:]
     assert float(cost.split("and ")[1].split("%")[0]) == pytest.approx(25, abs=1.5)
     assert remedy.startswith('It cost most in "step", which takes') and "sampled" in remedy
+
+
+def test_the_remedy_for_costly_fields_is_not_to_stop_scanning(agg, watch, clock):
+    rules = {"": lambda value: clock.burn(0.001) or True}
+    step = ps.stage(lambda x: x, "step", aggregator=agg, expect=rules, on_nonfinite="count")
+    list(watch(clock.paced(0.003, map(step, [1.0] * 500)), "train", size=None))
+    assert ps.report(agg).advice[-1].startswith('It cost most in "step", whose fields are checked')

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from pipestats.diagnosis import origin
 from pipestats.diagnosis.problems.data.field import Field, fields_of
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Snapshot, text
@@ -42,12 +43,15 @@ def ignored(field: Field) -> Problem | None:
 
 def sentences(snapshot: Snapshot, root: str | None) -> Iterator[str]:
     """The loop's real tokens per second, and the share of its samples that were cut off."""
-    for field in fields_of(snapshot, root) if root in snapshot and root else ():
+    # The stage with the mask may lie inside the loop's outermost one.
+    tags = [root, *origin.upstream_stages(snapshot)[root]] if root and root in snapshot else []
+    masks = [f for tag in tags for f in fields_of(snapshot, tag) if f.signs.tallies.get("slots")]
+    for field in (mask for mask in masks if mask.tag == masks[0].tag):
         tallies = field.signs.tallies
         seconds = (
             max((a.covered_ns + a.gap_ns for a in snapshot[field.tag].lanes), default=0) / NANO
         )
-        if tallies.get("slots") and seconds:
+        if seconds:
             padding = percent(1 - tallies["tokens"] / tallies["slots"])
             rate = text.amount(tallies["tokens"] / seconds)
             yield f"{quoted(field.tag)} gives {rate} tokens/s, and {padding} padding."
