@@ -42,6 +42,7 @@ bench: .venv/bench.stamp
 	$(BIN)/python benchmarks/measuring.py
 	$(BIN)/python benchmarks/scrape.py
 	$(BIN)/python benchmarks/diagnosis.py
+	$(BIN)/python benchmarks/problems.py
 
 soak: .venv/bench.stamp
 	$(BIN)/python benchmarks/soak.py

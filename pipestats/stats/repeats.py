@@ -9,6 +9,7 @@ from typing import TypeVar
 from pipestats.stats.sections import Section
 
 SKETCH_SIZE = 128
+ORDERED = 8  # A sketch keeps the order of this many. Fewer could agree by chance.
 CHECKED_PASSES = 3  # A fault of this kind shows in a loader's first passes, or never.
 
 T = TypeVar("T", "Sketch", "Draws", "Order")
@@ -58,12 +59,16 @@ class Draws:
 
 @dataclass(frozen=True)
 class Order:
-    """How a pass began that was long enough to be an epoch."""
+    """How a pass began that was long enough to be an epoch, and ran with gradients."""
 
     rank: int | None
-    number: int
-    indices: int | None  # a hash of its first indices, if its sampler shuffles by epoch
-    told: bool = False  # The sampler's `set_epoch` has been called.
+    number: int  # It counts such passes from 1.
+    pass_id: int | None = None  # that of its iterator's first pass
+    seed: int | None = None  # a hash of its iterator's seed, which torch draws anew for each
+    indices: int | None = None  # a hash of its first indices
+    is_sharded: bool = False  # Its sampler knows of ranks.
+    # What shuffles by epoch and is still at the first: "DistributedSampler", "sampler", "dataset".
+    untold: str | None = None
 
     @property
     def identity(self) -> tuple[object, ...]:

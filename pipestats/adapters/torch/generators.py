@@ -5,13 +5,14 @@ It only reads states, and draws from copies.
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import functools
 import pickle
 import random
 import sys
 from collections.abc import Iterator
-from types import FunctionType, MethodType, ModuleType
+from itertools import islice
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,111 +21,132 @@ from pipestats.measure.fingerprint import digest
 from pipestats.wrap.wrapper import innermost
 
 _MOST_OBJECTS, _MOST_ITEMS, _MOST_GENERATORS = 2000, 64, 16
-_METHODS = ("__getitem__", "__call__", "forward")
+_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
+_LIBRARIES = ("builtins", "torch", "typing")  # Their classes are large, and hold no generator.
+_PLAIN = frozenset({int, float, str, bytes, bool, type(None)})
 _WORDS_PER_SECOND = 5e8  # No generator is quicker, so a batch's time bounds what it has drawn.
+_MOST_WORDS = 2**24  # A search through this many draws takes about a tenth of a second.
 _CHUNK = 2**14
 
 
 class Owned(NamedTuple):
     generator: Any
     name: str  # such as `Noise.rng`
-    transform: Any  # the callable that holds it, or None for the dataset itself
+    transforms: tuple[Any, ...]  # the callables that hold it, from the innermost outwards
 
 
 def _is_generator(value: Any) -> bool:
-    kinds = [random.Random, sys.modules["torch"].Generator]
-    if "numpy.random" in sys.modules:
-        kinds += [np.random.Generator, np.random.RandomState]
-    return issubclass(type(value), tuple(kinds)) and not isinstance(value, random.SystemRandom)
+    kinds = random.Random, np.random.Generator, np.random.RandomState
+    is_one = issubclass(type(value), (*kinds, sys.modules["torch"].Generator))
+    return is_one and not issubclass(type(value), random.SystemRandom)
 
 
 def owned(dataset: Any) -> list[Owned]:
     """It reads dictionaries and closures only, so none of the user's code runs."""
-    found, pending = [], [Owned(dataset, type(dataset).__name__, None)]
-    seen = {id(dataset)}
-    for holder, name, transform in pending:
+    found, pending = [], [Owned(dataset, type(dataset).__name__, ())]
+    seen, base = {id(dataset)}, sys.modules["torch.utils.data"].Dataset
+    for holder, name, transforms in pending:
         for label, value in _held(holder):
-            value = innermost(value)
-            if id(value) in seen or type(value) in (int, float, str, bytes, bool, type(None)):
+            if type(value) in _PLAIN or id(value := innermost(value)) in seen:
                 continue
             seen.add(id(value))
-            path = name if label is None else f"{name}.{label}"
+            cls, path = type(value), name if label is None else f"{name}.{label}"
             if _is_generator(value):
-                found.append(Owned(value, path, transform))
-            elif len(pending) < _MOST_OBJECTS and not isinstance(value, type | ModuleType):
-                own = value.__name__ if type(value) is FunctionType else type(value).__name__
-                is_transform = callable(value) and not _is_dataset(value)
-                plain = type(value) in (list, tuple, dict)
-                pending.append(
-                    Owned(value, path if plain else own, value if is_transform else transform)
-                )
+                found.append(Owned(value, path, transforms))
+            elif len(seen) > _MOST_OBJECTS:
+                return found[:_MOST_GENERATORS]
+            elif cls in (list, tuple, dict, MethodType, BuiltinMethodType):
+                pending.append(Owned(value, path, transforms))
+            elif not issubclass(cls, type | ModuleType):
+                own = (value,) if callable(value) and not issubclass(cls, base) else ()
+                title = value.__name__ if cls is FunctionType else cls.__name__
+                pending.append(Owned(value, title, own + transforms))
     return found[:_MOST_GENERATORS]
-
-
-def _is_dataset(value: Any) -> bool:
-    return issubclass(type(value), sys.modules["torch.utils.data"].Dataset)
 
 
 def _held(holder: Any) -> Iterator[tuple[str | None, Any]]:
     cls = type(holder)
     if cls in (list, tuple) or issubclass(cls, dict):
         items = dict.values(holder) if issubclass(cls, dict) else holder
-        yield from ((None, item) for item in (items if len(items) <= _MOST_ITEMS else ()))
+        yield from [(None, item) for item in (items if len(items) <= _MOST_ITEMS else ())]
     elif cls is FunctionType:
-        cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
-        yield from ((name, cell.cell_contents) for name, cell in cells if "empty" not in repr(cell))
+        for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                yield name, cell.cell_contents
         yield from _globals(holder)
-    elif cls is MethodType:
+    elif cls in (MethodType, BuiltinMethodType):
         yield None, holder.__self__
     elif cls is functools.partial:
         yield from ((None, part) for part in (holder.func, holder.args, holder.keywords))
     elif cls.__dictoffset__:
-        yield from list(object.__getattribute__(holder, "__dict__").items())[:_MOST_ITEMS]
-        for name, value in list(vars(cls).items()):
-            if _is_generator(value):
-                yield name, value
-            elif name in _METHODS and type(method := getattr(value, "own", value)) is FunctionType:
-                yield from _globals(method)
+        yield from list(islice(object.__getattribute__(holder, "__dict__").items(), _MOST_ITEMS))
+        yield from _of_class(cls)
 
 
-def _globals(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def _of_class(cls: type) -> list[tuple[str, Any]]:
+    found = []
+    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES]
+    for name, value in [entry for base in bases for entry in vars(base).items()]:
+        if name in _METHODS and type(method := getattr(value, "own", value)) is FunctionType:
+            found += _globals(method)
+        elif _is_generator(value):
+            found.append((name, value))
+    return found
+
+
+def _globals(function: FunctionType) -> list[tuple[str, Any]]:
     named = ((name, function.__globals__.get(name)) for name in function.__code__.co_names)
-    return ((name, value) for name, value in named if _is_generator(value))
+    return [(name, value) for name, value in named if _is_generator(value)]
 
 
 class State:
     """A generator's state at one moment."""
 
     def __init__(self, generator: Any) -> None:
-        self._bits: Any = None
-        self._stream: object = None  # It stays the same until the generator is seeded anew.
+        self._bits: Any = None  # the state, as one of numpy's bit generators takes it
+        self._seed = None
         if isinstance(generator, random.Random):
             *key, position = random.Random.getstate(generator)[1]
             words = {"key": np.array(key, np.uint32), "pos": position}
             self._bits = {"bit_generator": "MT19937", "state": words}
-        elif isinstance(generator, sys.modules["torch"].Generator):
-            self._stream = generator.initial_seed()
-            self.hash = digest(np.from_dlpack(generator.get_state()).tobytes())
-            return
-        elif hasattr(generator, "bit_generator"):
+        elif isinstance(generator, np.random.Generator):
             self._bits = generator.bit_generator.state
-        else:
+        elif isinstance(generator, np.random.RandomState):
             self._bits = generator.get_state(legacy=False)
-        self._stream = self._bits["state"].get("inc")
-        self.hash = digest(pickle.dumps(self._bits))
+        elif generator.device.type == "cpu":
+            self._seed = generator.initial_seed()
+        seeded = self._seed is not None
+        whole = np.from_dlpack(generator.get_state()).tobytes() if seeded else self._bits
+        self.hash = digest(pickle.dumps(whole))
 
-    def leads_to(self, later: State, seconds: float) -> bool:
+    def leads_to(self, later: State, seconds: float, searches: int = 1) -> bool:
         """Whether drawing for this long, and no seeding, can have led to the other state."""
-        if self.hash == later.hash or self._stream != later._stream:
+        if self.hash == later.hash:
             return False
-        if self._stream is not None:
-            return True
-        source, wanted = self._copy(), later._copy().random_raw(2)
-        for _ in range(int(seconds * _WORDS_PER_SECOND) // _CHUNK + 2):
-            ahead = copy.copy(source).random_raw(_CHUNK + 1)
-            if ((ahead[:-1] == wanted[0]) & (ahead[1:] == wanted[1])).any():
+        if self._bits is None:
+            return bool(self._seed == later._seed)
+        if not hasattr(np.random, self._bits["bit_generator"]):  # It is another library's.
+            return False
+        words = int(seconds * _WORDS_PER_SECOND) + _CHUNK
+        if "inc" in self._bits["state"]:
+            return self._jumps_to(later, words)
+        return self._draws_to(later, min(words, _MOST_WORDS // searches))
+
+    def _jumps_to(self, later: State, words: int) -> bool:
+        """A jump of 2**n flips bit n of a PCG's state and no lower one, so few jumps are tried."""
+        source, wanted = self._copy(), later._bits["state"]
+        for bit in range(words.bit_length()):
+            if (source.state["state"]["state"] ^ wanted["state"]) >> bit & 1:
+                source.advance(1 << bit)
+        return bool(source.state["state"] == wanted)
+
+    def _draws_to(self, later: State, words: int) -> bool:
+        source, (first, second) = self._copy(), later._copy().random_raw(2)
+        drawn = source.random_raw(1)
+        for _ in range(words // _CHUNK + 1):
+            drawn = np.concatenate([drawn[-1:], source.random_raw(_CHUNK)])
+            if second in drawn[1:][drawn[:-1] == first]:
                 return True
-            source.random_raw(_CHUNK, output=False)
         return False
 
     def _copy(self) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,9 +70,10 @@ class _Staged:
         self._repeats += 1
         return rank, number, self._repeats - 1
 
-    def tag_of(self, transform: object) -> str:
-        stage = self.transforms.stage_of(transform)
-        return str((stage._pipestats.probe if stage else self.probe).handles[0].name)
+    def tag_of(self, transforms: Iterable[object]) -> str:
+        """The tag of the first of these that is a stage, or else the dataset's."""
+        stages = [s for s in map(self.transforms.stage_of, transforms) if s is not None]
+        return str((stages[0]._pipestats.probe if stages else self.probe).handles[0].name)
 
 
 def _dataset(dataset: Any, probe: Probe, index: Any = 0) -> Any:

@@ -14,12 +14,12 @@ from dataclasses import replace
 from typing import Any
 
 from pipestats.adapters.torch.batches import is_subset
+from pipestats.adapters.torch.orders import order_of
 from pipestats.clock import EPOCH, now
-from pipestats.measure.fingerprint import digest
 from pipestats.notices import private_api
 from pipestats.process import launched_rank
 from pipestats.stats.incidents import Batch
-from pipestats.stats.repeats import CHECKED_PASSES, Order, Repeats
+from pipestats.stats.repeats import CHECKED_PASSES, Repeats
 from pipestats.store import this_thread
 from pipestats.wrap import loop
 from pipestats.wrap.probe import Probe
@@ -27,7 +27,6 @@ from pipestats.wrap.record import plain_index
 from pipestats.wrap.wrapper import innermost, is_wrapper
 
 _EPOCH_BATCHES = 16  # A pass that gives so many batches, or ends, is no mere look at one.
-_LEAST_INDICES = 8  # Fewer could come in the same order by chance.
 _UNKNOWN = "the samples of the loop's last batch aren't known"
 
 _UNNAMED = Batch("", 0, ())
@@ -206,23 +205,15 @@ class Follower:
 
     def _note_order(self) -> None:
         first, self._first = self._first or [], None
-        self._received.epochs += 1
-        if self._received.epochs > CHECKED_PASSES:
+        if self._received.epochs >= CHECKED_PASSES or not sys.modules["torch"].is_grad_enabled():
             return
-        outer = self._iterator._index_sampler
-        samplers = [one for one in (outer, getattr(outer, "sampler", None)) if one is not None]
-        shuffling = [
-            s for s in samplers if hasattr(s, "set_epoch") and getattr(s, "shuffle", 0) is True
-        ]
+        self._received.epochs += 1
         batches = [indexed([], one, self._batched, _UNNAMED) for one in first]
         indices = [index for one in batches if one for index in one.indices]
-        known = shuffling and None not in batches and len(indices) >= _LEAST_INDICES
-        told = any(one.__hash__ and one in _told for one in shuffling)
-        order = Order(
-            rank(), self._received.epochs, digest(repr(indices).encode()) if known else None, told
-        )
-        for handle in self._probe.handles:
-            handle.add(Repeats(orders=(order,), time=now() + EPOCH))
+        with private_api("DataLoader", "its epochs aren't compared"):
+            order = order_of(self._iterator, rank(), self._received.epochs, indices, _told)
+            for handle in self._probe.handles:
+                handle.add(Repeats(orders=(order,), time=now() + EPOCH))
 
 
 def splits_of(dataset: Any) -> list[Any]:

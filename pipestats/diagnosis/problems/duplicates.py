@@ -9,15 +9,13 @@ from typing import TypeVar
 from pipestats.diagnosis.problems import batches
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Snapshot
-from pipestats.stats.repeats import CHECKED_PASSES, SKETCH_SIZE, Repeats, Sketch
+from pipestats.stats.repeats import CHECKED_PASSES, ORDERED, SKETCH_SIZE, Order, Repeats, Sketch
 from pipestats.stats.text import percent, quoted
 
-_LEAST_HASHES = 8  # Fewer distinct elements could agree by chance.
-# Data with natural repeats has them within each worker too. So the evidence counts only where this
-# share of a worker's elements come once, or the lower share if the workers' orders agree as well.
-_MOSTLY_SINGLE, _HALF_SINGLE = 0.8, 0.5
-_WORKERS_OVERLAP = 0.5  # Drawing with replacement gives at most 0.2 while elements come once.
-_RANKS_OVERLAP = 0.9  # Two sharded ranks share half of their samples if an epoch lies between.
+# Data with natural repeats has them within each reader too. So a reader counts only if it has so
+# many distinct elements, and this share of them come once. Less will do if the orders agree.
+_IN_ANY_ORDER, _IN_ONE_ORDER = (16, 0.8), (ORDERED, 0.5)
+_OVERLAP = 0.8  # Readers that draw whole shards with replacement often share half by chance.
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -39,72 +37,101 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> list[list[T]]:
     return list(groups.values())
 
 
+def epochs(snapshot: Snapshot, loader: str) -> list[list[Order]]:
+    """Each rank's epochs, if the loader trains. Validation repeats itself on purpose."""
+    if not batches.is_training_loader(snapshot, loader):
+        return []
+    found = []
+    for orders in grouped(snapshot[loader].section(Repeats).orders, lambda one: one.rank):
+        # An iterator with an earlier one's seed belongs to another trial, which was seeded alike.
+        first = {one.seed: one.pass_id for one in reversed(orders)}
+        found.append([one for one in orders if one.pass_id == first[one.seed]])
+    return found
+
+
 def _workers(tag: str, repeats: Repeats) -> str | None:
     streams = [one for one in repeats.sketches if one.is_stream]
-    for peers in grouped(streams, lambda one: (one.rank, one.pass_id, one.source)):
-        if share := _repeated([[one] for one in peers], _WORKERS_OVERLAP):
-            return (
-                f"The {len(peers)} workers of {quoted(batches.loader_of(tag))} hand out the same "
-                f"elements, so {percent(share)} of them are repeats. Give each worker its own "
-                "part in the dataset's __iter__, by torch.utils.data.get_worker_info()."
-            )
-    return None
+    passes = grouped(streams, lambda one: (one.rank, one.pass_id, one.source))
+    if not (count := max((len(p) for p in passes if _are_alike([[s] for s in p])), default=0)):
+        return None
+    return (
+        f"The {count} workers of {quoted(batches.loader_of(tag))} hand out the same elements, so "
+        f"{percent(1 - 1 / count)} of them are repeats. Give each worker its own part in the "
+        "dataset's __iter__, by torch.utils.data.get_worker_info()."
+    )
 
 
 def _ranks(snapshot: Snapshot, tag: str, repeats: Repeats) -> str | None:
-    if not batches.is_training_loader(snapshot, loader := batches.loader_of(tag)):
+    # A program that shards one loader means the others to be whole, as for validation.
+    orders = (one for stage in snapshot.values() for one in stage.section(Repeats).orders)
+    if any(one.is_sharded for one in orders) or not epochs(snapshot, batches.loader_of(tag)):
         return None
     ranked = [one for one in repeats.sketches if one.rank is not None]
     for peers in grouped(ranked, lambda one: (one.pass_id, one.source)):
-        ranks = grouped(peers, lambda one: one.rank)
-        if share := _repeated(ranks, _RANKS_OVERLAP):
+        ranks = [
+            own[:1] if _are_alike([[one] for one in own]) else own  # Its workers repeat each other.
+            for own in grouped(peers, lambda one: one.rank)
+        ]
+        if _are_alike(ranks):
             remedy = "Give the loader a DistributedSampler"
             if peers[0].is_stream:
                 remedy = "Give each rank its own part in the dataset's __iter__"
             return (
-                f"The {len(ranks)} ranks read the same elements from {quoted(loader)}, so "
-                f"{percent(share)} of them are repeats. {remedy}, unless the ranks share one model."
+                f"The {len(ranks)} ranks read the same elements from "
+                f"{quoted(batches.loader_of(tag))}, so {percent(1 - 1 / len(ranks))} of them are "
+                f"repeats. {remedy}, unless the ranks hold different parts of one model."
             )
     return None
 
 
-def _repeated(readers: Sequence[Sequence[Sketch]], overlap: float) -> float | None:
-    """The share of repeats, if each reader's elements are another's too."""
+def _are_alike(readers: Sequence[Sequence[Sketch]]) -> bool:
+    """Whether there are several, and each one's elements are the first one's too."""
     if len(readers) < 2:
-        return None
+        return False
     full = [max(one.hashes) for own in readers for one in own if len(one.hashes) >= SKETCH_SIZE]
     limit = min(full, default=None)  # Every sketch is whole up to this hash.
     counts = [_counts(own, limit) for own in readers]
-    if min(map(len, counts)) < _LEAST_HASHES:
-        return None
-    orders = [own[0].first for own in readers]
-    same_order = bool(orders[0]) and all(order == orders[0] for order in orders)
-    single = min([*one.values()].count(1) / one.total() for one in counts)
-    if single < (_HALF_SINGLE if same_order else _MOSTLY_SINGLE):
-        return None
-    first, *others = counts
-    if any(len(first.keys() & b) < overlap * min(len(first), len(b)) for b in others):
-        return None
-    return 1 - len(set().union(*counts)) / sum(map(len, counts))
+    orders = {own[0].first for own in readers}
+    least, single = _IN_ONE_ORDER if len(orders) == 1 and all(orders) else _IN_ANY_ORDER
+    first = counts[0]
+    return all(
+        len(one) >= least
+        and [*one.values()].count(1) >= single * one.total()
+        and len(first.keys() & one) >= _OVERLAP * min(len(first), len(one))
+        for one in counts
+    )
 
 
 def _counts(sketches: Sequence[Sketch], limit: int | None) -> Counter[int]:
-    """One reader's elements. Where its own workers repeat each other, they count once."""
     counts: Counter[int] = Counter()
     for one in sketches:
         pairs = zip(one.hashes, one.counts, strict=True)
-        counts |= Counter({value: n for value, n in pairs if limit is None or value <= limit})
+        counts.update({value: n for value, n in pairs if limit is None or value <= limit})
     return counts
 
 
 def _epochs(snapshot: Snapshot, tag: str, repeats: Repeats) -> str | None:
-    for orders in grouped(repeats.orders, lambda one: one.rank):
-        # A pass that only gathers statistics may come before the first epoch, in its order.
-        enough = CHECKED_PASSES if any(one.told for one in orders) else 2
+    for orders in epochs(snapshot, tag):
+        untold = orders[0].untold
+        # A pass for statistics may come before `set_epoch(0)`, a call that is seen only on torch's.
+        enough = 2 if untold == "DistributedSampler" else CHECKED_PASSES
+        if len(orders) < enough or not all(one.untold for one in orders):
+            continue
         same = len({one.indices for one in orders}) == 1 and orders[0].indices is not None
-        if same and len(orders) >= enough and batches.is_training_loader(snapshot, tag):
+        if same or (untold == "dataset" and _stream_repeats(snapshot, tag, orders[0].rank)):
             return (
-                f"Each epoch of {quoted(tag)} repeats 100% of the first one's order, although its "
-                "sampler shuffles. Call the sampler's set_epoch(epoch) before each epoch."
+                f"Each epoch of {quoted(tag)} repeats 100% of the first one's order. Call the "
+                f"{untold}'s set_epoch(epoch) before each epoch, so that it shuffles anew."
             )
     return None
+
+
+def _stream_repeats(snapshot: Snapshot, loader: str, rank: int | None) -> bool:
+    parts = [stage for tag, stage in snapshot.items() if batches.loader_of(tag) == loader]
+    sketches = [one for part in parts for one in part.section(Repeats).sketches if one.rank == rank]
+    return any(
+        len(own) >= CHECKED_PASSES
+        and len({one.first for one in own}) == 1
+        and len(set(own[0].first)) == ORDERED
+        for own in grouped(sketches, lambda one: (one.worker, one.source))
+    )

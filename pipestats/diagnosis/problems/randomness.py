@@ -6,19 +6,22 @@ import itertools
 from collections.abc import Iterator
 
 from pipestats.diagnosis.problems import batches
-from pipestats.diagnosis.problems.duplicates import grouped
+from pipestats.diagnosis.problems.duplicates import epochs, grouped
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Snapshot
-from pipestats.stats.repeats import Draws, Repeats
+from pipestats.stats.repeats import Draws, Order, Repeats
 from pipestats.stats.text import printable, quoted
 
 
 def problems(snapshot: Snapshot) -> Iterator[Problem]:
     for tag, stage in snapshot.items():
         repeats, loader = stage.section(Repeats), batches.loader_of(tag)
+        # Validation may repeat its draws on purpose.
+        if not repeats.draws or not batches.is_training_loader(snapshot, loader):
+            continue
         for draws in grouped(repeats.draws, lambda one: (one.tag, one.name)):
             who = ["workers"] if _workers_repeat(draws) else []
-            if loader in snapshot and _epochs_repeat(snapshot, loader, draws):
+            if any(_epochs_repeat(orders, draws) for orders in epochs(snapshot, loader)):
                 who.append("epochs")
             if who:
                 message = (
@@ -39,10 +42,8 @@ def _workers_repeat(draws: list[Draws]) -> bool:
     return any(_agree(*pair) for peers in passes for pair in itertools.combinations(peers, 2))
 
 
-def _epochs_repeat(snapshot: Snapshot, loader: str, draws: list[Draws]) -> bool:
-    """A look at one batch is no epoch, and validation may repeat its draws on purpose."""
-    epochs = {order.number for order in snapshot[loader].section(Repeats).orders}
-    if len(epochs) < 2 or not batches.is_training_loader(snapshot, loader):
-        return False
-    workers = grouped(draws, lambda one: (one.rank, one.worker))
+def _epochs_repeat(orders: list[Order], draws: list[Draws]) -> bool:
+    """A look at one batch has no `Order`, so it isn't compared."""
+    passes = {(one.rank, one.pass_id) for one in orders}
+    workers = grouped((d for d in draws if (d.rank, d.pass_id) in passes), lambda one: one.worker)
     return any(len(own) > 1 and all(_agree(own[0], one) for one in own) for own in workers)

@@ -230,6 +230,12 @@ def _to_numpy(x: Any) -> Array:
     return np.from_dlpack(x.detach())
 
 
+def _glimpse(x: Any) -> Array:
+    if not _on_host(x):
+        raise unmeasurable(x, "reading it would wait for the device")
+    return _to_numpy(x.detach().view(torch.int16) if x.dtype is torch.bfloat16 else x)
+
+
 def _as_plain_tensor(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def call(x: Any) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
@@ -277,7 +283,7 @@ def rule_for(cls: Any) -> Rule | None:
     if not issubclass(cls, torch.Tensor):
         return None
     if cls is torch.Tensor or cls is torch.nn.Parameter:
-        return Rule(_size, _scan, _size, None, _may_serialize, _to_numpy, _readable, _to_numpy)
+        return Rule(_size, _scan, _size, None, _may_serialize, _to_numpy, _readable, _glimpse)
     if issubclass(cls, torch.nn.parameter.UninitializedTensorMixin):
         return LAZY
     if cls.__module__.startswith("torch.nested"):
@@ -291,4 +297,6 @@ def rule_for(cls: Any) -> Rule | None:
     size, scan, may_serialize, to_numpy, readable = map(
         _as_plain_tensor, (_size, _scan, _may_serialize, _to_numpy, _readable)
     )
-    return Rule(size, scan, size, None, may_serialize, to_numpy, readable, to_numpy)
+    return Rule(
+        size, scan, size, None, may_serialize, to_numpy, readable, _as_plain_tensor(_glimpse)
+    )
