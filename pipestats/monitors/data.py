@@ -14,6 +14,7 @@ from pipestats.monitors.nan import check_names
 from pipestats.monitors.run import Run
 from pipestats.notices import check_choice, warn
 from pipestats.stats import Snapshot
+from pipestats.stats.incidents import Incidents
 from pipestats.stats.signs import Signs
 from pipestats.stats.text import quoted
 
@@ -22,6 +23,7 @@ _KINDS = (
     *("order", "padding", "dropped", "expectation"),
 )
 _GROWTH = 1.05  # Fewer new rows than this can hardly move a distribution, so drift waits for them.
+_LEAST_ROWS = 100  # A rule about the whole stream waits for these, or for the end.
 
 
 class DataError(ValueError):
@@ -70,18 +72,22 @@ class DataMonitor(EveryN):
             self._event("problem", 0)
 
     def every_n_step_end(self, step: int, outputs: dict[str, Any]) -> bool:
-        return not self._off() and self._poll(_GROWTH)
+        return not self._off() and self._poll(last=False)
 
     def end(self, session: Run | None = None) -> None:
         super().end(session)
         if not self._off():
-            self._poll(1)
+            self._poll(last=True)
             if blind := self._blind_spot(self._seen):
                 warn(f"pipestats: DataMonitor {blind}.")
 
-    def _poll(self, growth: float) -> bool:
-        snapshot = self._seen = self._source().snapshot()
+    def _poll(self, last: bool) -> bool:
+        snapshot, previous = self._source().snapshot(), self._seen
+        self._seen, growth = snapshot, 1 if last else _GROWTH
+        if not last and _evidence(snapshot) == _evidence(previous):
+            return False
         found = [one for one in problems(snapshot) if self._is_wanted(one)]
+        found = [one for one in found if last or not _is_premature(snapshot, one)]
         rows = {tag: s.rows for tag, s in snapshot.items() if s.fields and self._watches(tag)}
         if self._baseline and any(n > growth * self._compared.get(t, 0) for t, n in rows.items()):
             self._compared, self._drift = rows, list(self._drifts(self._baseline, snapshot))
@@ -133,3 +139,15 @@ class DataMonitor(EveryN):
         if not any(stage.scans or stage.section(Signs).elements for stage in stages):
             return "saw no fields: give a stage fields=True, and the Run that stage's aggregator"
         return None
+
+
+def _evidence(snapshot: Snapshot) -> list[tuple[int, int]]:
+    """A worker writes its fields later than it counts its elements."""
+    return [(stage.elements, stage.section(Signs).elements) for stage in snapshot.values()]
+
+
+def _is_premature(snapshot: Snapshot, one: Problem) -> bool:
+    """The first few rows may lack an expected field, or have more than their share of gaps."""
+    if one.kind != "expectation" or (stage := snapshot[str(one.tag)]).rows >= _LEAST_ROWS:
+        return False
+    return all(other.field != one.field for other in stage.section(Incidents).of("expectation"))

@@ -120,6 +120,13 @@ def test_images_are_judged_by_their_number_and_not_by_their_pixels():
     assert changed(images(0, 6), images(1, 6, side=8)) == {"": "schema"}
 
 
+def test_vectors_are_batches_of_any_size():
+    values = np.random.default_rng(0).normal(size=4000)
+    before = saved(np.split(values, 20))
+    assert drift.changes(before, saved(np.split(values, 40))) == []
+    assert changed(before, saved(np.split(values + 1, 20))) == {"": "values"}
+
+
 def monitored(elements, agg=None, options=(), **arguments):
     agg = agg or ps.InMemoryAggregator()
     read = ps.watch(elements, "read", aggregator=agg, **{"fields": True, **dict(options)})
@@ -139,6 +146,22 @@ def test_the_monitor_acts_once_on_drift_at_its_first_stage(sample):
         monitored(spoilt, tags="train", baseline=before, action="raise")
     assert caught.value.problem.kind == "drift"
     monitored(spoilt, baseline=before, kinds="nulls", action="raise")
+
+
+def test_the_monitor_acts_once_on_each_of_several_problems():
+    rows = [{"x": n % 7, "y": None if n >= 300 else 1.5} for n in range(600)]
+    rows[0]["x"], found = None, []
+    rows[550]["x"] = rows[560]["x"] = -1
+    rules = {"expect": {"x": ps.Expect(min=0, max_null_share=0.1)}}
+    monitored(rows, options=rules, every_n_steps=20, action=found.append)
+    assert [(one.kind, one.tag, one.field, one.index) for one in found] == [
+        ("nulls", "read", "y", 300),
+        ("expectation", "read", "x", 550),
+    ]
+
+
+def test_a_timetable_that_moves_by_minutes_is_no_drift(flights):
+    assert changed(*(saved(flights[flights.month == month]) for month in (2, 3))) == {}
 
 
 def test_the_monitor_polls_at_the_end_and_leaves_an_earlier_runs_problem(agg):

@@ -14,7 +14,7 @@ from pipestats.stats.text import printable, quoted
 
 _LEAST_ROWS = 0.1  # Rows must change by this share, in all and for each pass.
 _STEADY_ELEMENTS = 5  # It takes this many elements to call a shape steady.
-_MOST_LABELS = 20  # With more whole values, a shift is described by its quantiles.
+_DRAWS_PER_VECTOR = 16  # A vector in no order is probably a batch, but may be one noisy sample.
 _SAME_TYPES = {"int": "int64", "float": "float64", "str": "string", "bytes": "binary"}
 
 Found = tuple[str, float, Any, Any, str]  # the aspect, the effect, both sides and the evidence
@@ -42,7 +42,11 @@ def changes(before: Snapshot, after: Snapshot) -> list[Change]:
     for tag in (tag for tag in after if tag in before):
         old, new, passes = before[tag], after[tag], (_passes(before, tag), _passes(after, tag))
         in_all = _relative(old.rows, new.rows)
-        if min(in_all, _relative(old.rows / passes[0], new.rows / passes[1])) >= _LEAST_ROWS:
+        per_pass = _relative(old.rows / passes[0], new.rows / passes[1])
+        # An array counts as one row, so another batch size changes the rows and not the values.
+        shared = old.fields.keys() & new.fields.keys()
+        values = [_relative(old.fields[path].count, new.fields[path].count) for path in shared]
+        if min(in_all, per_pass, max(values, default=1)) >= _LEAST_ROWS:
             message = f"{quoted(tag)} went from {old.rows:,} to {new.rows:,} rows."
             found.append(Change(tag, None, "rows", in_all, old.rows, new.rows, message))
         if tag in with_fields:
@@ -71,10 +75,10 @@ class _Stages:
     passes: tuple[int, int]
     ordered: bool
 
-    def samples(self, before: int, after: int) -> Samples:
+    def samples(self, before: int, after: int, draws: int = 1) -> Samples:
         """An image's pixels are alike and epochs repeat, so only one pass's rows are evidence."""
         sides = zip((before, after), (self.before, self.after), self.passes, strict=True)
-        old, new = (min(n, max(s.rows, s.elements)) / passes for n, s, passes in sides)
+        old, new = (min(n, max(s.rows, s.elements * draws)) / passes for n, s, passes in sides)
         return Samples(old, new, after / before if self.ordered and before and after else 1.0)
 
     def compare(self, path: str) -> Iterator[Found]:
@@ -83,12 +87,15 @@ class _Stages:
             yield self._presence(old, new)
             return
         yield from self._forms(old, new)
+        vectors = {len(shape) for shape in (*old.shapes, *new.shapes)} <= {1}
+        mixed = vectors and all(order.is_mixed(stage, path) for stage in (self.before, self.after))
+        draws = _DRAWS_PER_VECTOR if mixed else 1
         if old.count and new.count:
             a, b = old.missing / old.count, new.missing / new.count
             effect = effects.share(a, b, self.samples(old.count, new.count))
             yield "nulls", effect, a, b, f"went from {a:.1%} to {b:.1%} missing"
         if old.finite and new.finite:
-            for found in _values(old, new, self.samples(old.finite, new.finite)):
+            for found in _values(old, new, self.samples(old.finite, new.finite, draws)):
                 if found[1] and not order.moves_on(self.before, self.after, path, self.passes):
                     yield found
         if old.lengths.count and new.lengths.count:
@@ -152,7 +159,7 @@ def _values(old: FieldStats, new: FieldStats, samples: Samples) -> Iterator[Foun
         effect, label = effects.labels(old.whole, new.whole, samples)
         a, b = old.whole.get(label, 0) / old.finite, new.whole.get(label, 0) / new.finite
         evidence = f"changed its mix: the value {label} went from {a:.1%} to {b:.1%}"
-        few = len(old.whole.keys() | new.whole.keys()) <= _MOST_LABELS
+        few = len(old.whole.keys() | new.whole.keys()) <= effects.MOST_LABELS
         tests.insert(0 if few else 1, ("labels", effect, {label: a}, {label: b}, evidence))
     yield from tests
 

@@ -12,6 +12,8 @@ import numpy as np
 from pipestats.stats import FieldStats, Histogram, sketches
 
 _LEAST_MOVED = 0.12  # of the values; a bell curve shifted by 0.3 deviations moves this share
+MOST_LABELS = 20  # More whole values may be amounts, which can all move a little and mean the same.
+_LEAST_RELABELLED = 0.3  # So this share of them must change.
 _LEAST_SHARE = 0.03  # A single share must move this far, and by this much in Cohen's h.
 _LEAST_H = 0.35  # It lies between 0% and 3%, between 2% and 10%, and between 50% and 67%.
 _ERRORS = 5  # standard errors, enough for thousands of fields that are polled again and again
@@ -82,6 +84,6 @@ def labels(
     most, moved = int(gaps.argmax()), float(gaps.sum()) / 2
     # Each label adds a little by chance, so many labels need a larger sample.
     by_chance = samples.error * (float(np.sqrt(np.maximum(old, new)).sum()) + _ERRORS) / 2
-    if moved < max(_LEAST_MOVED, by_chance):
+    if moved < max(_LEAST_MOVED if len(values) <= MOST_LABELS else _LEAST_RELABELLED, by_chance):
         moved = share(old[most], new[most], samples)
     return moved, values[most]

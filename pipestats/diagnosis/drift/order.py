@@ -10,7 +10,7 @@ from pipestats.stats import FieldStats, StageStats, sketches
 from pipestats.stats.signs import FieldSigns, Signs
 
 # These are shares of the turns that the same values would take in a random order.
-_IN_RUNS, _SORTED = 0.7, 0.1
+_MIXED, _IN_RUNS, _SORTED = 0.9, 0.7, 0.1
 _MANY_CYCLES = 50  # A field that starts again so often, as the hour does, has a distribution.
 _FEW_TEXTS, _DRAWS_PER_TEXT = 0.7, 4  # A random sample meets most of a field's distinct texts.
 _UNIQUE, _EVEN = 0.9, 0.15  # Ids hardly repeat, and their spread is this near an even one's.
@@ -31,6 +31,12 @@ def _turns(stage: StageStats, path: str) -> tuple[int, float]:
     down = tallies.get("descents", 0)
     by_chance = tallies["pairs"] * (1 - float((shares * shares).sum())) / 2
     return min(down, tallies.get("changes", 0) - down), by_chance
+
+
+def is_mixed(stage: StageStats, path: str) -> bool:
+    """Whether the values rise and fall as independent ones do."""
+    turns, by_chance = _turns(stage, path)
+    return turns > _MIXED * by_chance
 
 
 def is_ordered(before: StageStats, after: StageStats) -> bool:
