@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from enum import Enum
-from os import PathLike, fspath
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
 
+from pipestats.measure.fields.libraries import contents
 from pipestats.measure.fields.values import SCALARS, Values, from_array, from_scalars, plain
 from pipestats.measure.registry import RULES
-from pipestats.measure.rule import Parts, item_step, key_step, no_step
+from pipestats.measure.rule import Parts, item_step, key_step
 from pipestats.notices import pass_signal
 
 _DEEPEST = 16
 _FEW_COLUMNS = 8  # A short list of arrays, such as `[inputs, labels]`, is taken for a tuple.
 _LONGEST_TUPLE = 64  # A longer one is taken for a list.
+_LARGEST_COPY = 2**24  # A broadcast array with more values than this might not fit in memory.
 _CONTAINERS = (dict, list, tuple)
 
 Found = Iterator[tuple[str, Any]]  # A field's value is one of SCALARS, or Values.
@@ -31,31 +33,45 @@ def flatten(element: Any) -> dict[str, list[Any]]:
 
 
 def _fields(x: Any, path: str, around: tuple[int, ...]) -> Found:
-    if type(x) not in SCALARS and type(x) not in _CONTAINERS:
-        x = x.value if isinstance(x, Enum) else fspath(x) if isinstance(x, PathLike) else plain(x)
+    """It asks only `type(x)`, since `isinstance` would make a lazy stand-in load its value."""
     cls = type(x)
+    if cls not in SCALARS and cls not in _CONTAINERS:
+        cls = type(x := plain(x))
     if cls in SCALARS:
         yield path, x
-    elif isinstance(x, np.ndarray):
-        yield from _array(x, path, around)
-    elif id(x) not in around and len(around) < _DEEPEST:
+    elif len(around) >= _DEEPEST:
+        yield path, Values(cls.__name__)
+    elif id(x) not in around:
         around = (*around, id(x))
         if cls is dict:
             for key, value in x.items():
                 yield from _fields(value, path + key_step(key), around)
         elif cls is list or cls is tuple:
             yield from _sequence(x, path, around)
+        elif issubclass(cls, np.ndarray):
+            yield from _array(x, path, around, x)
         else:
-            yield from _by_rule(x, path, around)
+            yield from _other(x, path, around)
 
 
-def _array(array: Any, path: str, around: tuple[int, ...], source: Any = None) -> Found:
+def _array(array: Any, path: str, around: tuple[int, ...], source: Any) -> Found:
     if array.dtype.names:
         for name in array.dtype.names:
             yield from _fields(array[name], path + key_step(name), around)
+    elif array.size > _LARGEST_COPY and 0 in array.strides:
+        yield path, Values(array.dtype.name, shape=array.shape, source=source)
+    elif array.dtype.kind in "OUST":
+        items = array.ravel().tolist()
+        if not (kinds := set(map(type, items))) <= SCALARS:
+            kinds = set(map(type, items := list(map(plain, items))))
+        if kinds <= SCALARS:
+            yield path, replace(from_scalars(items, kinds), shape=array.shape, source=source)
+        else:  # As in an Arrow column of lists or records, all the items share their paths.
+            for item in items:
+                yield from _fields(item, path, around)
     else:
         values = from_array(array)
-        values.source = array if source is None else source
+        values.source = source
         yield path, values
 
 
@@ -80,60 +96,55 @@ def _sequence(items: Any, path: str, around: tuple[int, ...]) -> Found:
     yield path, values
 
 
-def _by_rule(x: Any, path: str, around: tuple[int, ...]) -> Found:
-    rule, library = RULES[type(x)], type(x).__module__.partition(".")[0]
+def _other(x: Any, path: str, around: tuple[int, ...]) -> Found:
     try:
-        readable = rule.to_arrow and (rule.may_serialize(x) or _is_on_host(x))
-        data = rule.to_arrow(_widened(x)) if rule.to_arrow and readable else None
-        parts = None if rule.to_arrow else rule.size(x)
+        data = contents(x)
     except Exception as error:
         pass_signal(error)
-        data = parts = None
-    if data is not None:
-        for inner, value in _data(data, path, around, x):
-            if type(value) is Values and (rule.rows or library in ("pandas", "polars")):
-                value.shape = None
-            elif type(value) is Values and library == "torch":
-                value.dtype = str(x.dtype).removeprefix("torch.")
-            yield inner, value
-    elif type(parts) is not Parts:  # Its values are out of reach, but its form may not be.
-        shape = (
-            vars(x).get("_size", ())[::-1]
-            if library == "PIL"
-            else getattr(x, "shape", None)
-            if rule.to_arrow
-            else None
-        )
-        name = str(getattr(x, "dtype", "")).removeprefix("torch.") if shape is not None else ""
-        yield path, Values(name or type(x).__name__, shape=shape and tuple(shape), source=x)
-    elif parts.keys is None and parts.step is not no_step:
-        yield from _sequence((tuple if isinstance(x, tuple) else list)(parts.values), path, around)
-    else:
-        for key, value in zip(parts.keys or [None], parts.values, strict=False):
-            yield from _fields(value, path + parts.step(key), around)
-
-
-def _is_on_host(x: Any) -> bool:
-    return getattr(x, "is_cpu", False) is True
-
-
-def _widened(x: Any) -> Any:
-    """numpy has no type for torch's narrow floats."""
-    narrow = str(getattr(x, "dtype", "")).startswith(("torch.bfloat16", "torch.float8"))
-    return x.detach().float() if narrow else x
+        data = None
+    if data is None:
+        yield path, _form(x)
+        return
+    library = type(x).__module__.partition(".")[0]
+    for inner, value in _data(data, path, around, x):
+        if type(value) is Values and library in ("pandas", "polars"):
+            value.shape = None
+        elif type(value) is Values and value.source is x and library in ("torch", "scipy"):
+            # What was read may be wider, or only the stored values.
+            value.dtype, value.shape = _dtype_name(x), tuple(x.shape)
+        yield inner, value
 
 
 def _data(data: Any, path: str, around: tuple[int, ...], source: Any) -> Found:
-    """What a rule's `to_arrow` gave: Arrow data, an array, a dict of columns or another value."""
-    if isinstance(data, np.ndarray):
+    """The fields in what `contents` gave."""
+    cls = type(data)
+    if issubclass(cls, np.ndarray):
         yield from _array(data, path, around, source)
-    elif type(data).__module__.startswith("pyarrow"):
-        from pipestats.measure.fields.arrow import column_fields
+    elif cls is Parts and data.step is item_step:
+        items = (tuple if issubclass(type(source), tuple) else list)(data.values)
+        yield from _sequence(items, path, around)
+    elif cls is Parts:
+        for key, value in zip(
+            count() if data.keys is None else data.keys, data.values, strict=False
+        ):
+            yield from _fields(value, path + data.step(key), around)
+    elif cls.__module__.startswith("pyarrow"):
+        from pipestats.measure.fields.arrow import arrow_fields
 
-        if hasattr(data, "schema"):
-            for name, column in zip(data.schema.names, data.columns, strict=True):
-                yield from column_fields(path + key_step(name), column)
-        else:
-            yield from column_fields(path, data)
+        yield from arrow_fields(path, data)
     else:
         yield from _fields(data, path, around)
+
+
+def _form(x: Any) -> Values:
+    """Its values are out of reach, but its type and shape may not be."""
+    cls, rule = type(x), RULES[type(x)]
+    if cls.__module__.startswith("PIL.") and rule.to_arrow:
+        return Values(cls.__name__, shape=x.size[::-1], source=x)
+    if rule.to_arrow and not rule.rows and hasattr(cls, "dtype"):
+        return Values(_dtype_name(x), shape=tuple(getattr(x, "shape", ())), source=x)
+    return Values(cls.__name__, source=x)
+
+
+def _dtype_name(x: Any) -> str:
+    return getattr(x.dtype, "name", None) or str(x.dtype).removeprefix("torch.")

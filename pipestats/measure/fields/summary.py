@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,11 @@ from pipestats.stats.fields import MOST_COUNTS, FieldStats
 
 LARGE = 2**14  # An array of two or more dimensions with more values than this is not sorted.
 _SAMPLE = 256  # About so many of a large array's values stand for it in the quantiles.
-_ROW = 512  # float32 sums stay accurate over so few values.
-_NEAR_ZERO = (
-    100  # Sums of squares give the spread while the mean squared is under this many times it.
-)
+_ROW = 1024  # float32 sums stay accurate over so few values, and BLAS starts no thread for them.
+# Sums of squares give the spread while the mean squared is under this many times the variance.
+_NEAR_ZERO = 100
+_SMALLEST, _LARGEST = 1e-12, 1e15  # Between these, float32 holds the squares and their sums.
+_ONES = np.ones((_ROW, 1), np.float32)
 _LARGEST_WHOLE = 2**53
 
 
@@ -28,13 +29,20 @@ def is_large(numbers: Array) -> bool:
 
 def sample_of(numbers: Array) -> tuple[Array, int]:
     """Sorted finite values from all over the array, and the power of two that each stands for."""
-    level = (numbers.size // _SAMPLE).bit_length()
-    count = numbers.size >> level
+    places, level = _places(numbers.size)
+    sample = numbers.take(places) if numbers.flags.c_contiguous else numbers.flat[places]
+    sample.sort()
+    if sample.dtype.kind == "f" and not -np.inf < sample[0] <= sample[-1] < np.inf:
+        sample = sample[np.isfinite(sample)]
+    return sample, level
+
+
+@lru_cache(64)
+def _places(size: int) -> tuple[Array, int]:
+    level = (size // _SAMPLE).bit_length()
+    steps = np.arange(size >> level)
     # A fixed step could stay in one column or channel, so each place moves on by a varying amount.
-    places = np.arange(count) << level
-    places += (np.arange(count) * 2654435761 >> 7) % 2**level
-    sample = np.sort(numbers.flat[places])
-    return (sample[np.isfinite(sample)] if sample.dtype.kind == "f" else sample), level
+    return (steps << level) + (steps * 2654435761 >> 7) % 2**level, level
 
 
 def summarize(values: Values, salt: int = 0) -> tuple[FieldStats, Array]:
@@ -47,17 +55,16 @@ def summarize(values: Values, salt: int = 0) -> tuple[FieldStats, Array]:
         numbers = numbers.view(np.uint8) if numbers.dtype.kind == "b" else numbers
         large = _large(numbers, found, salt) if is_large(numbers) else None
         ordered = _sorted(numbers, found, salt) if large is None else large
-    stats = FieldStats(**found)
-    if values.texts:
-        data = (x.encode(errors="replace") if isinstance(x, str) else x for x in values.texts)
-        keys = np.fromiter(map(zlib.crc32, data), np.uint64, len(values.texts))
-        texts = FieldStats(whole=None, registers=sketches.registers_of(keys))
-        stats = (
-            FieldStats.merged([stats, texts])
-            if stats.finite
-            else replace(stats, whole=None, registers=texts.registers)
-        )
-    return stats, ordered
+    if not values.texts:
+        return FieldStats(**found), ordered
+    data: list[Any] = [
+        x.encode(errors="surrogatepass") if type(x) is str else x for x in values.texts
+    ]
+    registers = sketches.registers_of(np.fromiter(map(zlib.crc32, data), np.uint64, len(data)))
+    if "finite" in found:
+        texts = FieldStats(whole=None, registers=registers)
+        return FieldStats.merged([FieldStats(**found), texts]), ordered
+    return FieldStats(**found, whole=None, registers=registers), ordered
 
 
 def _sorted(numbers: Array, found: dict[str, Any], salt: int) -> Array:
@@ -103,7 +110,7 @@ def _large(numbers: Array, found: dict[str, Any], salt: int) -> Array | None:
         _from_counts(np.flatnonzero(counts), counts[counts > 0], found)
     elif flat.dtype.kind == "f":
         low, high = float(flat.min()), float(flat.max())
-        if not -1e15 < low <= high < 1e15:  # It holds NaN or Inf, or its squares might overflow.
+        if not (_SMALLEST < max(high, -low) < _LARGEST or low == high == 0):  # NaN fails it too.
             return None
         center, squares = _moments(flat)
         if center * center * flat.size > _NEAR_ZERO * squares:
@@ -119,9 +126,12 @@ def _large(numbers: Array, found: dict[str, Any], salt: int) -> Array | None:
 
 
 def _moments(flat: Array) -> tuple[float, float]:
-    """The mean, and the squares of the distances from it. BLAS would start threads."""
+    """The mean, and the squares of the distances from it, by a dot product for each row."""
     cut = flat.size - flat.size % _ROW
-    rows, rest = flat[:cut].reshape(-1, _ROW), flat[cut:].astype(np.float64)
-    total = float(np.einsum("ij->i", rows).sum(dtype=np.float64) + rest.sum())
-    squares = float(np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64) + (rest * rest).sum())
+    rows = flat[:cut].reshape(-1, 1, _ROW)
+    total = float(np.add.reduce(rows @ _ONES, None, np.float64))
+    squares = float(np.add.reduce(rows @ rows.transpose(0, 2, 1), None, np.float64))
+    if cut < flat.size:
+        rest = flat[cut:].astype(np.float64)
+        total, squares = total + float(rest.sum()), squares + float(rest @ rest)
     return total / flat.size, max(squares - total * total / flat.size, 0.0)

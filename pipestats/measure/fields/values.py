@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import datetime
 import decimal
-from collections.abc import Collection, Sequence
+import math
+import uuid
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
+from enum import Enum
+from functools import lru_cache
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from pipestats.measure.blocks import Array
+from pipestats.measure.registry import MAX_CACHED_TYPES
 
-NUMBERS = frozenset({bool, int, float})
+_TIMES = frozenset({datetime.datetime, datetime.date, datetime.timedelta})
+NUMBERS = _TIMES | {bool, int, float}
 SCALARS = NUMBERS | {str, bytes, type(None)}
+_EPOCH = datetime.datetime(1970, 1, 1)
 _SECOND = np.timedelta64(1, "s")
 
 
@@ -34,21 +42,49 @@ class Values:
 
 
 def plain(value: Any) -> Any:
-    """A number, text or None in place of a library's scalar. Anything else is returned as it is."""
-    if isinstance(value, np.datetime64 | np.timedelta64):
-        seconds = from_array(np.asarray(value)).numbers
-        return float(seconds.item()) if seconds is not None and seconds.size else None
-    if type(value).__name__ in ("NAType", "NaTType"):
+    """One of SCALARS in place of another kind of scalar. Anything else is returned as it is."""
+    convert = _converter(type(value))
+    return convert(value) if convert else value
+
+
+@lru_cache(MAX_CACHED_TYPES)
+def _converter(cls: type) -> Callable[[Any], Any] | None:
+    if cls in SCALARS:
         return None
-    if isinstance(value, np.number | np.bool_ | np.str_ | np.bytes_):
-        return value.item()
-    if isinstance(value, datetime.datetime):
-        return value.replace(tzinfo=value.tzinfo or datetime.timezone.utc).timestamp()
-    if isinstance(value, datetime.date):
-        return float((value - datetime.date(1970, 1, 1)).total_seconds())
-    if isinstance(value, datetime.timedelta):
-        return value.total_seconds()
-    return float(value) if isinstance(value, decimal.Decimal) else value
+    if cls.__name__ in ("NAType", "NaTType", "MaskedConstant"):
+        return lambda _: None
+    return next((how for base, how in _CONVERTERS if issubclass(cls, base)), None)
+
+
+def _numpy_time(value: Any) -> Any:
+    return value.astype("M8[us]" if value.dtype.kind == "M" else "m8[us]").item()
+
+
+_CONVERTERS: list[tuple[Any, Callable[[Any], Any]]] = [
+    (Enum, lambda member: plain(member._value_)),
+    (np.datetime64 | np.timedelta64, _numpy_time),
+    (np.floating, float),
+    (np.integer | np.bool_, lambda number: number.item()),
+    (int, int.__int__),
+    (float, float.__float__),
+    (str, str.__str__),
+    (bytes | bytearray, lambda data: bytes(memoryview(data))),
+    (PurePath | uuid.UUID, str),
+    (decimal.Decimal, lambda number: math.nan if number.is_nan() else float(number)),
+    (datetime.datetime, lambda time: datetime.datetime.combine(time.date(), time.timetz())),
+    (datetime.date, lambda day: datetime.date(day.year, day.month, day.day)),
+    (datetime.timedelta, lambda span: datetime.timedelta(seconds=span.total_seconds())),
+]
+
+
+def _seconds(x: Any) -> Any:
+    """A time without a zone is taken for UTC. A number is returned as it is."""
+    cls = type(x)
+    if cls is datetime.datetime:
+        return x.timestamp() if x.tzinfo else (x - _EPOCH).total_seconds()
+    if cls is datetime.date:
+        x -= _EPOCH.date()
+    return x.total_seconds() if cls in _TIMES else x
 
 
 def from_scalars(items: Sequence[Any], kinds: set[type] | None = None) -> Values:
@@ -57,23 +93,34 @@ def from_scalars(items: Sequence[Any], kinds: set[type] | None = None) -> Values
     numbers: Sequence[Any] = items
     texts: Sequence[Any] = ()
     if not kinds <= NUMBERS:
-        numbers = [x for x in items if type(x) in NUMBERS] if kinds & NUMBERS else ()
-        is_text = kinds <= {str, bytes}
-        texts = items if is_text else [x for x in items if type(x) in (str, bytes)]
-    names = sorted(
-        kind.__name__ for kind in kinds - {type(None)} - ({int} if float in kinds else set())
-    )
-    values = Values("|".join(names) or "null", nulls=len(items) - len(numbers) - len(texts))
+        numbers, texts = _only(NUMBERS, items, kinds), _only({str, bytes}, items, kinds)
+    values = Values("", nulls=len(items) - len(numbers) - len(texts))
     if numbers:
-        dtype: Any = np.float64 if float in kinds else np.int64 if int in kinds else np.bool_
+        if kinds & _TIMES:  # Converting is slow, and times often repeat.
+            seconds = {x: _seconds(x) for x in set(numbers)}
+            numbers = list(map(seconds.__getitem__, numbers))
+        is_float = float in kinds or kinds & _TIMES
+        dtype: Any = np.float64 if is_float else np.int64 if int in kinds else np.bool_
         try:
-            values.numbers = np.array(numbers, dtype)
+            values.numbers = np.fromiter(numbers, dtype, len(numbers))
         except OverflowError:
-            values.numbers = np.array([max(min(x, 1e308), -1e308) for x in numbers], np.float64)
+            clipped = [max(min(x, 1e308), -1e308) if type(x) is int else x for x in numbers]
+            values.numbers = np.array(clipped, np.float64)
+    named = kinds - {type(None)}
+    if float in kinds and len(named) > 1:  # pandas marks a gap with NaN in a column of any type.
+        gaps_only = not any(type(x) is float and x == x for x in items) and int not in kinds
+        named -= {float} if gaps_only else {int}
+    values.dtype = "|".join(sorted(kind.__name__ for kind in named)) or "null"
     if texts:
         values.others, values.texts = len(texts), set(texts)
         values.lengths = np.fromiter(map(len, texts), np.int64, len(texts))
     return values
+
+
+def _only(wanted: Set[type], items: Sequence[Any], kinds: set[type]) -> Sequence[Any]:
+    if not kinds & wanted:
+        return ()
+    return items if kinds <= wanted else [x for x in items if type(x) in wanted]
 
 
 def from_array(array: Array) -> Values:
@@ -81,20 +128,22 @@ def from_array(array: Array) -> Values:
     if type(array) is not np.ndarray:
         mask = getattr(array, "mask", None)
         array = np.asarray(array)
-        if mask is not None and np.ndim(mask):
+        if mask is not None and np.any(mask):
             array, nulls = array[~mask], int(np.count_nonzero(mask))
     if dtype.kind in "mM":
         kept = array[~np.isnat(array)]
+        if np.datetime_data(dtype)[0] in ("Y", "M"):  # These have no fixed length in seconds.
+            kept = kept.astype(f"{dtype.kind}8[s]")
         seconds = (kept - np.datetime64(0, "s") if dtype.kind == "M" else kept) / _SECOND
-        return Values(dtype.name, seconds, nulls + array.size - kept.size, shape=shape)
-    if dtype.kind in "OUST":
-        items = list(map(plain, array.ravel().tolist()))
-        values = from_scalars([item for item in items if type(item) in SCALARS])
-        values.others += len(items) - values.count
-        values.nulls, values.shape = values.nulls + nulls, shape
-        return values
-    if dtype.kind == "c" or dtype.names:
-        return Values(dtype.name, None, nulls, array.size, shape)
-    ordinary = dtype.kind in "biu" or dtype in (np.float32, np.float64)
-    wide = np.float64 if dtype.itemsize > 2 else np.float32
-    return Values(dtype.name, array if ordinary else array.astype(wide), nulls, shape=shape)
+        return Values(_name(dtype), seconds, nulls + array.size - kept.size, shape=shape)
+    if dtype.kind == "c" or issubclass(dtype.type, np.void):
+        return Values(_name(dtype), None, nulls, array.size, shape)
+    if not (dtype.kind in "biu" or dtype in (np.float32, np.float64)):
+        array = array.astype(np.float64 if dtype.itemsize > 2 else np.float32)
+    return Values(_name(dtype), array, nulls, shape=shape)
+
+
+@lru_cache(MAX_CACHED_TYPES)
+def _name(dtype: np.dtype[Any]) -> str:
+    """numpy takes microseconds to work a name out."""
+    return dtype.name

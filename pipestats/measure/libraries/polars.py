@@ -27,11 +27,11 @@ def _name(dtype: Any) -> str:
     return str(dtype.base_type().__name__)
 
 
-def _chunks(series: Any) -> list[Any]:
+def chunks(series: Any) -> list[Any]:
     # The newest level keeps string views as they are; any other copies the text.
     level = {"compat_level": pl.CompatLevel.newest()} if hasattr(pl, "CompatLevel") else {}
-    chunks = series.get_chunks() if series.n_chunks() > 1 else [series]
-    return [chunk.to_arrow(**level) for chunk in chunks]
+    parts = series.get_chunks() if series.n_chunks() > 1 else [series]
+    return [chunk.to_arrow(**level) for chunk in parts]
 
 
 def _series_size(series: Any) -> int | Parts:
@@ -40,7 +40,7 @@ def _series_size(series: Any) -> int | Parts:
         return _WIDTHS[name] * len(series)
     if name == "Object":
         return same_as(series.to_list())
-    return column_size(_chunks(series), offsets=False)
+    return column_size(chunks(series), offsets=False)
 
 
 def _scan_series(series: Any) -> Found | Parts:
@@ -48,7 +48,7 @@ def _scan_series(series: Any) -> Found | Parts:
     if name == "Object":
         return same_as(series.to_list())
     if name.startswith("Float") or name in ("List", "Array", "Struct", "Extension"):
-        return scan_column(_chunks(series))
+        return scan_column(chunks(series))
     return only_nulls(series.null_count())
 
 
