@@ -92,15 +92,15 @@ class Outcome:
         """Raises only the NonFiniteError that the user asked for."""
         probe, start, end, inner = self.probe, self.start, self.end, self.inner
         try:
-            if probe.scans:
+            # An element whose fields are all finite numbers needn't be read again.
+            is_clean = probe.fields and self._add_fields(m, element, index)
+            if probe.scans and not is_clean:
                 waits = probe.raises or probe.listeners
                 found = measure.count_nonfinite(element) if waits else measure.scan_later(element)
                 if found is not CLEAN:
                     self._note_scan(found, m, element, index)
             if probe.key and self.state.item:
                 self.state.item.name_findings(probe, element, m)
-            if probe.fields:
-                self._add_fields(m, element, index)
             for lane in self.lanes[: probe.direct]:
                 write(lane, m, start, end, inner, self.flags)
         except Exception as error:
@@ -139,7 +139,8 @@ class Outcome:
             self.probe.guarded("measuring", errors.note, self, error, plain_index(index), argument)
             self._tell("record_error", self.probe.tag, None)
 
-    def _add_fields(self, m: Measurement, element: Any, index: Any) -> None:
+    def _add_fields(self, m: Measurement, element: Any, index: Any) -> bool:
+        """Returns whether a scan would find nothing."""
         probe, item = self.probe, self.state.item
         in_item = item and item.index is not BULK and probe.kind == Kind.CALL
         index = item.index if in_item else index
@@ -154,10 +155,12 @@ class Outcome:
             self.end,
         )
         try:
-            m.failures += Collector.of(probe).add(probe, element, place)
+            failures, is_clean = Collector.of(probe).add(probe, element, place)
         except Exception as error:
-            m.failures += 1
+            failures, is_clean = 1, False
             probe.complain("measuring its fields", error)
+        m.failures += failures
+        return is_clean
 
     def _tell(self, method: str, argument: object, timing: Any) -> int:
         """Call a method of the user's own aggregators. Returns how many of them raised."""

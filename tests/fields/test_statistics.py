@@ -1,22 +1,28 @@
 """`fields=True`: the figures, for each kind of element."""
 
+import array
 import dataclasses
 import datetime
+import decimal
 import math
 import multiprocessing
 import os
 import signal
 import threading
+import tracemalloc
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import scipy.sparse
+from google.protobuf import duration_pb2
 from PIL import Image
 
 import pipestats as ps
 from examples import flights
+from pipestats import measure
 from pipestats.stats.fields import MOST_FIELDS
 from pipestats.wrap.fields.collector import MOST_HELD
 
@@ -48,7 +54,6 @@ def check_ranks(field, values):
 @pytest.mark.parametrize("form", ["arrow", "pandas", "polars", "dicts"])
 def test_flights_figures_equal_pandas(fields, table, form):
     table = table.slice(0, 20_000) if form == "dicts" else table
-    table = table.drop_columns("time_hour") if form == "dicts" else table
     batches = table.combine_chunks().to_batches(10_000)
     convert = {"arrow": lambda b: b, "pandas": pa.RecordBatch.to_pandas, "polars": pl.from_arrow}
     found = fields(table.to_pylist() if form == "dicts" else map(convert[form], batches))
@@ -137,6 +142,93 @@ def test_tensors_and_what_cannot_be_read(fields, tmp_path):
     assert (found["far"].count, found["far"].shapes, found["lazy"].count) == (0, {(5,): 1}, 0)
 
 
+class Label(int):
+    pass
+
+
+def objects(*items):
+    return pd.DataFrame({"a": pd.Series(items, dtype=object)})
+
+
+UNION = pa.UnionArray.from_sparse(pa.array([0], pa.int8()), [pa.array(["a"])])
+KINDS = {  # an element, a path, and that field's count, missing values and maximum
+    "protobuf zero": (duration_pb2.Duration(seconds=3), "nanos", 1, 0, 0),
+    "sparse": (scipy.sparse.csr_array(np.eye(3) * 2), "", 3, 0, 2),
+    "sparse column": (pd.Series(pd.arrays.SparseArray([math.nan, 2])), "", 2, 1, 2),
+    "nullable": (pd.Series([2, None], dtype="Int8"), "", 2, 1, 2),
+    "mixed categories": (pd.Series(pd.Categorical(["a", 2])), "", 2, 0, 2),
+    "periods": (pd.period_range("1970-01-02", periods=1), "", 1, 0, 86400),
+    "column of lists": (objects([1], [2, None]), "a", 3, 1, 2),
+    "column of records": (objects({"w": 1}, {"w": 2}), "a.w", 2, 0, 2),
+    "repeated columns": (pd.DataFrame([[1, 2]], columns=["a", "a"]), "a", 2, 0, 2),
+    "polars objects": (pl.Series([1, 2], dtype=pl.Object), "", 2, 0, 2),
+    "map": (pa.array([[("k", 2)], None], pa.map_(pa.string(), pa.int8())), "[].value", 1, 0, 2),
+    "beside a union": (pa.table({"u": UNION, "n": [2]}), "n", 1, 0, 2),
+    "Arrow scalar": (pa.scalar(2), "", 1, 0, 2),
+    "big-endian": (np.arange(5, dtype=">f4")[2::-2], "", 2, 0, 2),
+    "months": (np.array([0, "NaT"], "m8[M]"), "", 2, 1, 0),
+    "masked scalar": ([2, np.ma.masked] * 5, "", 10, 5, 2),
+    "int subclass": ({"a": Label(2)}, "a", 1, 0, 2),
+    "array.array": (array.array("f", [1, 2]), "", 2, 0, 2),
+    "range": (range(3), "", 3, 0, 2),
+    "set": ({1, 2}, "", 2, 0, 2),
+    "signalling NaN": ([decimal.Decimal("sNaN"), 2] * 5, "", 10, 5, 2),
+    "overflow": ([1e308, -1e308, 1e-300], "", 3, 0, 1e308),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_element(fields, kind):
+    element, path, *expected = KINDS[kind]
+    with np.errstate(all="raise"):
+        field = fields([element])[path]
+    assert [field.count, field.missing, field.max] == expected
+
+
+def test_a_gap_marked_with_nan_is_no_type(fields):
+    assert fields([objects("a", math.nan)], "frame")["a"].dtypes == {"str": 1}
+    assert fields([{"a": "a"}, {"a": math.nan}], "rows")["a"].dtypes == {"str": 1}
+
+
+def test_the_spread_of_tiny_values(fields):
+    values = np.random.default_rng(0).random((200, 200), "f4") * np.float32(1e-30)
+    assert fields([values])[""].std == pytest.approx(values.astype(float).std(), abs=0, rel=1e-5)
+
+
+def test_nothing_lazy_is_loaded_or_expanded(fields):
+    class StandIn:
+        __class__ = property(lambda self: pytest.fail("It was loaded."))
+
+    class Download(os.PathLike):
+        def __fspath__(self):
+            pytest.fail("It was downloaded.")
+
+    cycle = {"a": StandIn(), "b": Download(), "c": np.broadcast_to(1.0, (10**6, 10**6))}
+    cycle["again"] = cycle
+    assert [field.count for field in fields([cycle]).values()] == [0, 0, 0]
+
+
+def test_long_texts_are_not_held_by_the_thousand(watch, monkeypatch):
+    monkeypatch.setattr("pipestats.wrap.fields.collector._FREE_SECONDS", -1000)
+    monkeypatch.setattr("pipestats.wrap.fields.collector._MOST_TEXT", 10**6)
+    blobs = watch(({"blob": bytes(10**5)} for _ in range(500)), fields=True)
+    next(iter(blobs))
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in blobs) and tracemalloc.get_traced_memory()[1] < 10**7
+    finally:
+        tracemalloc.stop()
+
+
+def test_only_an_element_that_may_be_bad_is_also_scanned(watch, stats, monkeypatch):
+    scanned, scan = [], measure.scan_later
+    monkeypatch.setattr(measure, "scan_later", lambda x: scanned.append(x) or scan(x))
+    good, bad = np.ones((200, 200), "f4"), np.full((200, 200), np.inf)
+    elements = [(good, 1), (bad, 1), (good, math.inf), (good, None), (good, np.array([math.nan]))]
+    list(watch(elements, fields=True, on_nonfinite="count"))
+    assert (len(scanned), stats().inf, stats().nan, stats().nulls) == (4, 40_001, 1, 1)
+
+
 def test_extreme_numbers(fields):
     found = fields([{"big": 2**62 + n, "huge": 1e300 * n, "long": 10**400} for n in (1, -1)])
     assert (found["big"].min, found["huge"].max, found["big"].distinct) == (2**62 - 1, 1e300, 2)
@@ -144,10 +236,10 @@ def test_extreme_numbers(fields):
 
 def test_a_buffer_that_is_used_again_counts_as_it_was(fields):
     def reusing():
-        row, array = {}, np.zeros(3)
+        row, buffer = {}, np.zeros(3)
         for n in range(2000):
-            array[:] = n
-            row.update(n=n, **({"a": array} if n % 2 else {}))
+            buffer[:] = n
+            row.update(n=n, **({"a": buffer} if n % 2 else {}))
             yield row
 
     found = fields(reusing())

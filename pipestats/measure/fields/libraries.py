@@ -80,8 +80,9 @@ def _protobuf(x: Any) -> Any:
     """`ListFields` leaves out a number that is 0, which would bend every figure."""
     if not hasattr(type(x), "ListFields"):
         return _by_rule(x)
-    names = [f.name for f in x.DESCRIPTOR.fields if not f.has_presence or x.HasField(f.name)]
-    return Parts([getattr(x, name) for name in names], names)
+    found = {f.name: getattr(x, f.name) for f in x.DESCRIPTOR.fields if not f.has_presence}
+    found.update((field.name, value) for field, value in x.ListFields())
+    return Parts(found.values(), found)
 
 
 def _scipy(x: Any) -> Any:

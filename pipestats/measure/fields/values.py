@@ -96,9 +96,7 @@ def from_scalars(items: Sequence[Any], kinds: set[type] | None = None) -> Values
         numbers, texts = _only(NUMBERS, items, kinds), _only({str, bytes}, items, kinds)
     values = Values("", nulls=len(items) - len(numbers) - len(texts))
     if numbers:
-        if kinds & _TIMES:  # Converting is slow, and times often repeat.
-            seconds = {x: _seconds(x) for x in set(numbers)}
-            numbers = list(map(seconds.__getitem__, numbers))
+        numbers = list(map(_seconds, numbers)) if kinds & _TIMES else numbers
         is_float = float in kinds or kinds & _TIMES
         dtype: Any = np.float64 if is_float else np.int64 if int in kinds else np.bool_
         try:

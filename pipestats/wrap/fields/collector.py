@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import threading
 import weakref
@@ -15,7 +16,7 @@ import numpy as np
 
 from pipestats.clock import EPOCH, now
 from pipestats.measure.fields.flatten import flatten
-from pipestats.measure.fields.values import SCALARS, Values, from_scalars
+from pipestats.measure.fields.values import SCALARS, Values, from_scalars, plain
 from pipestats.measure.rule import key_step
 from pipestats.process import after_fork
 from pipestats.stats.codec import AnyFloat
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 # A killed worker loses no more than this many elements, or those of this many seconds.
 MOST_HELD, LONGEST_HELD = 1024, 1.0
+_MOST_TEXT = 2**25  # Texts are held until they are written, so long ones are written sooner.
 # Writing comes sooner while it has taken no more than these seconds and this share of the time.
 _FREE_SECONDS, _WRITING_SHARE = 0.02, 0.02
 
@@ -63,7 +65,7 @@ class Collector:
         self._fields: dict[str, Field] = {}
         self._expected: dict[str, AnyFloat] = {}
         self._began, self._writing, self._due = now(), 0.0, 0.0
-        self._busy = False
+        self._busy, self._most = False, MOST_HELD
         self._clear()
 
     def _clear(self) -> None:
@@ -72,30 +74,27 @@ class Collector:
         self._incidents: list[tuple[str, str, str, int, str]] = []
         self._probe: Probe | None = None
 
-    def add(self, probe: Probe, element: Any, place: Place) -> int:
-        """Returns how many of the user's predicates raised."""
-        rules, failures = probe.options["expect"], 0
+    def add(self, probe: Probe, element: Any, place: Place) -> tuple[int, bool]:
+        """Returns how many of the user's predicates raised, and whether a scan would be clean."""
+        rules, outcome = probe.options["expect"], (0, False)
         with self._lock:
             if self._busy:  # A predicate or a signal handler has come back to this stage.
-                return 0
+                return outcome
             try:
                 self._busy, number = True, len(self._places)
                 if not number:
                     self._hold(probe)
                 self._places.append(place)
-                if (
-                    type(element) is dict
-                    and not rules
-                    and SCALARS.issuperset(map(type, element.values()))
-                ):
-                    self._rows.append((tuple(element), number, tuple(element.values())))
+                if type(element) is dict and not rules and (row := _as_row(element)):
+                    self._rows.append((tuple(element), number, row))
                 else:
-                    failures = self._add_fields(probe, number, flatten(element), rules or {})
+                    with np.errstate(all="ignore"):
+                        outcome = self._add_fields(probe, number, flatten(element), rules or {})
             finally:
                 self._busy = False
-            if number + 1 >= MOST_HELD or place[3] >= self._due:
+            if number + 1 >= self._most or place[3] >= self._due:
                 self.flush()
-        return failures
+        return outcome
 
     def _hold(self, probe: Probe) -> None:
         self._probe = probe  # It keeps its store, so that what is held can be written.
@@ -121,24 +120,27 @@ class Collector:
 
     def _add_fields(
         self, probe: Probe, number: int, found: dict[str, list[Any]], rules: Mapping[str, Any]
-    ) -> int:
+    ) -> tuple[int, bool]:
         self._take_rows()
-        failures, whole = 0, {}
+        failures, whole, clean = 0, {}, True
         for path, rule in rules.items():
             allowed = getattr(rule, "max_null_share", None)
             self._expected[path] = AnyFloat(1.0 if allowed is None else float(allowed))
         for path, items in found.items():
             if (field := self._field(path)) is None:
+                clean = False
                 continue
-            if len(items) == 1 and type(items[0]) in SCALARS and path not in rules:
+            if len(items) == 1 and type(item := items[0]) in SCALARS:
                 field.add_scalars((number,), items)
-                continue
-            if len(items) == 1 and type(items[0]) in SCALARS:
-                field.add_scalars((number,), items)
-                values, missing = _joined(items), int(items[0] is None or items[0] != items[0])
+                missing = int(item is None or item != item)
+                clean = clean and not missing and item not in (math.inf, -math.inf)
+                if path not in rules:
+                    continue
+                values = _joined(items)
             else:
                 values = whole[path] = _joined(items)
                 missing = field.add(number, values)
+                clean = clean and len(items) == 1 and field.all_finite
             if path in rules:
                 field.tallies.update(values=values.count, missing=missing)
                 if missing > self._expected[path] * values.count:
@@ -147,7 +149,7 @@ class Collector:
         for path, values in whole.items():
             if detail := tokens.note(path, values, self._fields[path], whole):
                 self._incidents.append(("ignored", "", path, number, detail))
-        return failures
+        return failures, clean
 
     def _check(
         self, probe: Probe, number: int, path: str, rule: Any, values: Values, items: list[Any]
@@ -183,7 +185,8 @@ class Collector:
                 start = now()
                 try:
                     self._busy = True
-                    self._probe.guarded("measuring", self._write)
+                    with np.errstate(all="ignore"):
+                        self._probe.guarded("measuring", self._write)
                 finally:
                     self._clear()
                     _holding.discard(self)
@@ -201,6 +204,8 @@ class Collector:
             return Sighting(moment + EPOCH, worker, index, key)
 
         taken = {path: field.take(len(places), place) for path, field in self._fields.items()}
+        text = sum(field.text_length for field in self._fields.values())
+        self._most = min(MOST_HELD, _MOST_TEXT * len(places) // (text + 1))
         incidents = [
             Incident(kind, cause, (replace(place(number), detail=detail),), path)
             for kind, cause, path, number, detail in self._incidents
@@ -218,6 +223,15 @@ class Collector:
                 handle.add(Incidents(tuple(incidents)))
 
 
+def _as_row(record: dict[Any, Any]) -> tuple[Any, ...] | None:
+    """Its values, if they are all scalars."""
+    row = tuple(record.values())
+    if SCALARS.issuperset(map(type, row)):
+        return row
+    row = tuple(map(plain, row))
+    return row if SCALARS.issuperset(map(type, row)) else None
+
+
 def _joined(items: list[Any]) -> Values:
     """The values that one path has in an element, as one. Within a list they have no shape."""
     if len(items) == 1 and type(items[0]) is Values:
@@ -231,7 +245,7 @@ def _joined(items: list[Any]) -> Values:
         return parts[0]
     numbers = [part.numbers.ravel() for part in parts if part.numbers is not None]
     return Values(
-        "|".join(sorted({part.dtype for part in parts})),
+        "|".join(sorted({part.dtype for part in parts} - {"null"})),
         np.concatenate(numbers) if numbers else None,
         sum(part.nulls for part in parts),
         sum(part.others for part in parts),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 
 from pipestats.measure.blocks import Array
 from pipestats.measure.fields import summary
-from pipestats.measure.fields.values import NUMBERS, Values, from_scalars
+from pipestats.measure.fields.values import Values, from_scalars
 from pipestats.stats.codec import AnyFloat
 from pipestats.stats.fields import FieldStats
 from pipestats.stats.incidents import Sighting
@@ -35,6 +36,8 @@ class Field:
         self._previous: Any = None  # the latest number, to tell runs across elements
         self.gaps, self._salt = Gaps(), 0
         self.longest = 0  # of an attention mask's rows
+        self.all_finite = False  # whether `add` last read every value, and each was a finite number
+        self.text_length = 0  # of the scalars that `take` last took
         self._clear()
 
     def _clear(self) -> None:
@@ -66,30 +69,8 @@ class Field:
         if values.shape is not None:
             self._shapes[values.shape] += 1
             self.note(f"shape {'x'.join(map(str, values.shape))}", element)
-        numbers, missing = values.numbers, values.nulls
-        bare = numbers is not None and not (values.nulls or values.others or len(values.lengths))
-        if self._exact and not (bare and numbers is not None and numbers.size <= _SMALL):
-            self._salt += 1
-            stats, ordered = summary.summarize(values, self._salt)
-            self._parts.append(stats)
-            missing, ends = stats.missing, (stats.lowest, stats.highest)
-        elif numbers is None:
-            ordered = np.empty(0)
-        else:
-            if numbers.size > _SMALL:
-                ordered = summary.sample_of(numbers)[0]
-            else:
-                ordered = np.sort(numbers, axis=None)
-                if self._exact:
-                    self._small.setdefault(ordered.dtype, []).append(ordered)
-                if (
-                    ordered.dtype.kind == "f"
-                    and ordered.size
-                    and not math.isfinite(float(ordered[0]) + float(ordered[-1]))
-                ):
-                    missing += int(np.count_nonzero(np.isnan(ordered)))
-                    ordered = ordered[np.isfinite(ordered)]
-            ends = (ordered[0].item(), ordered[-1].item()) if ordered.size else (0, 0)
+        numbers = values.numbers
+        ordered, missing, ends = self._read(values)
         self._missing.append((element, values.count, missing))
         if missing < values.count or values.shape is not None:  # An empty column has any type.
             self.note(f"type {values.dtype}", element)
@@ -100,15 +81,41 @@ class Field:
                 self._follow(numbers.ravel())
         return missing
 
+    def _read(self, values: Values) -> tuple[Array, int, tuple[float, float]]:
+        """The sorted finite numbers or a sample, how many values are missing, and the extremes."""
+        numbers, missing, self.all_finite = values.numbers, values.nulls, False
+        bare = not (values.nulls or values.others or len(values.lengths))
+        is_small = numbers is not None and numbers.size <= _SMALL
+        if self._exact and not (bare and is_small):
+            self._salt += 1
+            stats, ordered = summary.summarize(values, self._salt)
+            self._parts.append(stats)
+            self.all_finite = 0 < stats.finite == stats.count
+            return ordered, stats.missing, (stats.lowest, stats.highest)
+        if numbers is None:
+            ordered = np.empty(0)
+        elif not is_small:
+            ordered = summary.sample_of(numbers)[0]
+        else:
+            ordered = np.sort(numbers, axis=None)
+            if self._exact:
+                self._small.setdefault(ordered.dtype, []).append(ordered)
+            if ordered.size and not (math.isfinite(ordered[0]) and math.isfinite(ordered[-1])):
+                missing += int(np.count_nonzero(np.isnan(ordered)))
+                ordered = ordered[np.isfinite(ordered)]
+            self.all_finite = ordered.size == values.count
+        return ordered, missing, (ordered[0].item(), ordered[-1].item()) if ordered.size else (0, 0)
+
     def _note_magnitudes(self, element: int, ordered: Array, peak: float) -> None:
         if not peak or ordered.dtype.kind == "b":
             return
         self.note(f"peak {math.frexp(peak)[1]}", element)
         if len(ordered) >= LEAST_BULK:
             sizes = np.abs(ordered[:: len(ordered) // 128 + 1], dtype=np.float64)
-            sizes = np.sort(sizes[sizes > 0])
-            if len(sizes) >= LEAST_BULK // 2:
-                self.note(f"bulk {math.frexp(sizes[int(_BULK * (len(sizes) - 1))])[1]}", element)
+            sizes.sort()
+            if (used := int(np.count_nonzero(sizes))) >= LEAST_BULK // 2:
+                usual = sizes[len(sizes) - used + int(_BULK * (used - 1))]
+                self.note(f"bulk {math.frexp(usual)[1]}", element)
 
     def _follow(self, numbers: Array) -> None:
         """Count how often one number differs from the one before, and how often it is lower."""
@@ -129,43 +136,54 @@ class Field:
         if self._exact:
             self._salt += 1
             self._parts.append(summary.summarize(values, self._salt)[0])
-        types = list(map(type, items)) if len(kinds) > 1 else None
-        for kind in kinds - {type(None)}:
-            count, first = (types.count(kind), types.index(kind)) if types else (len(items), 0)
-            self._dtypes[kind.__name__] += count
-            self.note(f"type {kind.__name__}", holders[first], count)
-        numbers, nan = values.numbers, 0
+        self.text_length = int(np.sum(values.lengths))
+        self._note_types(kinds, values)
+        numbers, gaps = values.numbers, _nulls_in(items, values.nulls)
         if numbers is not None:
-            if len(numbers) < len(items):
-                holders = [
-                    n for n, item in zip(holders, items, strict=True) if type(item) in NUMBERS
-                ]
-            nan = self._take_numbers(numbers, np.array(holders))
-        if values.nulls or nan or self.gaps.is_open:
-            flags = [item is None or item != item for item in items]
-            self._missing += zip(self._scalar_holders, [1] * len(items), flags, strict=True)
-        else:
-            self._missing.append((self._scalar_holders[0], len(items), 0))
+            others = (
+                [n for n, x in enumerate(items) if type(x) in (str, bytes)] if values.others else []
+            )
+            places = np.delete(np.arange(len(items)), gaps + others)
+            self._take_numbers(numbers, places)
+            if numbers.dtype.kind == "f":
+                gaps = sorted(gaps + places[np.isnan(numbers)].tolist())
+        # The values between two missing ones make one entry, which saves a step for each.
+        for before, at in itertools.pairwise([-1, *gaps, len(items)]):
+            if at > before + 1:
+                self._missing.append((holders[before + 1], at - before - 1, 0))
+            if at < len(items):
+                self._missing.append((holders[at], 1, 1))
 
-    def _take_numbers(self, numbers: Array, holders: Array) -> int:
-        """Returns how many aren't finite."""
-        count = len(numbers)
+    def _note_types(self, kinds: set[type], values: Values) -> None:
+        items, kinds = self._scalars, kinds - {type(None)}
+        # pandas marks a gap with NaN in a column of any type, so a NaN tells no type.
+        has_nan = float in kinds and values.numbers is not None and np.isnan(values.numbers).any()
+        types = [type(x) if x == x else None for x in items] if has_nan or len(kinds) > 1 else None
+        for kind in kinds:
+            if count := types.count(kind) if types else len(items) - values.nulls:
+                first = next(n for n, x in enumerate(items) if type(x) is kind and x == x)
+                self._dtypes[kind.__name__] += count
+                self.note(f"type {kind.__name__}", self._scalar_holders[first], count)
+
+    def _take_numbers(self, numbers: Array, places: Array) -> None:
+        """`places` are their positions among the scalars."""
+        holders = self._scalar_holders
         if numbers.dtype.kind == "f" and not (finite := np.isfinite(numbers)).all():
-            numbers, holders = numbers[finite], holders[finite]
+            numbers, places = numbers[finite], places[finite]
         if len(numbers):
             self._follow(numbers)
             for at in (numbers.argmin(), numbers.argmax()):
-                self._ends.append((numbers[at].item(), int(holders[at])))
+                self._ends.append((numbers[at].item(), holders[places[at]]))
         if numbers.dtype.kind != "b" and (used := np.flatnonzero(numbers)).size:
             powers = np.frexp(numbers[used])[1].astype(np.int16)
             found = np.unique(powers, return_index=True, return_counts=True)
             for power, first, times in zip(*(part.tolist() for part in found), strict=True):
-                self.note(f"peak {power}", int(holders[used[first]]), times)
-        return count - len(numbers)
+                self.note(f"peak {power}", holders[places[used[first]]], times)
 
     def take(self, held: int, place: Place) -> tuple[FieldStats, FieldSigns]:
         """All that has come since the last call, from `held` elements."""
         try:
+            self.text_length = 0
             if self._scalars:
                 self._take_scalars()
             self._note_presence(held)
@@ -199,3 +217,11 @@ class Field:
             value, element = min(self._ends, key=lambda end: (sign * end[0], end[1]))
             ends.append(Extreme(AnyFloat(float(value)), place(element)))
         return FieldSigns(forms, {name: int(n) for name, n in self.tallies.items()}, *ends)
+
+
+def _nulls_in(items: list[Any], count: int) -> list[int]:
+    """The positions of the `count` items that are None."""
+    found = [-1]
+    for _ in range(count):
+        found.append(items.index(None, found[-1] + 1))
+    return found[1:]
