@@ -106,11 +106,13 @@ def _other(x: Any, path: str, around: tuple[int, ...]) -> Found:
         yield path, _form(x)
         return
     library = type(x).__module__.partition(".")[0]
+    # A column's length may vary, and so may the number of a ragged tensor's values.
+    shapeless = library in ("pandas", "polars") or (library == "tensorflow" and type(data) is Parts)
     for inner, value in _data(data, path, around, x):
-        if type(value) is Values and library in ("pandas", "polars"):
+        if type(value) is Values and shapeless:
             value.shape = None
         elif type(value) is Values and value.source is x and library in ("torch", "scipy"):
-            # What was read may be wider, or only the stored values.
+            # What was read may be of a wider type, or only the stored values.
             value.dtype, value.shape = _dtype_name(x), tuple(x.shape)
         yield inner, value
 

@@ -16,7 +16,8 @@ _LONGEST_RANGE = 2**24  # A longer one would take too much memory as an array.
 
 def contents(x: Any) -> Any:
     """It gives None, or raises, where the values are out of reach."""
-    return _reader(type(x))(x)
+    cls: Any = type(x)
+    return _reader(cls)(x)
 
 
 @lru_cache(MAX_CACHED_TYPES)
@@ -96,6 +97,11 @@ def _tensorflow(x: Any) -> Any:
     return same_as(getattr(x, name)) if name else _by_rule(x)
 
 
+def _lent(tensor: Any) -> Any:
+    """`.numpy()` would make the tensor non-resizable for good."""
+    return np.from_dlpack(tensor)
+
+
 def _torch(x: Any) -> Any:
     import torch
 
@@ -112,12 +118,12 @@ def _torch(x: Any) -> Any:
             x = x._values() if x.layout is torch.sparse_coo else x.values()
         # numpy lacks these types, and torch's own conversion would start threads.
         if x.dtype is torch.bfloat16:
-            bits = np.from_dlpack(x.view(torch.int16)).astype(np.int32)
+            bits = _lent(x.view(torch.int16)).astype(np.int32)
             return np.asarray(bits << 16).view(np.float32)
         if x.dtype.is_floating_point and x.element_size() == 1:
             every = torch.arange(256, dtype=torch.uint8, device="cpu").view(x.dtype).float()
-            return np.asarray(np.from_dlpack(every)[np.from_dlpack(x.view(torch.uint8))])
-        return -np.from_dlpack(torch._neg_view(x)) if x.is_neg() else np.from_dlpack(x)
+            return np.asarray(_lent(every)[_lent(x.view(torch.uint8))])
+        return -_lent(torch._neg_view(x)) if x.is_neg() else _lent(x)
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {

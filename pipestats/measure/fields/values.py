@@ -43,7 +43,8 @@ class Values:
 
 def plain(value: Any) -> Any:
     """One of SCALARS in place of another kind of scalar. Anything else is returned as it is."""
-    convert = _converter(type(value))
+    cls: Any = type(value)
+    convert = _converter(cls)
     return convert(value) if convert else value
 
 
