@@ -18,7 +18,7 @@ import pipestats as ps
 
 SCRIPT = str(Path(__file__).with_name("loaders.py"))
 PAIRS, EPOCHS = 4, 12  # Processes differ by where their memory happens to lie, so pairs repeat.
-SLOW_SAMPLE, SLOWER, EACH_STAGE = 3e-3, 1.03, 2e-6
+SLOW_SAMPLE, SLOWER, EACH_STAGE, SLOWER_CHECKED = 3e-3, 1.03, 2e-6, 1.08
 
 
 def epoch(process):
@@ -26,12 +26,12 @@ def epoch(process):
     return float(process.stdout.readline())
 
 
-def pair(name, saved):
+def pair(name, saved, *flags):
     """Each epoch's seconds without and with `run`, the snapshot, and the cost that it states."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     both = [
         subprocess.Popen([sys.executable, *before, SCRIPT, name], text=True, **pipes)
-        for before in ((), ("-m", "pipestats", "run", "--save", saved))
+        for before in ((), ("-m", "pipestats", "run", *flags, "--save", saved))
     ]
     epochs = []
     for number in range(EPOCHS + 1):
@@ -61,7 +61,15 @@ def measure(name, saved):
     return [(f"{name}: run / python", ratio, round(limit, 3)), (f"{name}: stated cost", factor, 2)]
 
 
+def measure_check(name, saved):
+    epochs = [times for _ in range(PAIRS) for times in pair(name, saved, "--check")[0]]
+    ratio = statistics.median(run / plain for plain, run in epochs)
+    return [(f"{name}: run --check / python", ratio, SLOWER_CHECKED)]
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[1:] or LOADERS:
             show(measure(name, f"{folder}/run.json"))
+            if name == "JPEG":
+                show(measure_check(name, f"{folder}/run.json"))
