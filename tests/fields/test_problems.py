@@ -89,7 +89,54 @@ def test_a_bad_first_sample_is_blamed_and_not_the_rest(problems):
     assert problems(images(lambda s: {**s, "x": s["x"] * 255}, 0)) == [("range", "x", 0)]
 
 
+def minutes(rng, count):
+    return rng.uniform(20, 700, count)
+
+
+LATE_FAULTS = {
+    "single values in other units": (
+        lambda rng: [*minutes(rng, 200).tolist(), *(60 * minutes(rng, 200)).tolist()],
+        ("range", "", 200),
+    ),
+    "a placeholder for most values": (
+        lambda rng: [*minutes(rng, 200).tolist(), *[-99999.0, -99999.0, 300.0] * 100],
+        ("range", "", 200),
+    ),
+    "the year 0": (
+        lambda rng: [*rng.integers(1980, 2020, (30, 20)), np.array([0] + [1999] * 19)],
+        ("range", "", 30),
+    ),
+    "a new shape and a last short batch": (
+        lambda rng: [np.ones((8, 4, 3))] * 20 + [np.ones((8, 4))] * 5 + [np.ones((2, 4))],
+        ("shape", "", 20),
+    ),
+    "one more axis among varying lengths": (
+        lambda rng: [np.ones((1, n) if n == 30 else n) for n in range(5, 50)],
+        ("shape", "", 25),
+    ),
+    "a key that the last few lack": (
+        lambda rng: [{"a": 1, "b": 2}] * 30 + [{"a": 1}] * 5,
+        ("schema", "b", 30),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LATE_FAULTS)
+def test_a_fault_that_begins_late(problems, name):
+    make, expected = LATE_FAULTS[name]
+    assert problems(make(np.random.default_rng(0))) == [expected]
+
+
+@pytest.mark.parametrize("month", [2, 7, 12])
+def test_a_day_of_cancelled_flights_is_healthy(problems, table, month):
+    part = table.filter(pc.field("month") == month).select(["dep_time"])
+    assert problems(part[:12_000].to_batches(128)) == []
+
+
 HABITS = {
+    "noisy growth": lambda rng: (np.arange(1, 5000) * rng.uniform(0.99, 1.01, 4999)).tolist(),
+    "decay to a floor": lambda rng: [max(0.98**n, 1e-6) for n in range(3000)],
+    "counts with a long tail": lambda rng: [1] * 150 + [2, 3] * 20 + [4, 90, 1],
     "long tail": lambda rng: rng.pareto(1, 5000).tolist(),
     "long tail in batches": lambda rng: rng.lognormal(0, 3, (100, 32)),
     "steady gaps": lambda rng: [{"x": None if v < 0.4 else v} for v in rng.random(5000).tolist()],

@@ -10,9 +10,9 @@ from pipestats.stats.text import percent
 
 _LEAST_BEFORE = 30  # It takes this many values to know the usual share.
 _DRIFT, _JUMP = 0.15, 0.25  # A stretch opens this far above the usual share, and counts this far.
-# Real data has bursts, such as a day of cancelled flights. So a stretch must also hold this share
-# of the values before it, or else this many.
-_LONG_SHARE, _LONG = 0.05, 5000
+# Real data has bursts, such as a day of cancelled flights. So a stretch must also have more missing
+# values than usual by this share of the values before it, kept within these two numbers.
+_BURST_SHARE, _LEAST_BURST, _MOST_BURST = 0.05, 1000, 2500
 _WHOLLY, _LEAST_WHOLLY = 0.9, 100  # Where none was ever missing, so many nearly all missing count.
 
 
@@ -45,9 +45,10 @@ class Gaps:
                 self._stretch_values, self._stretch_missing, self._start = 0, 0, None
                 continue
             self._start = self._start or place(element)
-            long = max(min(_LONG_SHARE * self._values, _LONG), _LEAST_WHOLLY)
+            burst = max(min(_BURST_SHARE * self._values, _MOST_BURST), _LEAST_BURST)
+            excess = self._stretch_missing - usual * self._stretch_values
             wholly = not usual and share >= _WHOLLY and self._stretch_values >= _LEAST_WHOLLY
-            if wholly or (share >= usual + _JUMP and self._stretch_values >= long):
+            if wholly or (share >= usual + _JUMP and excess >= burst):
                 detail = f"from {percent(usual)} to {percent(share)}"
                 self.jump, self._said = replace(self._start, detail=detail), True
                 return

@@ -16,6 +16,10 @@ _BULK_GAP = 3  # So many empty powers part two usual magnitudes, which are then 
 _PEAK_GAP = 5  # Single values vary more than that, and so do a short batch's or a dark image's.
 _MOST_ODD = 0.1  # More elements than this, here and there, are a second kind of data.
 _LEAST_PEAKS = 20  # Fewer say too little of a tail.
+_LEAST_STEADY = 100  # So many single values on each side of a change show that both are steady.
+_ABRUPT = 20  # A change of units reaches its new usual magnitude within so many elements.
+_FAR = 20  # A placeholder lies this many times the others' whole span away from them.
+_MOST_ALIKE = 0.25  # Counts with a long tail have more than this share at their commonest value.
 _CODES = ("input_ids", "labels", "decoder_input_ids", "position_ids")  # They have no magnitude.
 
 Cluster = dict[int, Form]
@@ -26,7 +30,8 @@ def problem(field: Field) -> Problem | None:
     is_sorted = tallies.get("changes") and not tallies.get("descents")
     if field.leaf in _CODES or (is_sorted and tallies["changes"] > tallies["pairs"] * _MOST_ODD):
         return None
-    return _bulk(field, bool(is_sorted)) or _peak(field, bool(is_sorted))
+    found = _bulk(field, bool(is_sorted)) or _peak(field, bool(is_sorted))
+    return found if found or is_sorted else _step(field) or _placeholder(field)
 
 
 def _clusters(field: Field, aspect: str, gap: int) -> list[Cluster]:
@@ -49,7 +54,7 @@ def _odd_ones(field: Field, clusters: list[Cluster]) -> list[tuple[Cluster, Clus
     forms = [joined(cluster.values()) for cluster in clusters]
     if len(clusters) == 2:
         for late, early in itertools.permutations(range(2)):
-            if forms[early].first.time < forms[late].first.time and field.is_lasting(forms[late]):
+            if forms[early].first.time < forms[late].first.time and _sets_in(field, forms[late]):
                 return [(clusters[late], clusters[early], True)]
     main = max(range(len(forms)), key=lambda n: forms[n].elements, default=None)
     if main is None:
@@ -59,18 +64,66 @@ def _odd_ones(field: Field, clusters: list[Cluster]) -> list[tuple[Cluster, Clus
     return [(clusters[n], clusters[main], False) for n in others if rare]
 
 
+def _sets_in(field: Field, form: Form) -> bool:
+    """Whether it lasts, or holds most elements after a long time without any."""
+    is_late = min(field.elements - form.span, form.elements) >= _LEAST_STEADY
+    return field.is_lasting(form) or (is_late and 2 * form.elements > form.span)
+
+
+def _is_image(field: Field) -> bool:
+    return any("x" in shape for shape in field.signs.of("shape"))
+
+
 def _bulk(field: Field, is_sorted: bool) -> Problem | None:
-    is_image = any("x" in shape for shape in field.signs.of("shape"))
     for odd, usual, lasting in _odd_ones(field, _clusters(field, "bulk", _BULK_GAP)):
         gap, higher = _gap(odd, usual), min(odd) > max(usual)
-        clear = higher or lasting or (gap > _PEAK_GAP and not is_image)
+        clear = higher or lasting or (gap > _PEAK_GAP and not _is_image(field))
         if clear and gap > max(usual) - min(usual) and not (is_sorted and lasting):
-            factor = 2.0 ** abs(_middle(odd) - _middle(usual))
-            size = f"about {factor:,.0f} times {'larger' if higher else 'smaller'} than usual"
-            form = joined(odd.values())
-            message = f"{field.name} has values {size} {extent(form, lasting)}."
-            advice = "Check its units, and whether it was scaled."
-            return field.problem("range", f"{message} {advice}", form.first, form.elements)
+            return _scaled(field, odd, usual, lasting)
+    return None
+
+
+def _step(field: Field) -> Problem | None:
+    """Single values in two units may fill neighbouring powers, so only time parts them."""
+    forms = {power: f for one in _clusters(field, "peak", _PEAK_GAP) for power, f in one.items()}
+    powers = [] if field.signs.of("bulk") else sorted(forms, key=lambda n: forms[n].first.time)
+    for cut in range(1, len(powers)):
+        early, late = ({n: forms[n] for n in part} for part in (powers[:cut], powers[cut:]))
+        before, after, middle = joined(early.values()), joined(late.values()), _middle(late)
+        is_steady = min(before.elements, after.elements) >= _LEAST_STEADY
+        is_abrupt = after.span - late[middle].span <= _ABRUPT
+        is_apart = _gap(early, late) >= 0 and min(abs(middle - n) for n in early) >= _BULK_GAP
+        is_far = abs(middle - _middle(early)) >= _PEAK_GAP
+        if is_steady and is_abrupt and is_apart and is_far and field.is_lasting(after):
+            return _scaled(field, late, early, True)
+    return None
+
+
+def _scaled(field: Field, odd: Cluster, usual: Cluster, lasting: bool) -> Problem:
+    powers, form = _middle(odd) - _middle(usual), joined(odd.values())
+    size = f"about {2 ** abs(powers):,} times {'larger' if powers > 0 else 'smaller'} than usual"
+    message = f"{field.name} has values {size} {extent(form, lasting)}."
+    advice = "Check its units, and whether it was scaled."
+    return field.problem("range", f"{message} {advice}", form.first, form.elements)
+
+
+def _placeholder(field: Field) -> Problem | None:
+    """One whole number far from a well-filled span of others, such as the year 0."""
+    counts = field.stats.whole if field.stats and not _is_image(field) else None
+    for end in (field.signs.highest, field.signs.lowest):
+        if not (end and counts and len(counts) > 1 and int(end.value) in counts):
+            continue
+        value = int(end.value)
+        others = {other: count for other, count in counts.items() if other != value}
+        low, high, usual = min(others), max(others), sum(others.values())
+        is_filled = 2 * len(others) > high - low and max(others.values()) <= _MOST_ALIKE * usual
+        is_far = max(low - value, value - high) > _FAR * (high - low)
+        if is_filled and is_far and usual >= _LEAST_STEADY and counts[value] <= _MOST_ODD * usual:
+            message = (
+                f"{field.name} holds {value} at {end.at.place}, where all other values lie from "
+                f"{low} to {high}. Check for a placeholder."
+            )
+            return field.problem("range", message, end.at)
     return None
 
 

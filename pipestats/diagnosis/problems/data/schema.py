@@ -34,7 +34,7 @@ def presence(field: Field) -> Problem | None:
     lacking = field.elements - present.elements
     # A key that few records have is absent nearly always, so it must have been there before.
     was_steady = lacking <= absent.elements and absent.span - absent.elements <= _MOST_ABSENCES
-    lasting = field.is_lasting(absent) and absent.span >= least and was_steady
+    lasting = field.is_lasting(absent) and was_steady
     if lasting or (lacking <= _MOST_ABSENCES and is_rare(lacking, present.elements)):
         message = f"{field.name} is missing {extent(absent, lasting)}. Check what changed there."
         return field.problem("schema", message, absent.first, absent.elements)
@@ -69,10 +69,19 @@ def shapes(field: Field) -> Problem | None:
     forms = field.signs.of("shape")
     if len(forms) < 2:
         return None
-    usual = max(forms, key=lambda name: forms[name].elements)
-    forms = {n: f for n, f in forms.items() if not _is_last_batch(field, n, usual, f)}
-    found = _odd(field, {f"[{name.replace('x', ', ')}]": form for name, form in forms.items()})
-    return found and _problem(field, "shape", "shape", *found)
+    full: dict[str, str] = {}  # the commonest shape, by all of its axes but the first
+    by_shape: dict[str, list[Form]] = {}
+    by_axes: dict[str, list[Form]] = {}
+    for name in sorted(forms, key=lambda name: -forms[name].elements):
+        usual = full.setdefault(name.partition("x")[2], name)
+        shape = usual if _is_last_batch(field, name, usual, forms[name]) else name
+        by_shape.setdefault(f"[{shape.replace('x', ', ')}]", []).append(forms[name])
+        by_axes.setdefault(str(name.count("x") + bool(name)), []).append(forms[name])
+    # Where lengths vary, the number of axes may still be steady.
+    for aspect, groups in (("shape", by_shape), ("rank", by_axes)):
+        if found := _odd(field, {name: joined(alike) for name, alike in groups.items()}):
+            return _problem(field, "shape", aspect, *found)
+    return None
 
 
 def _is_last_batch(field: Field, name: str, usual: str, form: Form) -> bool:
