@@ -1,0 +1,57 @@
+"""Real data with a planted fault: does the report name its field and first element?
+
+Healthy streams must have no problem at all. Pass words to run only the cases whose name holds them
+all, a number as the seed, and `-v` to print every problem.
+"""
+
+import sys
+
+import numpy as np
+from data_cases import FAULTS, HEALTHY
+from torch.utils.data import DataLoader
+
+import pipestats as ps
+
+
+def problems(elements):
+    agg = ps.InMemoryAggregator()
+    stream = ps.watch(elements, "data", aggregator=agg, fields=True)
+    with ps.Run([], agg) as run:
+        for _ in run.steps(stream) if isinstance(elements, DataLoader) else stream:
+            pass
+    return ps.report(agg).problems
+
+
+def main(words, seed=0):
+    named, alone, healthy = [], [], []
+    for cases in (*FAULTS, *HEALTHY):
+        for case in cases(np.random.default_rng(seed)):
+            if not all(word in case.name for word in words if word != "-v"):
+                continue
+            found = problems(case.elements)
+            if case.field is None:
+                healthy.append(good := not found)
+            else:
+                places = [(problem.field, problem.index) for problem in found]
+                named.append((case.field, case.index) in places)
+                alone.append(all(field == case.field for field, _ in places))
+                good = named[-1] and alone[-1]
+            said = ", ".join(f"{one.kind} {one.field} {one.index}" for one in found)
+            planted = f": {case.field} {case.index}" if case.field else ""
+            missed = "" if good else f"  <- missed{planted}"
+            print(f"{case.name:<60} {said or '-'}{missed}", flush=True)
+            for problem in found if "-v" in words or not good else ():
+                print(f"    {problem}")
+    targets = (
+        ("planted field and element named", named, 0.95),
+        ("no other field blamed", alone, 1),
+        ("healthy, and nothing blamed", healthy, 1),
+    )
+    for name, results, target in targets:
+        met = "met" if sum(results) >= target * len(results) else "MISSED"
+        print(f"{name}: {sum(results)} of {len(results)}, target {target:.0%}: {met}")
+
+
+if __name__ == "__main__":
+    seeds = [int(word) for word in sys.argv[1:] if word.isdigit()]
+    main([word for word in sys.argv[1:] if not word.isdigit()], *seeds)
