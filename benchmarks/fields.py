@@ -1,7 +1,8 @@
 """What `fields=True` costs, as ratios to the least work that gives min, max, sum and nulls.
 
 Run with `python benchmarks/fields.py`. whylogs needs old versions of numpy and protobuf, so to time
-it too, install it with pyarrow in a venv of its own and give that venv's python as the argument.
+it too, install it with pyarrow in a venv of its own and give that venv's python as the argument,
+or as WHYLOGS_PYTHON to `make bench`.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ import pipestats as ps
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from examples import flights
 
-BATCH, RECORDS, IMAGES, ROUNDS = 10_000, 50_000, 2000, 5
+BATCH, RECORDS, IMAGES, ROUNDS = 10_000, 40_000, 1000, 5
 
 WHYLOGS = f"""
 import sys, time, pandas, whylogs.core
@@ -72,8 +73,7 @@ def added(
     """The seconds that the options add to a watched pass, and the floor's seconds."""
 
     def read(**options: Any) -> None:
-        with_store = ps.InMemoryAggregator()
-        for _ in ps.watch(elements, "read", aggregator=with_store, **options):
+        for _ in ps.watch(elements, "read", aggregator=ps.InMemoryAggregator(), **options):
             pass
 
     rivals = {"with": lambda: read(fields=True, **options), "without": read, "floor": floor}

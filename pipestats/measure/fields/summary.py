@@ -76,7 +76,7 @@ def _sorted(numbers: Array, found: dict[str, Any], salt: int) -> Array:
         found["inf"] = numbers.size - found["nan"] - len(ordered)
     if len(ordered):
         starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
-        _from_counts(ordered[starts], np.diff(starts, append=len(ordered)), found)
+        _from_counts(ordered[starts], np.append(starts[1:], len(ordered)) - starts, found)
         found["levels"] = sketches.levels_of(ordered, salt=salt)
     return ordered
 
@@ -109,7 +109,7 @@ def _large(numbers: Array, found: dict[str, Any], salt: int) -> Array | None:
         counts = np.bincount(flat)
         _from_counts(np.flatnonzero(counts), counts[counts > 0], found)
     elif flat.dtype.kind == "f":
-        low, high = float(flat.min()), float(flat.max())
+        low, high = float(np.minimum.reduce(flat)), float(np.maximum.reduce(flat))
         if not (_SMALLEST < max(high, -low) < _LARGEST or low == high == 0):  # NaN fails it too.
             return None
         center, squares = _moments(flat)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 import threading
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,7 +30,7 @@ if TYPE_CHECKING:
     from pipestats.wrap.probe import Probe
 
 # A killed worker loses no more than this many elements, or those of this many seconds.
-MOST_HELD, LONGEST_HELD = 1024, 1.0
+MOST_HELD, LONGEST_HELD = 4096, 1.0
 _MOST_TEXT = 2**25  # Texts are held until they are written, so long ones are written sooner.
 # Writing comes sooner while it has taken no more than these seconds and this share of the time.
 _FREE_SECONDS, _WRITING_SHARE = 0.02, 0.02
@@ -70,7 +68,9 @@ class Collector:
 
     def _clear(self) -> None:
         self._places: list[Place] = []
-        self._rows: list[tuple[tuple[Any, ...], int, tuple[Any, ...]]] = []
+        # Flat records that have the same keys: the first one's number, and their values in turn.
+        self._keys: tuple[Any, ...] = ()
+        self._first_row, self._cells = 0, list[Any]()
         self._incidents: list[tuple[str, str, str, int, str]] = []
         self._probe: Probe | None = None
 
@@ -86,7 +86,10 @@ class Collector:
                     self._hold(probe)
                 self._places.append(place)
                 if type(element) is dict and not rules and (row := _as_row(element)):
-                    self._rows.append((tuple(element), number, row))
+                    if (keys := tuple(element)) != self._keys:
+                        self._take_rows()
+                        self._keys, self._first_row = keys, number
+                    self._cells += row
                 else:
                     with np.errstate(all="ignore"):
                         outcome = self._add_fields(probe, number, flatten(element), rules or {})
@@ -172,12 +175,11 @@ class Collector:
 
     def _take_rows(self) -> None:
         """Flat records are kept whole, and turned into columns together."""
-        rows, self._rows = self._rows, []
-        for keys, alike in itertools.groupby(rows, itemgetter(0)):
-            _, numbers, values = zip(*alike, strict=True)
-            for key, column in zip(keys, zip(*values, strict=True), strict=True):
-                if field := self._field(key_step(key).removeprefix(".")):
-                    field.add_scalars(numbers, column)
+        keys, cells, self._keys, self._cells = self._keys, self._cells, (), []
+        numbers = list(range(self._first_row, self._first_row + len(cells) // (len(keys) or 1)))
+        for place, key in enumerate(keys):
+            if field := self._field(key_step(key).removeprefix(".")):
+                field.add_scalars(numbers, cells[place :: len(keys)])
 
     def flush(self) -> None:
         with self._lock:
