@@ -127,6 +127,12 @@ def test_a_fault_that_begins_late(problems, name):
     assert problems(make(np.random.default_rng(0))) == [expected]
 
 
+def test_real_rows_in_other_units(problems, table):
+    times = enumerate(table["air_time"][:4000].to_pylist())
+    rows = ({"air_time": time and time * (60 if n >= 2000 else 1)} for n, time in times)
+    assert problems(rows) == [("range", "air_time", 2000)]
+
+
 @pytest.mark.parametrize("month", [2, 7, 12])
 def test_a_day_of_cancelled_flights_is_healthy(problems, table, month):
     part = table.filter(pc.field("month") == month).select(["dep_time"])

@@ -88,7 +88,7 @@ def _step(field: Field) -> Problem | None:
     forms = {power: f for one in _clusters(field, "peak", _PEAK_GAP) for power, f in one.items()}
     powers = [] if field.signs.of("bulk") else sorted(forms, key=lambda n: forms[n].first.time)
     for cut in range(1, len(powers)):
-        early, late = ({n: forms[n] for n in part} for part in (powers[:cut], powers[cut:]))
+        early, late = ({n: forms[n] for n in sorted(part)} for part in (powers[:cut], powers[cut:]))
         before, after, middle = joined(early.values()), joined(late.values()), _middle(late)
         is_steady = min(before.elements, after.elements) >= _LEAST_STEADY
         is_abrupt = after.span - late[middle].span <= _ABRUPT
