@@ -114,6 +114,10 @@ LATE_FAULTS = {
         lambda rng: [np.ones((1, n) if n == 30 else n) for n in range(5, 50)],
         ("shape", "", 25),
     ),
+    "a key that only the first few have": (
+        lambda rng: [{"a": 1, "b": 2}] * 10 + [{"a": 1}] * 25,
+        ("schema", "b", 10),
+    ),
     "a key that the last few lack": (
         lambda rng: [{"a": 1, "b": 2}] * 30 + [{"a": 1}] * 5,
         ("schema", "b", 30),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from pipestats.diagnosis.problems.data.field import Field, extent, is_rare, joined
+from pipestats.diagnosis.problems.data.field import LEAST_USUAL, Field, extent, is_rare, joined
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Kind
 from pipestats.stats.signs import Form
@@ -29,7 +29,7 @@ def presence(field: Field) -> Problem | None:
         return field.problem(
             "schema", f"{message} Check what changed there.", present.first, present.elements
         )
-    if absent is None or min(present.elements, field.elements) < least:
+    if absent is None or field.elements < least or present.elements < min(least, LEAST_USUAL):
         return None
     lacking = field.elements - present.elements
     # A key that few records have is absent nearly always, so it must have been there before.
