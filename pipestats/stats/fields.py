@@ -82,7 +82,7 @@ class FieldStats:
 
     @property
     def distinct(self) -> int | None:
-        """Within 5%. It is None for large arrays of floats, where it would cost too much."""
+        """Within 5%. It is None for large arrays of floats, and for values that aren't read."""
         if self.registers is None:
             return None
         return (

@@ -277,3 +277,7 @@ def test_a_thousand_columns_fit_and_ids_as_keys_get_one_warning(fields):
     with pytest.warns(ps.PipestatsWarning, match="ids used as the keys") as caught:
         found = fields([{f"id{n}_{k}": 1 for k in range(50)} for n in range(60)])
     assert (len(found), len(caught)) == (MOST_FIELDS, 1)
+
+
+def test_values_that_are_not_read_have_no_distinct_count(fields):
+    assert fields([pa.table({"at": pa.array([1, 2], pa.time32("s"))})])["at"].distinct is None

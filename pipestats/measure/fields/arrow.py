@@ -39,7 +39,7 @@ def column_fields(path: str, column: Any) -> Iterator[tuple[str, Values]]:
         yield from column_fields(path, pa.chunked_array(chunks, kind.storage_type))
     elif pa.types.is_dictionary(kind):
         flat = _PLAIN.get(str(kind.value_type), kind.value_type)
-        chunks = [chunk.dictionary.cast(flat).take(chunk.indices) for chunk in _chunks(column)]
+        chunks = [_without_views(c.dictionary).take(c.indices) for c in _chunks(column)]
         yield from column_fields(path, pa.chunked_array(chunks, flat))
     elif pa.types.is_run_end_encoded(kind):
         yield from column_fields(path, pc.run_end_decode(column))
@@ -66,6 +66,15 @@ def column_fields(path: str, column: Any) -> Iterator[tuple[str, Values]]:
 
 def _chunks(column: Any) -> list[Any]:
     return list(getattr(column, "chunks", [column]))
+
+
+def _without_views(column: Any) -> Any:
+    if (plain := _PLAIN.get(str(column.type))) is None:
+        return column
+    try:
+        return column.cast(plain)
+    except pa.ArrowNotImplementedError:  # Old releases of pyarrow can't cast a view.
+        return pa.array(column.to_pylist(), plain)
 
 
 def _unread(column: Any) -> Values:
@@ -95,7 +104,7 @@ def _values(column: Any) -> Values:
         return _unread(column)
     else:
         is_text = "string" in values.dtype
-        column = column.cast(_PLAIN[values.dtype]) if values.dtype in _PLAIN else column
+        column = _without_views(column)
         values.dtype, values.others = "string" if is_text else "binary", len(column) - values.nulls
         values.lengths = _numpy((pc.utf8_length if is_text else pc.binary_length)(column))
         # As bytes, they are hashed without being decoded and encoded again.

@@ -56,6 +56,8 @@ def summarize(values: Values, salt: int = 0) -> tuple[FieldStats, Array]:
         large = _large(numbers, found, salt) if is_large(numbers) else None
         ordered = _sorted(numbers, found, salt) if large is None else large
     if not values.texts:
+        if values.others:  # They weren't read, so they can't be told apart.
+            found.update(whole=None, registers=None)
         return FieldStats(**found), ordered
     data: list[Any] = [
         x.encode(errors="surrogatepass") if type(x) is str else x for x in values.texts
