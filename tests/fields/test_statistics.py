@@ -23,6 +23,7 @@ from PIL import Image
 import pipestats as ps
 from examples import flights
 from pipestats import measure
+from pipestats.measure.fields.flatten import flatten
 from pipestats.stats.fields import MOST_FIELDS
 from pipestats.wrap.fields.collector import MOST_HELD
 
@@ -281,3 +282,11 @@ def test_a_thousand_columns_fit_and_ids_as_keys_get_one_warning(fields):
 
 def test_values_that_are_not_read_have_no_distinct_count(fields):
     assert fields([pa.table({"at": pa.array([1, 2], pa.time32("s"))})])["at"].distinct is None
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])
+def test_an_image_whose_pixels_are_not_read_has_the_same_form(mode):
+    image = Image.new(mode, (4, 2))
+    (read,), (unread,) = flatten(image)[""], flatten(image, pixels=False)[""]
+    assert (unread.dtype, unread.shape) == (read.dtype, read.shape) == ("uint8", np.shape(image))
+    assert unread.numbers is None and read.numbers.size == 8 * len(mode)

@@ -20,14 +20,20 @@ _FEW_COLUMNS = 8  # A short list of arrays, such as `[inputs, labels]`, is taken
 _LONGEST_TUPLE = 64  # A longer one is taken for a list.
 _LARGEST_COPY = 2**24  # A broadcast array with more values than this might not fit in memory.
 _CONTAINERS = (dict, list, tuple)
+_BANDS = {"L": (), "RGB": (3,), "RGBA": (4,)}  # the end of an image's shape, by its mode
 
 Found = Iterator[tuple[str, Any]]  # A field's value is one of SCALARS, or Values.
 
 
-def flatten(element: Any) -> dict[str, list[Any]]:
-    """For each path, its values: several where it lies within a list."""
+def flatten(element: Any, pixels: bool = True) -> dict[str, list[Any]]:
+    """For each path, its values: several where it lies within a list.
+
+    Reading an 8-bit image copies it. Without `pixels`, it gives only its type and shape.
+    """
     fields: dict[str, list[Any]] = {}
     for path, value in _fields(element, "", ()):
+        if pixels and type(value) is Values and _is_8_bit_image(value.source):
+            value = replace(from_array(np.asarray(value.source)), source=value.source)
         fields.setdefault(path.removeprefix("."), []).append(value)
     return fields
 
@@ -96,7 +102,17 @@ def _sequence(items: Any, path: str, around: tuple[int, ...]) -> Found:
     yield path, values
 
 
+def _is_8_bit_image(x: Any) -> bool:
+    """Whether it is a decoded image of Pillow's, in one of the usual modes."""
+    cls = type(x)
+    is_image = cls.__module__.startswith("PIL.") and RULES[cls].to_arrow
+    return bool(is_image and x.mode in _BANDS and RULES[cls].may_serialize(x))
+
+
 def _other(x: Any, path: str, around: tuple[int, ...]) -> Found:
+    if _is_8_bit_image(x):
+        yield path, Values("uint8", shape=(x.height, x.width, *_BANDS[x.mode]), source=x)
+        return
     try:
         data = contents(x)
     except Exception as error:

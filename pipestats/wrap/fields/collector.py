@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 MOST_HELD, LONGEST_HELD = 4096, 1.0
 _MOST_TEXT = 2**25  # Texts are held until they are written, so long ones are written sooner.
 # Writing comes sooner while it has taken no more than these seconds and this share of the time.
-_FREE_SECONDS, _WRITING_SHARE = 0.02, 0.02
+# The share is small because each stage has its own.
+_FREE_SECONDS, _WRITING_SHARE = 0.01, 0.002
 
 _holding: set[Collector] = set()
 _finalizing: set[int] = set()  # the processes that flush as they exit
@@ -92,7 +93,8 @@ class Collector:
                     self._cells += row
                 else:
                     with np.errstate(all="ignore"):
-                        outcome = self._add_fields(probe, number, flatten(element), rules or {})
+                        found = flatten(element, pixels=self._exact)
+                        outcome = self._add_fields(probe, number, found, rules or {})
             finally:
                 self._busy = False
             if number + 1 >= self._most or place[3] >= self._due:
