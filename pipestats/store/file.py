@@ -182,8 +182,10 @@ class File:
                 (self._ample,) = directory.room(self._folder, _AMPLE_SHARE)
             except OSError as error:
                 pass_signal(error)
-        self._rings[capacity] += size <= self._ample
-        return size <= self._ample
+        # Another thread may have taken the last one during that look.
+        granted = size <= self._ample and self._rings[capacity] < _MOST_RINGS[capacity]
+        self._rings[capacity] += granted
+        return granted
 
     def word(self, counter: str) -> int:
         """Give a counter the next word of each lane."""

@@ -80,8 +80,11 @@ def getitem(self: Any, index: Any) -> Any:
 
 def _new_reader(cursor: Cursor) -> _Reader:
     read = functools.partial(operator.getitem, cursor.target)
-    reader = cursor.reader = _Reader(_item_probe(cursor.probe), cursor.target, read)
+    reader = _Reader(_item_probe(cursor.probe), cursor.target, read)
     reader.keys = key_finder(cursor.target)
+    cursor.reader = (
+        reader  # It comes last, so that no interrupt or other thread finds it half made.
+    )
     return reader
 
 

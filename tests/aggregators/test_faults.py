@@ -214,3 +214,15 @@ def test_an_interrupt_at_any_line_leaves_nothing_in_flight(agg):
     before = checked(agg)
     assert next(data) is ELEMENT
     assert (checked(agg), agg.snapshot().feeds) == (before + 1, {("same", "x")})
+
+
+def test_an_interrupt_in_the_first_read_by_index_breaks_no_later_one(agg, monkeypatch):
+    def interrupt(dataset):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    data = ps.watch([ELEMENT], "x", aggregator=agg)
+    monkeypatch.setattr("pipestats.wrap.items.key_finder", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        data[0]
+    assert data[0] is ELEMENT and checked(agg) == 1
