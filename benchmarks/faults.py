@@ -212,11 +212,12 @@ def interrupts(count, seed=0):
     with _alarms(signal.default_int_handler):
         for _ in range(count):
             try:
-                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
+                # Python drops an interrupt that lands in a finalizer, so another one follows.
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3), 2)
                 for element in data:
                     received += element is ELEMENT
             except KeyboardInterrupt:
-                pass
+                signal.setitimer(signal.ITIMER_REAL, 0)
             assert not agg.snapshot().in_flight
             assert 0 <= checked(agg) - received <= 1
             received = checked(agg)
