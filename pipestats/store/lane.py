@@ -299,4 +299,8 @@ class LaneWriter:
             self.seen, self.spent = _WARM_UP, _WARM_UP * mean
         quick = capacity < LARGE_RING and lap_seconds < capacity * BRIEF_SECONDS
         if quick and self._file.grants_ring(LARGE_RING):
-            self._open_ring(LARGE_RING, totals)
+            try:
+                self._open_ring(LARGE_RING, totals)
+            except BaseException:  # Readers may already follow the new ring, so finish the move.
+                self._open_ring(LARGE_RING, totals)
+                raise

@@ -12,7 +12,7 @@ import pytest
 import pipestats as ps
 from benchmarks import faults
 from benchmarks.faults import ELEMENT, checked, drain
-from pipestats.store import directory
+from pipestats.store import LaneWriter, directory, layout
 from tests.aggregators.test_workers import in_child
 
 
@@ -226,3 +226,23 @@ def test_an_interrupt_in_the_first_read_by_index_breaks_no_later_one(agg, monkey
     with pytest.raises(KeyboardInterrupt):
         data[0]
     assert data[0] is ELEMENT and checked(agg) == 1
+
+
+def test_an_interrupt_while_a_lane_takes_a_larger_ring_loses_no_count(agg, monkeypatch, clock):
+    saved_totals = LaneWriter._saved_totals
+
+    def interrupt(lane, capacity):
+        if capacity == layout.LARGE_RING:
+            monkeypatch.setattr(LaneWriter, "_saved_totals", saved_totals)
+            raise KeyboardInterrupt
+        return saved_totals(lane, capacity)
+
+    step = ps.stage(lambda: ELEMENT, "x", aggregator=agg)
+    monkeypatch.setattr(LaneWriter, "_saved_totals", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        for _ in range(1000):
+            step()
+    before = checked(agg)
+    for _ in range(10):
+        step()
+    assert checked(agg) == before + 10
