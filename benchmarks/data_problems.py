@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 from data_cases import FAULTS, HEALTHY
+from harness import show_shares
 from torch.utils.data import DataLoader
 
 import pipestats as ps
@@ -47,9 +48,7 @@ def main(words, seed=0):
         ("no other field blamed", alone, 1),
         ("healthy, and nothing blamed", healthy, 1),
     )
-    for name, results, target in targets:
-        met = "met" if sum(results) >= target * len(results) else "MISSED"
-        print(f"{name}: {sum(results)} of {len(results)}, target {target:.0%}: {met}")
+    show_shares(targets)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+from harness import show_shares
 from torch.utils.data import DataLoader, Dataset
 
 import pipestats as ps
@@ -268,9 +269,7 @@ def main(words, seed=0):
         ("gain at most 10% over the bound", bounded, 1),
         ("gain within 25% of the bound", close, 0.8),
     )
-    for name, results, target in targets:
-        met = "met" if sum(results) >= target * len(results) else "MISSED"
-        print(f"{name}: {sum(results)} of {len(results)}, target {target:.0%}: {met}")
+    show_shares(targets)
 
 
 if __name__ == "__main__":

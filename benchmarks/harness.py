@@ -1,7 +1,7 @@
 """Times rival pieces of work side by side: interleaved, and the best of several rounds."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 
 def best(rivals: dict[str, Callable[[], object]], rounds: int = 9) -> dict[str, float]:
@@ -20,3 +20,10 @@ def show(rows: list[tuple[str, float, float]]) -> None:
     for work, ratio, target in rows:
         verdict = "met" if ratio <= target else "MISSED"
         print(f"{work:<66} {ratio:6.3f}  target {target:<5} {verdict}", flush=True)
+
+
+def show_shares(targets: Iterable[tuple[str, list[bool], float]]) -> None:
+    """Print how many of each kind of result are good, against the share that should be."""
+    for name, results, target in targets:
+        met = "met" if sum(results) >= target * len(results) else "MISSED"
+        print(f"{name}: {sum(results)} of {len(results)}, target {target:.0%}: {met}")

@@ -20,6 +20,8 @@ MOST_SHAPES = 32  # Further ones count under the shape (-1,).
 
 K = TypeVar("K")
 
+T = TypeVar("T")
+
 
 def _added(parts: Iterable[Mapping[K, int]], sign: int = 1) -> dict[K, int]:
     """The first part, with the others added or taken away."""
@@ -210,13 +212,19 @@ class Fields(Section, name="fields"):
 
     @classmethod
     def merged(cls, parts: Sequence[Fields]) -> Fields:
-        found: dict[str, list[FieldStats]] = {}
-        for part in parts:
-            for path, stats in part.by_path.items():
-                if path in found or len(found) < MOST_FIELDS:
-                    found.setdefault(path, []).append(stats)
+        found = grouped_by_path(part.by_path for part in parts)
         return cls({path: FieldStats.merged(stats) for path, stats in found.items()})
 
     def since(self, earlier: Fields) -> Fields:
         old = earlier.by_path
         return Fields({p: new - old[p] if p in old else new for p, new in self.by_path.items()})
+
+
+def grouped_by_path(parts: Iterable[Mapping[str, T]]) -> dict[str, list[T]]:
+    """What the parts hold for each of the first MOST_FIELDS paths."""
+    found: dict[str, list[T]] = {}
+    for part in parts:
+        for path, value in part.items():
+            if path in found or len(found) < MOST_FIELDS:
+                found.setdefault(path, []).append(value)
+    return found

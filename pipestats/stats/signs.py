@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pipestats.stats import codec
 from pipestats.stats.counters import summed
-from pipestats.stats.fields import MOST_FIELDS
+from pipestats.stats.fields import grouped_by_path
 from pipestats.stats.incidents import Sighting
 from pipestats.stats.sections import Section
 
@@ -81,11 +81,7 @@ class Signs(Section, name="signs"):
 
     @classmethod
     def merged(cls, parts: Sequence[Signs]) -> Signs:
-        found: dict[str, list[FieldSigns]] = {}
-        for part in parts:
-            for path, signs in part.by_path.items():
-                if path in found or len(found) < MOST_FIELDS:
-                    found.setdefault(path, []).append(signs)
+        found = grouped_by_path(part.by_path for part in parts)
         return cls(
             sum(part.elements for part in parts),
             {path: FieldSigns.merged(signs) for path, signs in found.items()},
