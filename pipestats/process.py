@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pipestats import hooks
@@ -57,6 +58,36 @@ def process_name() -> str:
     process = sys.modules.get("multiprocessing.process")
     name: str = process.current_process().name if process else "MainProcess"
     return f"process {os.getpid()}" if name == "MainProcess" else name
+
+
+def usable_cores(root: str = "") -> float:
+    """The cores of this process's affinity, or the quota of one of its cgroups if that is less."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    limits = [float(len(affinity(0)) if affinity else os.cpu_count() or 1)]
+    with contextlib.suppress(OSError, ValueError):
+        for folder, files in _cpu_cgroups(root):
+            # Without a quota, version 1 says -1 and version 2 says "max".
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = " ".join(read_text(f"{folder}/{name}") for name in files).split()
+                limits += [int(quota) / int(period)] if min(int(quota), int(period)) > 0 else []
+    return min(limits)
+
+
+def _cpu_cgroups(root: str) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each folder from the process's cgroup up to the mount, which in a container is its own."""
+    for line in read_text(f"{root}/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        names = path.rstrip("/").split("/")
+        for depth in range(len(names)):
+            yield f"{root}/sys/fs/cgroup/{controllers}{'/'.join(names[: depth + 1])}", files
+
+
+def read_text(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return file.read().decode(errors="replace")
 
 
 class Rank(NamedTuple):

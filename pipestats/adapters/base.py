@@ -60,6 +60,13 @@ class Adapter:
         """The counter for one pass of a loader that batches. It keeps neither argument alive."""
         return None
 
+    def settings(self, loader: Any) -> Any:
+        """The `LoaderSettings` of a loader, or of the iterator of one."""
+
+    def shards(self, stream: Any) -> int | None:
+        """The most workers among which the stream can divide itself."""
+        return None
+
     def before_pass(self, loader: Any) -> None:
         """A watched loader is about to make its iterator."""
 

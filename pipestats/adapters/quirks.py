@@ -22,6 +22,11 @@ class Dask(Adapter):
 
 
 class Datasets(Adapter):
+    def shards(self, stream: Any) -> int | None:
+        if isinstance(stream, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
+            return getattr(stream, "num_shards", None) or getattr(stream, "n_shards", None)
+        return None
+
     def is_fingerprinting(self, module: str, function: str) -> bool | None:
         return (module, function) == ("datasets.fingerprint", "hash") or None
 

@@ -15,6 +15,7 @@ from pipestats.diagnosis.graph import by_host
 from pipestats.diagnosis.lanes import by_owner
 from pipestats.stats import text
 from pipestats.stats.histogram import NANO
+from pipestats.stats.settings import Cores, LoaderSettings
 
 Figures = dict[str, Any]
 
@@ -80,7 +81,28 @@ def compare(before: Report, after: Report) -> Figures:
             {"tag": tag, "before": stages[0].get(tag), "after": stages[1].get(tag)}
             for tag in {**stages[1], **stages[0]}
         ],
+        "settings": _changed_settings(before, after),
     }
+
+
+def _changed_settings(*reports: Report) -> list[Figures]:
+    """What either run didn't record is no change."""
+    old, new = map(_settings, reports)
+    return [
+        {"tag": tag, "setting": name, "before": value, "after": new[tag, name]}
+        for (tag, name), value in old.items()
+        if new.get((tag, name), value) != value
+    ]
+
+
+def _settings(report: Report) -> dict[tuple[str | None, str], object]:
+    cores = report.snapshot.program.section(Cores).count
+    found: dict[tuple[str | None, str], object] = {(None, "cores"): cores} if cores else {}
+    for tag, stage in report.snapshot.items():
+        if (settings := stage.section(LoaderSettings)).workers is not None:
+            values = vars(settings) | ({"workers": "varied"} if settings.varied else {})
+            found |= {(tag, name): value for name, value in values.items() if name != "varied"}
+    return found
 
 
 def _run(report: Report) -> Figures:
@@ -135,6 +157,10 @@ def _text(result: Figures) -> str:
         rates = " -> ".join(text.amount(run["rows_per_second"]) for run in (old, new))
         sentences = [f"{text.quoted(new['root'])} runs at {result['ratio']:.2f}x: {rates} rows/s."]
     sentences.append(f"It was {_verdict(old)}, and is {_verdict(new)}.")
+    for one in result["settings"]:
+        owner = "The program" if one["tag"] is None else text.quoted(one["tag"])
+        values = (f"{v:g}" if type(v) is float else str(v) for v in (one["before"], one["after"]))
+        sentences.append(f"{owner} changed its {one['setting']}: {' -> '.join(values)}.")
     table: list[tuple[str, ...]] = [("stage", "self/elem", "after", "change", "size/elem", "after")]
     notes = []
     for stage in result["stages"]:

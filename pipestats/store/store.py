@@ -19,6 +19,7 @@ from pipestats.clock import EPOCH, now
 from pipestats.notices import pass_signal, warn
 from pipestats.stats import InFlight, Kind, Snapshot
 from pipestats.stats.sections import Section
+from pipestats.stats.settings import Cores
 from pipestats.stats.text import printable, quoted
 from pipestats.store import directory, family, system, threads
 from pipestats.store.file import File
@@ -171,6 +172,8 @@ class Store:
             with self._lock:
                 if self._file is None:
                     self._file = self._claim()
+                    if process.loader_worker() is None:
+                        self.add(Cores(process.usable_cores()))
         return self._file
 
     def _claim(self) -> File:

@@ -60,6 +60,12 @@ class Cursor:
         """Begin a pass of a loader."""
         self.follower = ask("follower", iterator, self.probe)
         self.count_rows = ask("row_counter", loader, iterator)
+        self.probe.guarded("measuring", self._note_settings, loader)
+
+    def _note_settings(self, loader: Any) -> None:
+        if settings := ask("settings", loader):
+            for handle in self.probe.handles:
+                handle.add(settings)
 
     def _rows(self, element: Any, index: Any) -> int | None:
         """It is called once for each element."""

@@ -46,6 +46,9 @@ class Torch(Adapter):
     def row_counter(self, loader: Any, iterator: Any) -> RowCounter | None:
         return batches.row_counter(loader, iterator) if batches.is_loader(loader) else None
 
+    def settings(self, loader: Any) -> Any:
+        return batches.settings(loader) if batches.is_loader(loader) else None
+
     def before_pass(self, loader: Any) -> None:
         if batches.is_loader(loader):
             from pipestats.adapters.torch import passes

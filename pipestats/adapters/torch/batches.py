@@ -1,12 +1,14 @@
-"""How many samples a torch DataLoader's batch holds."""
+"""A torch DataLoader's settings, and how many samples each of its batches holds."""
 
 from __future__ import annotations
 
+import numbers
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 from pipestats.adapters.base import RowCounter
+from pipestats.hooks import ask
 from pipestats.notices import pass_signal, private_api
 
 
@@ -19,6 +21,33 @@ def is_loader(value: object) -> bool:
 
 def is_subset(dataset: Any) -> bool:
     return type(dataset) is getattr(sys.modules.get("torch.utils.data"), "Subset", None)
+
+
+def settings(loader: Any) -> Any:
+    # These load numpy, which `run` must not do early.
+    from pipestats.stats.settings import LoaderSettings
+    from pipestats.wrap.wrapper import innermost
+
+    loader, data = innermost(loader), sys.modules["torch.utils.data"]
+
+    def read(name: str) -> Any:
+        """An iterator has its loader's settings under private names."""
+        return getattr(loader, name if isinstance(loader, data.DataLoader) else f"_{name}", None)
+
+    def count(value: Any) -> int | None:
+        return int(value) if isinstance(value, numbers.Integral) and int(value) >= 0 else None
+
+    dataset, workers = innermost(read("dataset")), count(read("num_workers"))
+    is_stream = isinstance(dataset, data.IterableDataset)
+    return LoaderSettings(
+        workers,
+        count(getattr(getattr(loader, "_index_sampler", None), "batch_size", None)),
+        count(read("prefetch_factor")) if workers else None,
+        bool(read("persistent_workers")),
+        bool(read("pin_memory")),
+        is_stream,
+        count(ask("shards", dataset)) if is_stream else None,
+    )
 
 
 def first_length(batch: Any, position: int) -> int:
