@@ -10,6 +10,7 @@ from typing import Any
 
 now = time.perf_counter  # All of a host's processes share this clock.
 cpu_now = time.thread_time
+process_cpu_now = time.process_time
 EPOCH = time.time() - now()  # It is fixed, so setting the system's clock changes no interval.
 # On Windows the CPU clock advances every 15.6 ms, so it can't tell what one call spent.
 CPU_CLOCK_IS_FINE = len({cpu_now() for _ in range(200)}) > 2

@@ -47,6 +47,7 @@ def use_clock(monkeypatch, fake):
         if name.startswith("pipestats.") and getattr(module, "now", None) is time.perf_counter:
             monkeypatch.setattr(module, "now", fake)
     monkeypatch.setattr("pipestats.wrap.call.cpu_now", lambda: fake.cpu)
+    monkeypatch.setattr("pipestats.wrap.call.process_cpu_now", lambda: fake.cpu)
     monkeypatch.setattr("pipestats.wrap.call.starved_seconds", lambda: fake.starved)
     return fake
 

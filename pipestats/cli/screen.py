@@ -10,8 +10,8 @@ from rich.console import Group
 from rich.text import Text
 
 from pipestats.cli.history import Frame
-from pipestats.diagnosis.advice import without_workers
 from pipestats.diagnosis.rows import StageRow
+from pipestats.diagnosis.speed.advice import without_workers
 from pipestats.render import plain
 from pipestats.stats import Snapshot, text
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from pipestats.diagnosis.blame import Loop
 from pipestats.diagnosis.graph import Graph
+from pipestats.diagnosis.speed.blame import Loop
 from pipestats.stats import Lane, Snapshot, StageStats, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.signs import Signs

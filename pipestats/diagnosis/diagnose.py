@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from pipestats.diagnosis import advice, cost, origin, stalls
+from pipestats.diagnosis import cost, origin, stalls
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis.blame import LEAST_PERIOD, Blame, Loop, gain_without_input
 from pipestats.diagnosis.graph import Graph, by_host
 from pipestats.diagnosis.problems import problems
 from pipestats.diagnosis.problems.batches import last_batch
 from pipestats.diagnosis.problems.data import padding
 from pipestats.diagnosis.report import Report, Verdict
 from pipestats.diagnosis.rows import rows
+from pipestats.diagnosis.speed import advice
+from pipestats.diagnosis.speed.blame import LEAST_PERIOD, Blame, Loop, gain_without_input
 from pipestats.stats import InFlight, Kind, Role, Snapshot, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.incidents import Incidents

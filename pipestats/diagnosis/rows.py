@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis.blame import Loop
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import by_tag, elements
+from pipestats.diagnosis.speed.blame import Loop
 from pipestats.stats import Kind, Lane, Snapshot
 from pipestats.stats.histogram import NANO
 

@@ -76,8 +76,8 @@ class ThreadState:
         self.context = self.root  # the innermost open stage
         # These are running totals, so that a call can tell how much of each passed inside it.
         self.nested_seconds = self.idle_seconds = 0.0
-        # At the latest sample: the clock, the CPU clock, and the time waited for a core.
-        self.mark: tuple[float, float, float | None] = (0.0, 0.0, None)
+        # At the latest sample: the clock, the two CPU clocks, and the time waited for a core.
+        self.mark: tuple[float, float, float, float | None] = (0.0, 0.0, 0.0, None)
         self.starting = False  # inside the outermost stage's first element
         self.abandoned = False
         self.item: Any = None  # the open call into a map-style dataset

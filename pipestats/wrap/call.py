@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from pipestats.clock import CPU_CLOCK_IS_FINE, cpu_now, now, starved_seconds
+from pipestats.clock import CPU_CLOCK_IS_FINE, cpu_now, now, process_cpu_now, starved_seconds
 from pipestats.stats import Kind
 from pipestats.stats.histogram import NANO
 from pipestats.store import FIRST, STARTUP, LaneWriter, Slot, StageContext, ThreadState, this_thread
@@ -166,12 +166,13 @@ class Call:
             add(lanes, "sampled_ns", int(own * NANO))
             add(lanes, "cpu_ns", int((own - own_idle) * NANO))
         if self.outermost:
-            starved = starved_seconds()
-            wall_before, cpu_before, starved_before = state.mark
-            state.mark = self.end, cpu, starved
+            whole, starved = process_cpu_now(), starved_seconds()
+            wall_before, cpu_before, whole_before, starved_before = state.mark
+            state.mark = self.end, cpu, whole, starved
             if wall_before and not self.flags:
                 add(lanes, "thread_ns", int((self.end - wall_before) * NANO))
                 add(lanes, "thread_cpu_ns", int(max(cpu - cpu_before, 0.0) * NANO))
+                add(lanes, "process_cpu_ns", int(max(whole - whole_before, 0.0) * NANO))
                 if starved is not None and starved_before is not None:
                     add(lanes, "thread_starved_ns", int(max(starved - starved_before, 0) * NANO))
 

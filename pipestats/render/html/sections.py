@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from pipestats.diagnosis.advice import times
 from pipestats.diagnosis.report import Report
+from pipestats.diagnosis.speed.advice import times
 from pipestats.render.html import charts, fields, pipeline
 from pipestats.render.html.markup import Markup, element, row, table
 from pipestats.render.html.timeline import timeline

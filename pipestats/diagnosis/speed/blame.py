@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis.contention import Relief, cpu_time, outside_cpu
 from pipestats.diagnosis.graph import Graph, Pool
 from pipestats.diagnosis.lanes import by_tag, cpu_share, elements, steady_busy, steady_self
+from pipestats.diagnosis.speed.contention import Relief, cpu_time, outside_cpu
 from pipestats.stats import Lane
 from pipestats.stats.histogram import NANO
 

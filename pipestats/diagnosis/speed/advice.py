@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from pipestats.diagnosis import contention, origin
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis.blame import Blame, Loop
+from pipestats.diagnosis import origin
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import by_tag, elements
+from pipestats.diagnosis.speed import contention
+from pipestats.diagnosis.speed.blame import Blame, Loop
 from pipestats.stats import Finding, Kind, Lane, Snapshot, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.text import percent, printable, quoted

@@ -1,0 +1,1 @@
+"""Why the loop runs as fast as it does, and what would make it faster."""
