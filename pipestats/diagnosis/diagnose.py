@@ -87,7 +87,7 @@ def diagnose(
         pace.verdict, pace.headline = "stalled", stall
     sentences += pace.advice
     if finding := origin.nonfinite_origin(snapshot):
-        sentences += advice.nonfinite(snapshot, finding)
+        sentences += origin.sentences(snapshot, finding)
     sentences += advice.other_loops(graph, loop)
     sentences += padding.sentences(snapshot, graph.root)
     sentences += advice.buffers(snapshot)

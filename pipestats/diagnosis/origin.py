@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cmp_to_key
 
 from pipestats.diagnosis.graph import Graph, by_host
 from pipestats.diagnosis.lanes import STREAMS, by_tag, grouped, timeline
-from pipestats.stats import Finding, Kind, Lane, Snapshot
+from pipestats.stats import Finding, Kind, Lane, Snapshot, text
+from pipestats.stats.text import quoted
 
 
 def _predecessors(snapshot: Snapshot) -> dict[str, list[str]]:
@@ -101,3 +102,15 @@ def stage_before(snapshot: Snapshot, tag: str) -> tuple[str | None, str | None]:
         if any(lane.kind != Kind.SPAN for lane in snapshot[other].lanes):
             unscanned = unscanned or other
     return None, unscanned
+
+
+def sentences(snapshot: Snapshot, finding: Finding) -> Iterator[str]:
+    yield f"{finding.label} first appears in {quoted(finding.tag)}: {finding.place}."
+    scanned, unscanned = stage_before(snapshot, finding.tag)
+    if scanned and (nulls := snapshot[scanned].nulls) and finding.kind == "nan":
+        yield (
+            f"{quoted(scanned)} before it held {text.plural(nulls, 'null')}, and a conversion to "
+            "floats turns nulls into NaN."
+        )
+    elif unscanned:
+        yield f'{quoted(unscanned)} before it isn\'t scanned: give it on_nonfinite="count".'

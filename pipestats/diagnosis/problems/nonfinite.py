@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pipestats.diagnosis import advice, origin
+from pipestats.diagnosis import origin
 from pipestats.diagnosis.problems import batches
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Finding, Snapshot, StageStats
@@ -18,7 +18,7 @@ _POSITION = re.compile(r"\[\d+(, \d+)*\]$")  # A finding's path ends with a plac
 
 def problems(snapshot: Snapshot) -> Iterator[Problem]:
     if found := origin.nonfinite_origin(snapshot):
-        message, stage = " ".join(advice.nonfinite(snapshot, found)), snapshot[found.tag]
+        message, stage = " ".join(origin.sentences(snapshot, found)), snapshot[found.tag]
         where = found.tag, _POSITION.sub("", found.path), found.index, found.key, found.worker
         yield Problem("nonfinite", message, *where, stage.nan + stage.inf, found.time)
     # One loss may be both logged and passed to `backward()`, so the two kinds don't add up.

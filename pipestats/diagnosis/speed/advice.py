@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterator, Mapping
 
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis import origin
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import by_tag, elements
 from pipestats.diagnosis.speed import contention
 from pipestats.diagnosis.speed.blame import Blame, Loop
-from pipestats.stats import Finding, Kind, Lane, Snapshot, text
+from pipestats.stats import Kind, Lane, Snapshot, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.text import percent, printable, quoted
 
@@ -196,18 +195,6 @@ def startup(graph: Graph, loop: Loop) -> Iterator[str]:
             return
         share = percent(loop.startup / loop.total)
         yield f"Start-up is paid each epoch, and takes {share} of the time: {cure}."
-
-
-def nonfinite(snapshot: Snapshot, finding: Finding) -> Iterator[str]:
-    yield f"{finding.label} first appears in {quoted(finding.tag)}: {finding.place}."
-    scanned, unscanned = origin.stage_before(snapshot, finding.tag)
-    if scanned and (nulls := snapshot[scanned].nulls) and finding.kind == "nan":
-        yield (
-            f"{quoted(scanned)} before it held {text.plural(nulls, 'null')}, and a conversion to "
-            "floats turns nulls into NaN."
-        )
-    elif unscanned:
-        yield f'{quoted(unscanned)} before it isn\'t scanned: give it on_nonfinite="count".'
 
 
 def unseen(snapshot: Snapshot) -> Iterator[str]:
