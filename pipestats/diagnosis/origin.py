@@ -99,7 +99,7 @@ def stage_before(snapshot: Snapshot, tag: str) -> tuple[str | None, str | None]:
     for other in _ancestors(tag, _predecessors(snapshot)):
         if snapshot[other].scans:
             return other, unscanned
-        if any(lane.kind != Kind.SPAN for lane in snapshot[other].lanes):
+        if any(lane.kind.makes_data for lane in snapshot[other].lanes):
             unscanned = unscanned or other
     return None, unscanned
 

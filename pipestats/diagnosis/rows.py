@@ -85,7 +85,7 @@ def _seconds(lanes: list[Lane]) -> float:
 
 def _inputs(producers: list[Lane]) -> list[Lane]:
     """The lanes whose elements go into a stage."""
-    sources = [lane for lane in producers if lane.kind not in (Kind.CALL, Kind.SPAN)]
+    sources = [lane for lane in producers if lane.kind.makes_data and lane.kind != Kind.CALL]
     # Functions that are applied in turn all see the same elements.
     functions = by_tag(lane for lane in producers if lane.kind == Kind.CALL)
     return sources or max(functions.values(), key=elements, default=[])

@@ -17,6 +17,13 @@ class Kind(_Text):
     ITEM = "item"  # Its elements are read by index.
     CALL = "call"
     SPAN = "span"
+    SAMPLER = "sampler"  # It picks a loader's indices, in the loader's own process.
+    PIN = "pin"  # It pins a loader's batches.
+
+    @property
+    def makes_data(self) -> bool:
+        """Whether its elements are new input for the stage that it runs for."""
+        return self not in (Kind.SPAN, Kind.SAMPLER, Kind.PIN)
 
 
 class Role(_Text):

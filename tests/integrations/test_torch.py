@@ -92,7 +92,8 @@ def test_samples_order_and_seeds_are_unchanged(agg, dataset, settings, start):
     plain = data.DataLoader(dataset(), 5, multiprocessing_context=start and "fork", **settings)
     loader = data.DataLoader(dataset(), 5, multiprocessing_context=start, **settings)
     assert epochs(instrument(loader, "t", aggregator=agg)) == epochs(plain)
-    assert counts(agg) == {"t": 4, "collate": 4, "fetch": 20, "Jitter": 20, "double": 20}
+    batches = dict.fromkeys(["t", "collate", *["sampler"] * (dataset is Numbers)], 4)
+    assert counts(agg) == {**batches, "fetch": 20, "Jitter": 20, "double": 20}
     assert agg.snapshot().feeds >= {("t/Jitter", "t/fetch"), ("t/fetch", "t"), ("t/collate", "t")}
 
 
@@ -109,6 +110,7 @@ def test_each_part_gets_its_own_time(agg, clock):
     for _ in instrument(loader, "t", aggregator=agg):
         clock.sleep(0.01)
     seconds = {tag: round(stage.self_seconds, 6) for tag, stage in agg.snapshot().items()}
+    assert seconds.pop("t/sampler") == 0
     assert seconds == {"t": 0, "t/fetch": 0, "t/double": 0, "t/slow": 0.3, "t/collate": 0.025}
     assert ps.report(agg).bottleneck == "t/slow"
 
@@ -176,7 +178,8 @@ def test_later_changes_to_the_dataset_take_effect_and_are_measured(agg):
 )
 def test_kinds_of_transform(agg, transform, names):
     assert read(agg, Numbers(transform)).tolist() == [Numbers(transform)[i] for i in range(10)]
-    assert counts(agg) == {"t": 3, "collate": 3, **dict.fromkeys(["fetch", *names], 10)}
+    samples = dict.fromkeys(["fetch", *names], 10)
+    assert counts(agg) == {"t": 3, "sampler": 3, "collate": 3, **samples}
 
 
 class Twice:
@@ -214,7 +217,7 @@ def test_a_transforms_class_is_left_as_it_was(agg):
 
 def test_a_users_own_stage_keeps_its_tag(agg):
     read(agg, Numbers(Compose([ps.stage(double, "mine", aggregator=agg)])))
-    assert counts(agg) == {"t": 3, "collate": 3, "fetch": 10, "mine": 10}
+    assert counts(agg) == {"t": 3, "sampler": 3, "collate": 3, "fetch": 10, "mine": 10}
 
 
 def test_a_nan_inside_a_split_of_a_concatenation_has_its_index_in_the_whole(agg):
@@ -278,7 +281,7 @@ def test_a_second_call_replaces_the_first(agg):
     loader = instrument(data.DataLoader(Numbers(), 5), "old", aggregator=agg)
     list(instrument(loader, "t", aggregator=agg))
     used = {tag: count for tag, count in counts(agg).items() if count}
-    assert used == {"t": 2, "collate": 2, "fetch": 10, "Jitter": 10, "double": 10}
+    assert used == {"t": 2, "sampler": 2, "collate": 2, "fetch": 10, "Jitter": 10, "double": 10}
 
 
 def test_a_mistake_or_the_off_switch_leaves_the_loader_alone(monkeypatch):

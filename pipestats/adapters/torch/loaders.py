@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from pipestats.adapters.base import Adapter
-from pipestats.adapters.torch import fetchers, passes
+from pipestats.adapters.torch import around, fetchers, passes
 from pipestats.adapters.torch.parts import is_staged, staged_parts
 from pipestats.adapters.torch.tags import Tags
 from pipestats.notices import private_api
@@ -57,6 +57,7 @@ class Loaders:
                 attributes.update(originals)
 
         initialize.__signature__ = inspect.signature(create)  # type: ignore[attr-defined]
+        around.intercept(self._adapter.replace)
         fetchers.intercept(self._adapter.replace)
         passes.intercept(self._adapter.replace)
         self._adapter.replace(cls, "__init__", initialize)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from pipestats.adapters.torch import fetchers, passes
+from pipestats.adapters.torch import around, fetchers, passes
 from pipestats.adapters.torch.batches import is_subset
 from pipestats.adapters.torch.transforms import StagedTransforms
 from pipestats.stats import Kind
@@ -20,6 +20,7 @@ from pipestats.wrap.probe import Probe
 from pipestats.wrap.watch import wrap_iterable
 
 _FETCH, _COLLATE = "fetch", "collate"
+_OWN_NAMES = (_FETCH, _COLLATE, Kind.SAMPLER.value, Kind.PIN.value)
 
 _iterators: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
@@ -83,9 +84,10 @@ def _dataset(dataset: Any, probe: Probe, index: Any = 0) -> Any:
     def make_stage(transform: Any, name: str) -> Any:
         return stage(transform, probe.tag.removesuffix(_FETCH) + name, **probe.options | inner)
 
+    around.intercept()
     fetchers.intercept()
     passes.intercept()
-    transforms = StagedTransforms(dataset, make_stage, taken=(_FETCH, _COLLATE))
+    transforms = StagedTransforms(dataset, make_stage, taken=_OWN_NAMES)
     return wrapper.make(
         _Staged(dataset, probe, wrap_iterable(dataset, probe), transforms, index), _STYLE
     )

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from pipestats.adapters.torch import around
 from pipestats.adapters.torch.batches import is_subset
 from pipestats.adapters.torch.orders import order_of
 from pipestats.clock import EPOCH, now
@@ -60,20 +61,37 @@ def intercept(replace: Callable[[Any, str, Any], None] = setattr) -> None:
             return
         samplers = importlib.import_module("torch.utils.data.distributed")
         begin, next_index, sampler = cls.__init__, cls._next_index, samplers.DistributedSampler
-        set_epoch = sampler.set_epoch
+        set_epoch, reset = sampler.set_epoch, cls._reset
 
         @functools.wraps(begin)
         def initialize(self: Any, loader: Any) -> None:
             staged = getattr(type(loader.dataset), "_pipestats_style", None) and loader.dataset
+            fetch = None
             if staged is not None and hasattr(staged._pipestats, "begin_pass"):
                 staged._pipestats.begin_pass(rank())
-            begin(self, loader)
+                fetch = staged._pipestats.probe
+                if not isinstance(innermost(staged), module.IterableDataset):
+                    self._pipestats_sampler = around.Sampler(fetch, self, next_index)
+            start_sampler(self, lambda: begin(self, loader))
+            if fetch and vars(self).get("_pin_memory"):
+                self._pipestats_pin = around.Pin(fetch)
             ahead = (getattr(loader, "prefetch_factor", None) or 1) * (self._num_workers or 1)
             self._pipestats_asked = deque(maxlen=4 * ahead)  # Some may be overtaken.
 
+        @functools.wraps(reset)
+        def begin_again(self: Any, /, *args: Any, **kwargs: Any) -> None:
+            start_sampler(self, lambda: reset(self, *args, **kwargs))
+
+        def start_sampler(self: Any, start: Callable[[], None]) -> None:
+            stage = vars(self).get("_pipestats_sampler")
+            stage.begin_pass(start) if stage else start()
+
         @functools.wraps(next_index)
         def ask_sampler(self: Any) -> Any:
-            indices = next_index(self)
+            stage = vars(self).get("_pipestats_sampler")
+            indices = stage.next() if stage else next_index(self)
+            if pin := vars(self).get("_pipestats_pin"):
+                pin.expect_batch(self)
             if (asked := vars(self).get("_pipestats_asked")) is not None:
                 if (task := vars(self).get("_send_idx")) == 0:  # Its workers begin another pass.
                     asked.clear()
@@ -89,6 +107,7 @@ def intercept(replace: Callable[[Any, str, Any], None] = setattr) -> None:
 
         initialize._pipestats = True  # type: ignore[attr-defined]
         replace(cls, "__init__", initialize)
+        replace(cls, "_reset", begin_again)
         replace(cls, "_next_index", ask_sampler)
         replace(sampler, "set_epoch", tell)
 
