@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from pipestats.diagnosis import cost, origin, stalls
+from pipestats.diagnosis import cost, origin, outliers, stalls
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph, by_host
 from pipestats.diagnosis.problems import problems
@@ -63,7 +63,7 @@ def diagnose(
     graph, loop = graphs[host], loops[host]
     wrong = problems(snapshot)
     short = _too_short(snapshot, graph, loop)
-    pace = short or _pace(graph, loop)
+    pace = short or _pace(graph, loop, snapshot)
     if any(one.kind == "duplicates" for one in wrong):  # More workers would repeat more.
         pace.advice = list(filter(None, map(advice.without_workers, pace.advice)))
     if straggler := advice.straggling_host(loops):
@@ -142,7 +142,7 @@ def _too_short(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace | None:
     )
 
 
-def _pace(graph: Graph, loop: Loop) -> Pace:
+def _pace(graph: Graph, loop: Loop, snapshot: Snapshot) -> Pace:
     if graph.root is None or not graph.roots:
         if not graph.lanes:
             return Pace("unknown", "no stage has produced an element")
@@ -172,7 +172,8 @@ def _pace(graph: Graph, loop: Loop) -> Pace:
         pace.max_speedup, limit = blame.gain(tag)
         pace.advice.append(advice.gain(graph, tag, pace.max_speedup, limit))
         pace.advice += advice.remedy(graph, blame, tag)
-        if straggler := advice.straggling_worker(graph, tag):
+        pace.advice += outliers.sentences(tag, snapshot[tag])
+        if straggler := advice.straggling_worker(graph, tag, snapshot[tag]):
             pace.straggler = straggler[0]
             pace.advice.append(straggler[1])
     pace.advice += advice.startup(graph, loop)

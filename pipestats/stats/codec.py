@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-_ARRAYS: dict[str, Any] = {"counts": int, "recent": float}  # What each `bytes` field holds.
+_ARRAYS: dict[str, Any] = {"counts": int, "recent": float, "sums": float}  # by `bytes` field
 _NON_FINITE = ("nan", "inf", "-inf")  # JSON has no such numbers, so they are written as text.
 _LARGEST = 2**96
 

@@ -12,6 +12,7 @@ from pipestats.stats.counters import COUNTERS, LaneCounters, StageCounters, sinc
 from pipestats.stats.fields import Fields, FieldStats
 from pipestats.stats.histogram import NANO, Histogram
 from pipestats.stats.sections import Findings, Section, Touched
+from pipestats.stats.slowest import SlowElement, Slowest
 from pipestats.stats.text import quoted
 from pipestats.stats.values import Finding
 from pipestats.stats.worker import Kind, Worker
@@ -170,6 +171,11 @@ class StageStats(StageCounters):
     def fields(self) -> dict[str, FieldStats]:
         """By path, where the stage has `fields=True`."""
         return self.section(Fields).by_path
+
+    @property
+    def slowest(self) -> tuple[SlowElement, ...]:
+        """The slowest few elements, the slowest first."""
+        return self.section(Slowest).items
 
     @property
     def touched(self) -> tuple[str, ...]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pipestats.clock import now
 from pipestats.stats import Kind
 from pipestats.stats.histogram import NANO
 from pipestats.stats.sections import Section
+from pipestats.stats.slowest import KEPT, SlowElement, Slowest
 from pipestats.stats.stage import MAX_GROUPS, OTHER_GROUP
 from pipestats.store import directory, layout
 from pipestats.store.lane import LaneWriter, Where
@@ -26,6 +28,7 @@ class StageHandle:
         self.prefix, self.tag, self.kind = prefix, tag, kind
         self.name = prefix + tag  # the tag as snapshots show it
         self.scans = False
+        self.slow = 0.0  # An element must take longer than this to be among the slowest.
         self.hot_lanes: dict[StageContext, LaneWriter] = {}  # The key is the caller's context.
         self.lanes: dict[tuple[ThreadState, Where], LaneWriter] = {}
 
@@ -65,6 +68,10 @@ class StageHandle:
 
     def add(self, section: Section) -> None:
         self.store.add(section, self.name)
+
+    def add_slow(self, found: Sequence[SlowElement]) -> None:
+        kept = self.store.add(Slowest(tuple(found)), self.name).items
+        self.slow = kept[-1].seconds if len(kept) == KEPT else 0.0
 
     def show_key(self, thread: ThreadState, index: int, key: str) -> None:
         """Let readers name the element at this index, should the thread hang or die on it."""

@@ -10,6 +10,7 @@ from pipestats.stats.histogram import NANO
 from pipestats.store import layout
 from pipestats.store.file import File
 from pipestats.store.layout import LAP, LARGE_RING, SMALL_RING, TINY_RING, USED, Name
+from pipestats.store.suspensions import LONG, Log
 from pipestats.store.threads import StageContext, ThreadState
 from pipestats.store.totals import Totals
 
@@ -174,6 +175,13 @@ class LaneWriter:
     def _last(self) -> float:
         return self.ends[self.used - 1] if self.used else self._folded_to
 
+    def suspended(self, start: float, end: float) -> float:
+        return self._log.seconds(start, end) if end - start >= LONG else 0.0
+
+    @property
+    def _log(self) -> Log:
+        return store.suspensions if (store := self.handle.store) else Log()
+
     def skip(self, start: float, end: float) -> None:
         """Leave this time out of the gap before the next element, since no step ran in it."""
         if 0 < self._last <= start and end > self._skipped_to:
@@ -185,7 +193,8 @@ class LaneWriter:
         """Count the consumer's time on the last element, which no later record will show."""
         if self._last > self._ended:  # an exhausted iterator may be asked again
             self._ended = self._last
-            self.count("gap_ns", int(max(moment - self._last - self._skipped, 0.0) * NANO))
+            idle = self._skipped + self.suspended(self._last, moment)
+            self.count("gap_ns", int(max(moment - self._last - idle, 0.0) * NANO))
 
     def pause(self, end: float) -> int:
         """Make room, and send the next call down the general path for a sample. Returns `used`.
@@ -286,7 +295,12 @@ class LaneWriter:
         capacity, ring = self.capacity, self.head.cast("B")[layout.COLUMNS_AT :]
         totals = before = self._totals or self._saved_totals(capacity)
         if before.laps == self._lap:
-            totals = before.plus(ring, self.used)
+            totals = before.plus(ring, self.used, self._identity, self._log, self.handle.slow)
+            if totals.slow:
+                worker = self._file.read_json(("thread", self._identity[1]), [""])[0]
+                errors = self._file.words.get("errors")
+                shown = None if errors is not None and self._words[errors] else self.index[0]
+                self.handle.add_slow(totals.slowest(worker, shown))
         # Lanes with tiny rings may be many, so their totals aren't kept in memory as well.
         self._totals = None if capacity == TINY_RING else totals
         self._file.write(("totals", capacity, *self._identity), totals.to_bytes())

@@ -18,6 +18,7 @@ from pipestats.stats.sections import Section
 from pipestats.stats.stage import RECENT
 from pipestats.store import layout
 from pipestats.store.layout import DamagedError, Name
+from pipestats.store.suspensions import Log
 from pipestats.store.totals import Totals
 
 _WORDS = struct.Struct(f"{layout.WORDS}q")
@@ -80,8 +81,8 @@ def open_slots(name: Name, body: bytes | memoryview) -> Iterator[tuple[int, floa
 class Parser:
     """Reads one file again and again, and redoes only the lanes that changed."""
 
-    def __init__(self, token: str) -> None:
-        self._token = token
+    def __init__(self, token: str, log: Log | None = None) -> None:
+        self._token, self._log = token, log or Log()
         self._names: dict[bytes, Name] = {}
         self._lanes: dict[Name, tuple[int, StageStats]] = {}
         self._values: dict[Name, tuple[bytes, Any]] = {}
@@ -172,6 +173,7 @@ class Parser:
         if not 0 < began < 1e12:
             raise DamagedError("a call has an impossible start")
         index, age = (index if index >= 0 else None), max(moment - began, 0.0)
+        age -= 0.0 if dead else self._log.seconds(began, moment, final=False)
         owner = Worker("", None, self._token, thread, Role(role))
         return InFlight(
             tag,
@@ -215,7 +217,7 @@ class Parser:
         if min([lap, used, *counts.values()]) < 0 or used > capacity or lap > totals.laps:
             raise DamagedError("a lane's counters contradict each other")
         if lap == totals.laps:
-            totals = totals.plus(body[layout.COLUMNS_AT :], used)
+            totals = totals.plus(body[layout.COLUMNS_AT :], used, blocks.identity, self._log, 0.0)
         if min(totals.first, totals.last, *totals.counts.values()) < 0 or not totals.last < 1e12:
             raise DamagedError("a lane holds impossible records")
         counts = summed((counts, totals.counts))
@@ -226,8 +228,14 @@ class Parser:
         first, last = (moment and moment + EPOCH for moment in (totals.first, totals.last))
         recent = b"".join(_recent(body, totals.last) for _, body in rings)[-16 * RECENT :]
         lane = Lane(tag, owner, thread[0], Kind(kind), *where, first, last, recent, own)  # type: ignore[call-arg]
+        shown = layout.SLOT.unpack_from(view, blocks.words + layout.SLOT_AT)[1]
+        sections = totals.sections(thread[0], None if counts.get("errors") else shown)
         return StageStats(
-            counts=counts, size_bytes=totals.sizes, latency_seconds=totals.latencies, lanes=(lane,)
+            counts=counts,
+            size_bytes=totals.sizes,
+            latency_seconds=totals.latencies,
+            lanes=(lane,),
+            sections=sections,
         )
 
 

@@ -12,7 +12,7 @@ from pipestats.clock import EPOCH, now
 from pipestats.stats import GroupStats, RunStats, Snapshot, StageStats
 from pipestats.stats.histogram import NANO
 from pipestats.stats.stage import MAX_GROUPS, OTHER_GROUP
-from pipestats.store import directory, layout, system
+from pipestats.store import directory, layout, suspensions, system
 from pipestats.store.file import File
 from pipestats.store.layout import DamagedError
 from pipestats.store.parse import Contents, Parser
@@ -25,8 +25,8 @@ Tags = Collection[str] | None
 class _KnownFile:
     """One file and its last good bytes, which still count if the file is damaged or removed."""
 
-    def __init__(self, token: str) -> None:
-        self.parser = Parser(token)
+    def __init__(self, token: str, log: suspensions.Log) -> None:
+        self.parser = Parser(token, log)
         self.good = layout.MAGIC
 
     def read(self, copy: Callable[[], bytes], alive: bool, tags: Tags) -> Contents:
@@ -54,10 +54,12 @@ class Reader:
     def __init__(self, complain: Callable[[str, str], None]) -> None:
         self._complain = complain
         self._files: dict[str, _KnownFile] = {}
+        self._log = suspensions.Log()
 
     def read(self, path: str | None, own: File | None = None, tags: Tags = None) -> list[Contents]:
         """Every file's contents. `own` comes from memory, so it needs no directory."""
         found: dict[str, Contents] = {}
+        self._log.folder = path
         known = list(self._files.items())
         if own:
             try:
@@ -84,10 +86,10 @@ class Reader:
             if token not in found:
                 self._complain(token, f"a file in {path} has been removed")
                 found[token] = earlier.remembered(tags)
-        return list(found.values())
+        return _unless_suspended(list(found.values()))
 
     def _file(self, token: str) -> _KnownFile:
-        return self._files.get(token) or self._files.setdefault(token, _KnownFile(token))
+        return self._files.get(token) or self._files.setdefault(token, _KnownFile(token, self._log))
 
     def _read_file(self, path: str, token: str, tags: Tags) -> Contents:
         with system.opened(path) as (descriptor, alive):
@@ -108,6 +110,15 @@ class Reader:
                 heading = system.read_start(descriptor, len(layout.MAGIC)) if regular else b""
                 layout.check_heading(heading)
             return self._file(token).read(copy, alive, tags)
+
+
+def _unless_suspended(files: list[Contents]) -> list[Contents]:
+    """No call is under way in a program that is seen, from outside, to be suspended."""
+    if any(call.seconds >= suspensions.LONG for file in files for call in file.calls):
+        mains = [a.process.get("pid") for a in files if a.alive and not a.process.get("worker")]
+        if mains and all(type(pid) is int and system.is_stopped(pid) for pid in mains):
+            return [replace(a, calls=[call for call in a.calls if call.dead]) for a in files]
+    return files
 
 
 def assemble(files: list[Contents], start: float | None, tags: Tags = None) -> Snapshot:

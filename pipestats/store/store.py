@@ -18,14 +18,15 @@ from pipestats import process
 from pipestats.clock import EPOCH, now
 from pipestats.notices import pass_signal, warn
 from pipestats.stats import InFlight, Kind, Snapshot
-from pipestats.stats.sections import Section
 from pipestats.stats.settings import Cores
+from pipestats.stats.stage import S
 from pipestats.stats.text import printable, quoted
 from pipestats.store import directory, family, system, threads
 from pipestats.store.file import File
 from pipestats.store.handle import StageHandle
 from pipestats.store.parse import NO_THREAD, Contents, key_at, open_slots
 from pipestats.store.reader import Reader, Tags, assemble
+from pipestats.store.suspensions import Log, Witness
 
 MAX_TAGS = 1000
 OVERFLOW_TAG = "(too many tags)"
@@ -104,6 +105,7 @@ class Store:
         for handle in list(self._handles.values()):
             lanes, handle.lanes = handle.lanes, {}
             handle.hot_lanes.clear()
+            handle.slow = 0.0
             for lane in lanes.values():
                 lane.detach(scratch)
         if file:
@@ -128,15 +130,24 @@ class Store:
         """Four words of this process's own, for a Run's figures."""
         return self.file().cell(*name)
 
-    def add(self, section: Section, tag: str = "") -> None:
+    def add(self, section: S, tag: str = "") -> S:
         """Merge it into this process's section of that name. With no tag, it is the program's."""
         file, name = self.file(), ("section", section.name, tag)
         with file.lock:
-            known = file.sections.get(name)
+            known: Any = file.sections.get(name)
             if known is None and (saved := file.read(name)):  # An earlier writer left it.
                 known = section.decode(json.loads(saved), section.name)
             whole = file.sections[name] = section.merged([known, section] if known else [section])
             file.write_json(name, whole.encode())
+        return whole
+
+    def witness(self) -> Witness:
+        """Start a thread that lets the time be left out for which this process is suspended."""
+        return Witness(self.file().path and self.path)
+
+    @property
+    def suspensions(self) -> Log:
+        return Log(self._path)
 
     def set_root(self, tag: str) -> None:
         self.file().write_json(("root",), [now() + EPOCH, tag])

@@ -73,6 +73,20 @@ def lock(descriptor: int, shared: bool = False) -> bool:
     return True
 
 
+def unlock(descriptor: int) -> None:
+    """Closing would not free the lock if a child was forked meanwhile."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether the process is suspended now, where the kernel tells."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid:d}/stat", "rb") as file:
+        return file.read().rpartition(b") ")[2].startswith(b"T")
+    return False
+
+
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[tuple[int, bool]]:
     """A descriptor to read from, and whether the writer is alive. A dead one can't write again."""
@@ -80,10 +94,7 @@ def opened(path: str) -> Iterator[tuple[int, bool]]:
     try:
         yield descriptor, not lock(descriptor, shared=True)
     finally:
-        if sys.platform != "win32":
-            # Closing would not free the lock if a child was forked meanwhile.
-            with contextlib.suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
+        unlock(descriptor)
         os.close(descriptor)
 
 

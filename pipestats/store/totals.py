@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipestats.clock import EPOCH
+from pipestats.stats import Kind
 from pipestats.stats.counters import summed
 from pipestats.stats.histogram import NANO, Histogram
+from pipestats.stats.history import MOST_BINS, Epochs, History
+from pipestats.stats.sections import Section
+from pipestats.stats.slowest import KEPT, SlowElement, Slowest
 from pipestats.store import layout
+from pipestats.store.layout import Name
+from pipestats.store.suspensions import LONG, Log, within
 
 # fmt: off
 _FOLDED = (  # These counters follow from a ring's records.
@@ -18,7 +25,11 @@ _FOLDED = (  # These counters follow from a ring's records.
     "startup_ns", "startup_self_ns", "startup_elements", "skipped",
 )
 # fmt: on
-_SCALARS = struct.Struct(f"q2d{len(_FOLDED)}Q")
+_SCALARS = struct.Struct(f"q2dq{len(_FOLDED)}Q")
+_BINS = struct.Struct("2dI")
+_THREAD_BINS, _TINY_BINS = 32, 4  # A process may have thousands of threads, so theirs are fewer.
+_STREAMS = (Kind.ITERATOR, Kind.LOADER, Kind.PREFETCH)
+_OPENING = layout.FIRST | layout.STARTUP
 _HISTOGRAM = struct.Struct("q16sqqdHHB")
 _MAGNITUDE, _LATEST = 2**63 - 1, int(np.float64(4e9).view(np.int64))
 _sum = np.add.reduce
@@ -28,12 +39,20 @@ class Totals(NamedTuple):
     laps: int = 0
     first: float = 0.0
     last: float = 0.0
+    position: int = 0  # the records since the latest pass began
     sizes: Histogram = Histogram()
     latencies: Histogram = Histogram(NANO)
     counts: Mapping[str, int] = {}
+    history: History = History()  # Its times, and the epochs', are readings of the clock.
+    epochs: Epochs = Epochs(0.0, 1.0)
+    # The latest lap's slowest records, which aren't saved: seconds, own seconds, end and position.
+    slow: Sequence[tuple[float, float, float, int]] = ()
 
-    def plus(self, ring: memoryview, used: int) -> Totals:
-        """The totals one lap on, with the ring's first `used` records added."""
+    def plus(self, ring: memoryview, used: int, lane: Name, log: Log, floor: float) -> Totals:
+        """The totals one lap on, with the ring's first `used` records added.
+
+        No record that took less than `floor` seconds can be among the stage's slowest.
+        """
         if not used:
             return self
         floats = np.frombuffer(ring, np.float64).reshape(layout.COLUMNS, -1)[:, :used]
@@ -48,9 +67,12 @@ class Totals(NamedTuple):
         np.subtract(start[1:], end[:-1], out=seconds[1, 1:])
         seconds[1, 0] = start[0] - self.last if self.last else 0.0
         seconds[2] = inner
+        if seconds.max() >= LONG:
+            _without_suspensions(seconds, start, end, log)
         seconds *= NANO
         # Whole nanoseconds add up alike in any order, so a counter never falls by a rounding.
         latency, gap, nested = np.rint(seconds, out=seconds).astype(np.int64)
+        steady, first = latency, np.empty(0, np.intp)
         latencies = Histogram.of(latency, NANO)
         covered = own = latencies.total
         if gap[gap.argmin()] < 0:
@@ -62,11 +84,12 @@ class Totals(NamedTuple):
         new = {"elements": used, "rows": rows, "busy_ns": latencies.total}
         if np.count_nonzero(flags := whole[layout.FLAGS]):
             gap = np.maximum(gap - (flags >> layout.FLAG_BITS), 0)
-            flags = flags & (layout.FIRST | layout.STARTUP)
-            first = (flags & layout.FIRST).astype(bool)
+            flags = flags & _OPENING
+            first = np.flatnonzero(flags & layout.FIRST)
             gap[first] = 0
-            new["passes"] = int(np.count_nonzero(first))
-            new["startup_ns"] = int(_sum(latency[flags == layout.FIRST | layout.STARTUP]))
+            new["passes"] = len(first)
+            steady = latency * (flags != _OPENING)
+            new["startup_ns"] = latencies.total - int(_sum(steady))
             early = (latency - nested)[flags >= layout.STARTUP]
             new.update(startup_self_ns=int(_sum(early)), startup_elements=len(early))
         new.update(covered_ns=covered, self_ns=own, gap_ns=int(_sum(gap)))
@@ -75,19 +98,71 @@ class Totals(NamedTuple):
             new["skipped"] = int(np.count_nonzero(size == layout.SKIPPED))
             new["unsized"] = int(np.count_nonzero(size == layout.UNSIZED)) + new["skipped"]
             size = size[size >= 0]
+        sizes, history = Histogram.of(size), None
+        if not len(first):  # Most laps of a quick stage fit into one bin, and cost little.
+            times = latencies.total / NANO, own / NANO, new["gap_ns"] / NANO
+            sums = used, rows, sizes.count, sizes.total, *times
+            history = self.history.plus_one(end[0], end[-1], sums)
+        is_main, epochs = lane[1].startswith("main#"), self.epochs
+        if history is None:
+            size, is_tiny = whole[layout.SIZE], len(ring) == 8 * layout.COLUMNS * layout.TINY_RING
+            amounts = None, whole[layout.EXTRA_ROWS] + 1, size >= 0, np.maximum(size, 0)
+            spent = steady / NANO, np.maximum(steady - nested, 0) / NANO, gap / NANO
+            most = MOST_BINS if is_main else _TINY_BINS if is_tiny else _THREAD_BINS
+            history = self.history.plus(end, (*amounts, *spent), most)
+        if is_main and lane[2] in _STREAMS and lane[4] is None:
+            epochs = self._epochs_plus(new, first, start, latency, steady, gap)
+        slow = []
+        for i in _longest(latency) if latencies.highest / NANO >= floor else ():
+            began = first[: first.searchsorted(i, "right")]
+            alone = 0 if flags[i] & layout.STARTUP else max(int(latency[i] - nested[i]), 0)
+            position = i - int(began[-1]) if len(began) else self.position + i
+            slow.append((int(latency[i]) / NANO, alone / NANO, float(end[i]), position))
         return Totals(
             self.laps + 1,
             self.first or float(end[0]),
             float(end[-1]),
-            self.sizes + Histogram.of(size),
+            used - int(first[-1]) if len(first) else self.position + used,
+            self.sizes + sizes,
             self.latencies + latencies,
             summed((self.counts, new)),
+            history,
+            epochs,
+            slow,
         )
+
+    def _epochs_plus(self, new: Mapping[str, int], first: Any, start: Any, *times: Any) -> Epochs:
+        passes, (latency, steady, gap) = self.counts.get("passes", 0), times
+        if not len(first):
+            sums = 0, 0, len(start), 0, new["busy_ns"] / NANO, new["gap_ns"] / NANO
+            return self.epochs.plus_one(passes - 1, passes - 1, sums) or self.epochs
+        opens = np.zeros(len(start))
+        opens[first] = 1
+        columns = opens, opens * start, None, (latency - steady) / NANO, steady / NANO, gap / NANO
+        return self.epochs.plus(np.maximum(passes - 1 + opens.cumsum(), 0), columns, _THREAD_BINS)
+
+    def slowest(self, worker: str, shown: int | None) -> list[SlowElement]:
+        """`shown` is the index of the lane's latest call, which tells whether positions hold."""
+        holds = shown in (self.position - 1, self.position)
+        return [
+            SlowElement(position if holds else None, None, worker, seconds, own, end, True)
+            for seconds, own, end, position in self.slow
+        ]
+
+    def sections(self, worker: str, shown: int | None) -> dict[str, Section]:
+        found: list[Section] = [Slowest(tuple(self.slowest(worker, shown)))] if self.slow else []
+        if (history := self.history).sums:
+            found.append(History(history.start + EPOCH, history.width, history.sums))
+        if self.epochs.sums:
+            table = self.epochs.table.copy()
+            table[:, 1] += EPOCH * table[:, 0]
+            found.append(Epochs(self.epochs.start, self.epochs.width, table.tobytes()))
+        return {section.name: section for section in found}
 
     def to_bytes(self) -> bytes:
         """Most buckets are empty, so each has one bit, and only the others have a count."""
         counts = [self.counts.get(name, 0) % 2**64 for name in _FOLDED]
-        parts = [_SCALARS.pack(*self[:3], *counts)]
+        parts = [_SCALARS.pack(*self[:4], *counts)]
         for h in (self.sizes, self.latencies):
             buckets = np.frombuffer(h.counts, np.int64)
             bits = buckets.astype(bool)
@@ -96,13 +171,15 @@ class Totals(NamedTuple):
             figures = h.count, h.total.to_bytes(16, "little"), h.lowest, h.highest, h.squares
             head = _HISTOGRAM.pack(*figures, len(buckets), len(filled), width)
             parts += head, np.packbits(bits).tobytes(), filled.tobytes()
+        for bins in (self.history, self.epochs):
+            parts += _BINS.pack(bins.start, bins.width, len(bins.sums)), bins.sums
         return b"".join(parts)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Totals:
         if not data:
             return cls()
-        laps, first, last, *counts = _SCALARS.unpack_from(data)
+        laps, first, last, position, *counts = _SCALARS.unpack_from(data)
         at, histograms = _SCALARS.size, []
         for scale in (1, NANO):
             count, total, low, high, squares, length, filled, width = _HISTOGRAM.unpack_from(
@@ -116,4 +193,30 @@ class Totals(NamedTuple):
             at += len(bits) + filled * width
             total = int.from_bytes(total, "little")
             histograms.append(Histogram(scale, count, total, low, high, squares, buckets.tobytes()))
-        return cls._make((laps, first, last, *histograms, dict(zip(_FOLDED, counts, strict=True))))
+        bins = []
+        for kind in (History, Epochs):
+            start, width, length = _BINS.unpack_from(data, at)
+            at += _BINS.size + length
+            bins.append(kind(start, width, data[at - length : at]))
+        named = dict(zip(_FOLDED, counts, strict=True))
+        return cls._make((laps, first, last, position, *histograms, named, *bins, ()))
+
+
+def _without_suspensions(seconds: Any, start: Any, end: Any, log: Log) -> None:
+    """Shorten the latencies, gaps and nested times during which the program was suspended."""
+    latency, gap, inner = seconds
+    long = np.flatnonzero((latency >= LONG) | (gap >= LONG))
+    spans = log.until(float(end[long].max())) if len(long) else []
+    for i in long if spans else ():
+        gap[i] -= within(spans, start[i] - gap[i], start[i])
+        paused = within(spans, start[i], end[i])
+        latency[i] -= paused
+        if inner[i] > paused / 2:
+            inner[i] = max(inner[i] - paused, 0.0)
+
+
+def _longest(latency: Any) -> list[int]:
+    """The places of the few longest calls, the longest first."""
+    least = np.partition(latency, -KEPT)[-KEPT] if len(latency) > KEPT else 0
+    places = np.flatnonzero(latency >= max(least, 1))
+    return places[np.argsort(-latency[places], kind="stable")[:KEPT]].tolist()  # type: ignore[no-any-return]

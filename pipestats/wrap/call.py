@@ -151,7 +151,7 @@ class Call:
             self.inner = min(max(nested, 0.0), self.end - self.start)
         if state is not this_thread():  # a span in a generator that another thread resumed
             self.lanes = self._find_lanes(this_thread())
-        elif self.cpu >= 0:
+        elif self.cpu >= 0 and not self.lanes[0].suspended(self.start, self.end):
             self._sample_cpu(state, cpu_now())
 
     def _sample_cpu(self, state: ThreadState, cpu: float) -> None:

@@ -13,6 +13,7 @@ from pipestats.store import LaneWriter, StageContext, ThreadState, this_thread
 from pipestats.wrap.call import Call
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import Outcome, rows_of
+from pipestats.wrap.slowest import name_slow
 
 _NO_LANES: dict[StageContext, LaneWriter] = {}
 
@@ -23,8 +24,8 @@ class Cursor:
     # fmt: off
     __slots__ = (
         "__weakref__", "_count_rows", "carried", "carried_inner", "dtype", "ended", "ends", "first",
-        "follower", "function", "has_extras", "hot_lanes", "index", "keyed", "probe", "reader",
-        "sizes", "target",
+        "follower", "function", "gives_rows", "has_extras", "hot_lanes", "index", "keyed", "probe",
+        "reader", "sizes", "target",
     )
     # fmt: on
 
@@ -52,7 +53,7 @@ class Cursor:
     @count_rows.setter
     def count_rows(self, count: Callable[[Any, int], int | None] | None) -> None:
         probe, self._count_rows = self.probe, count
-        self.has_extras = bool(
+        self.has_extras = self.gives_rows = bool(
             count or self.follower or probe.rows or probe.by or (probe.key and self.keyed)
         )
 
@@ -106,6 +107,10 @@ class Cursor:
 
     def _produce(self, call: Call, element: Any) -> None:
         self.first, self.hot_lanes = False, self.probe.hot_lanes
+        # A ring holds no names, so the hot path asks for a slow element's. A brief stage is spared
+        # that cost if its elements' places are all that there is to know.
+        named = self.keyed or self.probe.key or call.state.item
+        self.has_extras = bool(self.gives_rows or named or not all(a.is_brief for a in call.lanes))
         call.produce(element, self._rows(element, call.index))
         call.close()
 
@@ -152,7 +157,12 @@ class Cursor:
     def write_extras(
         self, lane: LaneWriter, element: Any, index: Any, size: int, end: float
     ) -> None:
-        """Give the record that the hot path is about to write its rows and its group."""
+        """Give the record that the hot path is about to write its rows, group and name."""
+        if end - lane.began[0] > lane.handle.slow:
+            times = lane.began[0], end
+            self.probe.guarded("measuring", name_slow, self.probe, lane, element, index, *times)
+        if not self.gives_rows:
+            return
         rows = self._rows(element, index) if self._count_rows or self.follower else None
         rows, group, failures = self.probe.rows_and_group(element, 1 if rows is None else rows)
         if self.keyed and (item := this_thread().item).keyless:

@@ -233,3 +233,13 @@ def label(value: Any) -> int | str | None:
         return int(value)
     text = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
     return text if len(text) <= MAX_NAME_LENGTH else clip(text, MAX_NAME_LENGTH)
+
+
+def plain_index(index: Any) -> int | str | None:
+    """A dataset's index, unless it is a list of them or something else that could be large."""
+    try:
+        if isinstance(index, str) or getattr(index, "ndim", 0) == 0:
+            return label(index if isinstance(index, str) else index.__index__())
+    except (AttributeError, TypeError):
+        pass
+    return None

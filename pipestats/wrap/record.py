@@ -19,7 +19,8 @@ from pipestats.store import FIRST, LaneWriter, ThreadState, Where, this_thread
 from pipestats.wrap import deferred, errors
 from pipestats.wrap.fields import Collector, flush_all
 from pipestats.wrap.keys import KeyFinder, key_in
-from pipestats.wrap.probe import Probe, label
+from pipestats.wrap.probe import Probe, label, plain_index
+from pipestats.wrap.slowest import name_slow
 
 BULK = object()  # It stands for the index of a call that reads many items.
 
@@ -39,6 +40,10 @@ class Item:
         """A bulk read has the indices that it was `asked` for."""
         self.probe, self.index, self.keys, self.asked = probe, index, keys, asked
         self.keyless: Sequence[tuple[LaneWriter, Finding]] = ()  # These wait for its key.
+
+    @property
+    def is_single(self) -> bool:
+        return self.index is not BULK
 
     def key(self, index: Any) -> str | None:
         try:
@@ -102,6 +107,8 @@ class Outcome:
             if probe.key and self.state.item:
                 self.state.item.name_findings(probe, element, m)
             for lane in self.lanes[: probe.direct]:
+                if end - start > lane.handle.slow:
+                    name_slow(probe, lane, element, index, start, end)
                 write(lane, m, start, end, inner, self.flags)
         except Exception as error:
             probe.complain("measuring", error)
@@ -123,6 +130,7 @@ class Outcome:
             for lane in lanes if seconds >= _STUCK_SECONDS else ():
                 lane.interrupted(self.start, self.end)
             return  # How long someone waited before giving up says nothing of the stage's pace.
+        seconds -= lanes[0].suspended(self.start, self.end) if lanes else 0.0
         add(lanes, "busy_ns", int(seconds * NANO))
         add(lanes, "covered_ns", int(seconds * NANO))
         add(lanes, "self_ns", int(max(seconds - self.inner, 0.0) * NANO))
@@ -209,16 +217,6 @@ class Outcome:
         note(found, m)
         if m.finding and in_item and item.probe.key and not probe.key:
             item.keyless = [*item.keyless, *((lane, m.finding) for lane in self.lanes)]
-
-
-def plain_index(index: Any) -> int | str | None:
-    """A dataset's index, unless it is a list of them or something else that could be large."""
-    try:
-        if isinstance(index, str) or getattr(index, "ndim", 0) == 0:
-            return label(index if isinstance(index, str) else index.__index__())
-    except (AttributeError, TypeError):
-        pass
-    return None
 
 
 def add(lanes: Lanes, counter: str, amount: int) -> None:

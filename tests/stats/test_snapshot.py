@@ -3,6 +3,7 @@ import hashlib
 import json
 import math
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -129,7 +130,8 @@ def test_workers_ranks_and_queues_open_whole(name):
 def test_a_field_that_a_file_lacks_takes_its_default(rich_snapshot):
     body = json.loads(rich_snapshot.to_json())
     del body["live_workers"], body["stages"]["train"]["sections"], body["in_flight"][0]["stack"]
-    assert ps.Snapshot.from_json(json.dumps(body)) == rich_snapshot
+    stages = {**rich_snapshot, "train": replace(rich_snapshot["train"], sections={})}
+    assert ps.Snapshot.from_json(json.dumps(body)) == replace(rich_snapshot, _stages=stages)
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,7 @@ from pipestats.stats.incidents import Batch
 from pipestats.stats.repeats import CHECKED_PASSES, Repeats
 from pipestats.store import this_thread
 from pipestats.wrap import loop
-from pipestats.wrap.probe import Probe
-from pipestats.wrap.record import plain_index
+from pipestats.wrap.probe import Probe, plain_index
 from pipestats.wrap.wrapper import innermost, is_wrapper
 
 _EPOCH_BATCHES = 16  # A pass that gives so many batches, or ends, is no mere look at one.

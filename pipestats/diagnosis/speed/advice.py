@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import by_tag, elements
+from pipestats.diagnosis.outliers import without_outliers
 from pipestats.diagnosis.speed import contention
 from pipestats.diagnosis.speed.blame import Blame, Loop
-from pipestats.stats import Kind, Lane, Snapshot, text
+from pipestats.stats import Kind, Lane, Snapshot, StageStats, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.text import percent, printable, quoted
 
@@ -130,11 +131,11 @@ def _outlier(values: Mapping[str, float], factor: float) -> tuple[str, float] | 
     return (name, usual) if values[name] > factor * usual else None
 
 
-def straggling_worker(graph: Graph, tag: str) -> tuple[str, str] | None:
+def straggling_worker(graph: Graph, tag: str, stage: StageStats) -> tuple[str, str] | None:
     """The worker, and the sentence."""
     pace = {
         lanes[0].worker: figures.self_per_element(lanes) or 0.0
-        for lanes in figures.by_owner(by_tag(graph.lanes)[tag])
+        for lanes in figures.by_owner(without_outliers(by_tag(graph.lanes)[tag], stage))
         if elements(lanes) >= _LEAST_ELEMENTS
     }
     if not (found := _outlier(pace, _SLOW_WORKER)):

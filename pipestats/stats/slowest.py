@@ -1,0 +1,68 @@
+"""A stage's slowest few elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from pipestats.stats.sections import Section
+from pipestats.stats.text import printable
+
+KEPT = 5
+
+
+@dataclass(frozen=True)
+class SlowElement:
+    index: int | str | None  # as in a `Finding`
+    key: int | str | None
+    worker: str
+    seconds: float  # upstream included
+    own: float = field(default=0.0, repr=False)  # its self time, or 0 if it was part of start-up
+    mark: float = field(default=0.0, repr=False)  # The clock at its end tells it from the others.
+    counted: bool = field(default=False, repr=False)  # Its index comes from its place in a ring.
+
+    @property
+    def place(self) -> str:
+        """Such as `img/0137.png (element 137, worker 0)`."""
+        element = None if self.index is None else f"element {self.index}"
+        known = [str(part) for part in (self.key, element) if part is not None] or ["an element"]
+        return printable(f"{known[0]} ({', '.join([*known[1:], self.worker])})")
+
+
+@dataclass(frozen=True)
+class Slowest(Section, name="slowest"):
+    items: tuple[SlowElement, ...] = ()
+
+    @classmethod
+    def merged(cls, parts: Sequence[Slowest]) -> Slowest:
+        # An element may come twice: its ring has its self time, and its wrapper has its name.
+        distinct: dict[float, SlowElement] = {}
+        for part in parts:
+            for one in part.items:
+                other = distinct.setdefault(one.mark, one)
+                if other is not one:
+                    named = min(other, one, key=lambda either: either.counted)
+                    distinct[one.mark] = replace(named, own=max(one.own, other.own))
+        ordered = sorted(distinct.values(), key=lambda one: (-one.seconds, one.mark))
+        return cls(tuple(ordered[:KEPT]))
+
+    def since(self, earlier: Slowest) -> Slowest:
+        old = {one.mark for one in earlier.items}
+        return Slowest(tuple(one for one in self.items if one.mark not in old))
+
+    def renamed(self, rename: Callable[[str], str]) -> Slowest:
+        return Slowest(tuple(replace(one, worker=rename(one.worker)) for one in self.items))
+
+    def encode(self) -> object:
+        """Rows, which take half the room, since each process keeps these for each stage."""
+        return [list(vars(one).values()) for one in self.items]
+
+    @classmethod
+    def decode(cls, data: Any, where: str) -> Slowest:
+        if not isinstance(data, list) or not all(isinstance(row, list) for row in data):
+            raise ValueError(f"{where} has a wrong type or value")
+        names = [one.name for one in fields(SlowElement)]
+        return super().decode(
+            {"items": [dict(zip(names, row, strict=False)) for row in data]}, where
+        )
