@@ -12,7 +12,7 @@ from pipestats.stats import Kind, Measurement
 from pipestats.store import LaneWriter, StageContext, ThreadState, this_thread
 from pipestats.wrap.call import Call
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.record import Outcome, rows_of
+from pipestats.wrap.record import Outcome, look, rows_of
 from pipestats.wrap.slowest import name_slow
 
 _NO_LANES: dict[StageContext, LaneWriter] = {}
@@ -53,9 +53,10 @@ class Cursor:
     @count_rows.setter
     def count_rows(self, count: Callable[[Any, int], int | None] | None) -> None:
         probe, self._count_rows = self.probe, count
-        self.has_extras = self.gives_rows = bool(
+        self.gives_rows = bool(
             count or self.follower or probe.rows or probe.by or (probe.key and self.keyed)
         )
+        self.has_extras = self.gives_rows or probe.looks
 
     def follow(self, loader: Any, iterator: Any) -> None:
         """Begin a pass of a loader."""
@@ -161,6 +162,8 @@ class Cursor:
         if end - lane.began[0] > lane.handle.slow:
             times = lane.began[0], end
             self.probe.guarded("measuring", name_slow, self.probe, lane, element, index, *times)
+        if self.probe.looks:
+            look(self.probe, lane, element, index, end)
         if not self.gives_rows:
             return
         rows = self._rows(element, index) if self._count_rows or self.follower else None

@@ -56,14 +56,16 @@ class Probe:
         method = self.size if isinstance(self.size, str) else None
         self.sampled = SampledSizes(spender(self.tag, "size")) if method == "sampled" else None
         self.fields = bool(options["fields"] and self.handles)
-        if not (self.scans or self.listeners or self.fields):
+        self.looks = self.scans or self.fields  # The hot path then calls `record.look` too.
+        asks = self.raises or self.key or options["expect"]
+        if not (self.listeners or (self.looks and asks)):
             if self.size is None:
                 self.sizes = _SIZES_OFF
             elif self.sampled:
                 self.sizes = self.sampled.table
             elif method == "payload":
                 self.sizes = measure.QUICK_SIZES
-        self.collector: tuple[int, Any] = 0, None  # It is made anew in each process.
+        self.collector: tuple[object, Any] = None, None  # It is made anew in each process.
         self.used = False
         self.items: Probe | None = None  # Reads by index record through this second probe.
         self._said: set[object] = set()

@@ -9,7 +9,7 @@ from typing import Any
 
 from pipestats import measure
 from pipestats.aggregators.recording import Delivery, write, write_counts, write_finding
-from pipestats.clock import EPOCH
+from pipestats.clock import EPOCH, now
 from pipestats.measure.results import CLEAN, Found
 from pipestats.notices import pass_signal
 from pipestats.stats import Finding, Kind, Measurement, NonFiniteError
@@ -97,13 +97,17 @@ class Outcome:
         """Raises only the NonFiniteError that the user asked for."""
         probe, start, end, inner = self.probe, self.start, self.end, self.inner
         try:
-            # An element whose fields are all finite numbers needn't be read again.
-            is_clean = probe.fields and self._add_fields(m, element, index)
+            is_clean = False
+            if probe.fields:
+                # The element is gone by the time that a problem is found in it.
+                key = probe.name(element, m)
+                failures, is_clean = _add_fields(probe, self.state, element, index, key, end)
+                m.failures += failures
             if probe.scans and not is_clean:
                 waits = probe.raises or probe.listeners
                 found = measure.count_nonfinite(element) if waits else measure.scan_later(element)
                 if found is not CLEAN:
-                    self._note_scan(found, m, element, index)
+                    self.note_scan(found, m, element, index)
             if probe.key and self.state.item:
                 self.state.item.name_findings(probe, element, m)
             for lane in self.lanes[: probe.direct]:
@@ -147,29 +151,6 @@ class Outcome:
             self.probe.guarded("measuring", errors.note, self, error, plain_index(index), argument)
             self._tell("record_error", self.probe.tag, None)
 
-    def _add_fields(self, m: Measurement, element: Any, index: Any) -> bool:
-        """Returns whether a scan would find nothing."""
-        probe, item = self.probe, self.state.item
-        in_item = item and item.index is not BULK and probe.kind == Kind.CALL
-        index = item.index if in_item else index
-        if probe.key:  # The element is gone by the time that a problem is found in it.
-            key = probe.name(element, m)
-        else:
-            key = item.key(index) if item and (in_item or item.probe is probe) else None
-        place = (
-            index if type(index) is int else plain_index(index),
-            key,
-            self.state.worker,
-            self.end,
-        )
-        try:
-            failures, is_clean = Collector.of(probe).add(probe, element, place)
-        except Exception as error:
-            failures, is_clean = 1, False
-            probe.complain("measuring its fields", error)
-        m.failures += failures
-        return is_clean
-
     def _tell(self, method: str, argument: object, timing: Any) -> int:
         """Call a method of the user's own aggregators. Returns how many of them raised."""
         probe, state, failed = self.probe, this_thread(), 0
@@ -184,7 +165,7 @@ class Outcome:
             state.delivery = outer
         return failed
 
-    def _note_scan(self, found: Found, m: Measurement, element: Any, index: Any) -> None:
+    def note_scan(self, found: Found, m: Measurement, element: Any, index: Any) -> None:
         """Put a scan's result into `m`, or record it later if an accelerator still has it."""
         probe, item, worker = self.probe, self.state.item, self.state.worker
         in_item = probe.kind == Kind.CALL and item and item.index is not BULK
@@ -217,6 +198,38 @@ class Outcome:
         note(found, m)
         if m.finding and in_item and item.probe.key and not probe.key:
             item.keyless = [*item.keyless, *((lane, m.finding) for lane in self.lanes)]
+
+
+def look(probe: Probe, lane: LaneWriter, element: Any, index: Any, end: float) -> None:
+    """The hot path's fields and scan. It makes no Measurement for an element that is clean."""
+    start, is_clean = now(), False
+    if probe.fields:
+        failures, is_clean = _add_fields(probe, this_thread(), element, index, None, end)
+        if failures:
+            lane.count("failures", failures)
+    if probe.scans and not is_clean and (found := measure.scan_later(element)) is not CLEAN:
+        m = Measurement(probe.tag)
+        outcome = Outcome(probe, (lane,), this_thread(), lane.where, end, end, 0.0)
+        outcome.note_scan(found, m, element, index)
+        write_counts(lane, m)
+    lane.measured(now() - start)
+
+
+def _add_fields(
+    probe: Probe, state: ThreadState, element: Any, index: Any, key: Any, end: float
+) -> tuple[int, bool]:
+    """Returns the number of failures, and whether a scan would find nothing."""
+    if item := state.item:
+        in_item = item.index is not BULK and probe.kind == Kind.CALL
+        index = item.index if in_item else index
+        if item.keys and not probe.key and (in_item or item.probe is probe):
+            key = item.key(index)
+    place = index if type(index) is int else plain_index(index), key, state.worker, end
+    try:
+        return Collector.of(probe).add(probe, element, place)
+    except Exception as error:
+        probe.complain("measuring its fields", error)
+        return 1, False
 
 
 def add(lanes: Lanes, counter: str, amount: int) -> None:

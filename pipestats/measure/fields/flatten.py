@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
 import numpy as np
 
-from pipestats.measure.fields.libraries import contents
-from pipestats.measure.fields.values import SCALARS, Values, from_array, from_scalars, plain
-from pipestats.measure.registry import RULES
+from pipestats.measure.fields.libraries import contents, usual_tensor
+from pipestats.measure.fields.values import (
+    SCALARS,
+    Values,
+    converter,
+    from_array,
+    from_scalars,
+    plain,
+)
+from pipestats.measure.registry import MAX_CACHED_TYPES, RULES
 from pipestats.measure.rule import Parts, item_step, key_step
 from pipestats.notices import pass_signal
 
@@ -22,7 +31,9 @@ _LARGEST_COPY = 2**24  # A broadcast array with more values than this might not 
 _CONTAINERS = (dict, list, tuple)
 _BANDS = {"L": (), "RGB": (3,), "RGBA": (4,)}  # the end of an image's shape, by its mode
 
-Found = Iterator[tuple[str, Any]]  # A field's value is one of SCALARS, or Values.
+_name_step = lru_cache(4096)(key_step)
+
+Found = Iterable[tuple[str, Any]]  # A field's value is one of SCALARS, or Values.
 
 
 def flatten(element: Any, pixels: bool = True) -> dict[str, list[Any]]:
@@ -32,7 +43,7 @@ def flatten(element: Any, pixels: bool = True) -> dict[str, list[Any]]:
     """
     fields: dict[str, list[Any]] = {}
     for path, value in _fields(element, "", ()):
-        if pixels and type(value) is Values and _is_8_bit_image(value.source):
+        if pixels and type(value) is Values and value.is_finite and value.shape:
             value = replace(from_array(np.asarray(value.source)), source=value.source)
         fields.setdefault(path.removeprefix("."), []).append(value)
     return fields
@@ -40,24 +51,32 @@ def flatten(element: Any, pixels: bool = True) -> dict[str, list[Any]]:
 
 def _fields(x: Any, path: str, around: tuple[int, ...]) -> Found:
     """It asks only `type(x)`, since `isinstance` would make a lazy stand-in load its value."""
-    cls = type(x)
-    if cls not in SCALARS and cls not in _CONTAINERS:
-        cls = type(x := plain(x))
+    cls: Any = type(x)
     if cls in SCALARS:
-        yield path, x
-    elif len(around) >= _DEEPEST:
-        yield path, Values(cls.__name__)
-    elif id(x) not in around:
-        around = (*around, id(x))
-        if cls is dict:
-            for key, value in x.items():
-                yield from _fields(value, path + key_step(key), around)
-        elif cls is list or cls is tuple:
-            yield from _sequence(x, path, around)
-        elif issubclass(cls, np.ndarray):
-            yield from _array(x, path, around, x)
-        else:
-            yield from _other(x, path, around)
+        return ((path, x),)
+    if len(around) >= _DEEPEST:
+        return ((path, scalar if type(scalar := plain(x)) in SCALARS else Values(cls.__name__)),)
+    return () if id(x) in around else _walker(cls)(x, path, (*around, id(x)))
+
+
+@lru_cache(MAX_CACHED_TYPES)
+def _walker(cls: type) -> Callable[[Any, str, tuple[int, ...]], Found]:
+    if cls in _CONTAINERS:
+        return _dict if cls is dict else _sequence
+    if converter(cls):
+        return lambda x, path, around: _fields(plain(x), path, around)
+    if issubclass(cls, np.ndarray):
+        return lambda x, path, around: _array(x, path, around, x)
+    if cls.__module__.startswith("PIL.") and RULES[cls].to_arrow:
+        return _image
+    return _tensor if cls is getattr(sys.modules.get("torch"), "Tensor", None) else _other
+
+
+def _dict(x: Any, path: str, around: tuple[int, ...]) -> Found:
+    found: list[tuple[str, Any]] = []
+    for key, value in x.items():
+        found += _fields(value, path + (_name_step if type(key) is str else key_step)(key), around)
+    return found
 
 
 def _array(array: Any, path: str, around: tuple[int, ...], source: Any) -> Found:
@@ -95,24 +114,30 @@ def _sequence(items: Any, path: str, around: tuple[int, ...]) -> Found:
         values = from_scalars(scalars, kinds)
         values.dtype = f"list[{values.dtype}]"
     else:
-        values = Values("list", others=bool(items))
+        values = Values("list", others=bool(items), is_finite=True)
         for item in items:
             yield from _fields(item, f"{path}[]", around)
     values.lengths, values.source = [len(items)], items
     yield path, values
 
 
-def _is_8_bit_image(x: Any) -> bool:
-    """Whether it is a decoded image of Pillow's, in one of the usual modes."""
-    cls = type(x)
-    is_image = cls.__module__.startswith("PIL.") and RULES[cls].to_arrow
-    return bool(is_image and x.mode in _BANDS and RULES[cls].may_serialize(x))
+def _image(x: Any, path: str, around: tuple[int, ...]) -> Found:
+    """An image of Pillow's is known to be finite if it is decoded and has a usual mode."""
+    if (bands := _BANDS.get(x.mode)) is None or not RULES[type(x)].may_serialize(x):
+        return _other(x, path, around)
+    return ((path, Values("uint8", shape=x.size[::-1] + bands, source=x, is_finite=True)),)
+
+
+def _tensor(x: Any, path: str, around: tuple[int, ...]) -> Found:
+    """A shortcut for the usual tensor: between images, each call into torch finds cold caches."""
+    if (array := usual_tensor(x)) is None or 0 in array.strides:
+        return _other(x, path, around)
+    values = from_array(array)
+    values.source = x
+    return ((path, values),)
 
 
 def _other(x: Any, path: str, around: tuple[int, ...]) -> Found:
-    if _is_8_bit_image(x):
-        yield path, Values("uint8", shape=(x.height, x.width, *_BANDS[x.mode]), source=x)
-        return
     try:
         data = contents(x)
     except Exception as error:

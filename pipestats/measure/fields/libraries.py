@@ -10,6 +10,7 @@ import numpy as np
 
 from pipestats.measure.registry import MAX_CACHED_TYPES, RULES
 from pipestats.measure.rule import Parts, same_as
+from pipestats.notices import pass_signal
 
 _LONGEST_RANGE = 2**24  # A longer one would take too much memory as an array.
 
@@ -100,6 +101,15 @@ def _tensorflow(x: Any) -> Any:
 def _lent(tensor: Any) -> Any:
     """`.numpy()` would make the tensor non-resizable for good."""
     return np.from_dlpack(tensor)
+
+
+def usual_tensor(x: Any) -> Any:
+    """The array of a plain tensor on the host, or None if it needs more care."""
+    try:  # torch refuses a tensor that is sparse or has gradients, and numpy an unknown dtype.
+        return _lent(x) if x.is_cpu and not (x.is_nested or x.is_neg()) else None
+    except Exception as error:
+        pass_signal(error)
+        return None
 
 
 def _torch(x: Any) -> Any:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,22 +28,24 @@ def is_large(numbers: Array) -> bool:
     return numbers.ndim > 1 and numbers.size > LARGE
 
 
-def sample_of(numbers: Array) -> tuple[Array, int]:
-    """Sorted finite values from all over the array, and the power of two that each stands for."""
-    places, level = _places(numbers.size)
-    sample = numbers.take(places) if numbers.flags.c_contiguous else numbers.flat[places]
-    sample.sort()
-    if sample.dtype.kind == "f" and not -np.inf < sample[0] <= sample[-1] < np.inf:
-        sample = sample[np.isfinite(sample)]
-    return sample, level
+def sample_of(numbers: Array) -> Array:
+    """A copy of values from all over the array."""
+    places = _places(numbers.size)
+    sample: Array = (numbers.ravel("K") if numbers.flags.forc else numbers.flat)[places]
+    return sample
+
+
+def _level(size: int) -> int:
+    """The power of two that each value of a sample stands for."""
+    return (size // _SAMPLE).bit_length()
 
 
 @lru_cache(64)
-def _places(size: int) -> tuple[Array, int]:
-    level = (size // _SAMPLE).bit_length()
+def _places(size: int) -> Array:
+    level = _level(size)
     steps = np.arange(size >> level)
     # A fixed step could stay in one column or channel, so each place moves on by a varying amount.
-    return (steps << level) + (steps * 2654435761 >> 7) % 2**level, level
+    return (steps << level) + (steps * 2654435761 >> 7) % 2**level
 
 
 def summarize(values: Values, salt: int = 0) -> tuple[FieldStats, Array]:
@@ -53,8 +56,8 @@ def summarize(values: Values, salt: int = 0) -> tuple[FieldStats, Array]:
     numbers, ordered = values.numbers, np.empty(0)
     if numbers is not None and numbers.size:
         numbers = numbers.view(np.uint8) if numbers.dtype.kind == "b" else numbers
-        large = _large(numbers, found, salt) if is_large(numbers) else None
-        ordered = _sorted(numbers, found, salt) if large is None else large
+        is_bytes = numbers.dtype == np.uint8 and is_large(numbers)
+        ordered = (_counted if is_bytes else _sorted)(numbers, found, salt)
     if not values.texts:
         if values.others:  # They weren't read, so they can't be told apart.
             found.update(whole=None, registers=None)
@@ -104,27 +107,58 @@ def _from_counts(distinct: Array, counts: Array, found: dict[str, Any]) -> None:
         found.update(whole=None, registers=sketches.registers_of(keys))
 
 
-def _large(numbers: Array, found: dict[str, Any], salt: int) -> Array | None:
+def _counted(numbers: Array, found: dict[str, Any], salt: int) -> Array:
+    """Bytes are counted in place of a sort."""
+    counts = np.bincount(flat := numbers.ravel("K"))
+    _from_counts(np.flatnonzero(counts), counts[counts > 0], found)
+    sample = np.sort(sample_of(flat))
+    found["levels"] = sketches.levels_of(sample, _level(flat.size), salt)
+    return sample
+
+
+class Digest(NamedTuple):
+    """What is kept of a large array of finite floats."""
+
+    sample: Array
+    size: int
+    lowest: float
+    highest: float
+    center: float
+    squares: float
+
+
+def digest(numbers: Array) -> Digest | None:
     """A few passes in place of a sort. None where they wouldn't be exact."""
     flat = numbers.ravel("K")
-    if flat.dtype == np.uint8:
-        counts = np.bincount(flat)
-        _from_counts(np.flatnonzero(counts), counts[counts > 0], found)
-    elif flat.dtype.kind == "f":
-        low, high = float(np.minimum.reduce(flat)), float(np.maximum.reduce(flat))
-        if not (_SMALLEST < max(high, -low) < _LARGEST or low == high == 0):  # NaN fails it too.
-            return None
-        center, squares = _moments(flat)
-        if center * center * flat.size > _NEAR_ZERO * squares:
-            shift, squares = _moments(flat - flat.dtype.type(center))
-            center = float(flat.dtype.type(center)) + shift
-        found.update(finite=flat.size, lowest=low, highest=high, center=center, squares=squares)
-        found.update(whole=None, registers=None)
-    else:
+    low, high = float(np.minimum.reduce(flat)), float(np.maximum.reduce(flat))
+    if not (_SMALLEST < max(high, -low) < _LARGEST or low == high == 0):  # NaN fails it too.
         return None
-    sample, level = sample_of(flat)
-    found["levels"] = sketches.levels_of(sample, level, salt)
-    return sample
+    center, squares = _moments(flat)
+    if center * center * flat.size > _NEAR_ZERO * squares:
+        shift, squares = _moments(flat - flat.dtype.type(center))
+        center = float(flat.dtype.type(center)) + shift
+    return Digest(flat.take(_places(flat.size)), flat.size, low, high, center, squares)
+
+
+def of_digests(digests: Sequence[Digest], salt: int) -> FieldStats:
+    """The statistics of arrays of one size."""
+    samples, sizes, lows, highs, centers, squares = zip(*digests, strict=True)
+    count, means = sum(sizes), np.array(centers)
+    levels = sketches.levels_of(np.sort(np.concatenate(samples)), _level(sizes[0]), salt)
+    moments = float(means.mean()), sum(squares) + count * float(means.var())
+    return FieldStats(
+        count,
+        0,
+        0,
+        0,
+        count,
+        min(lows),
+        max(highs),
+        *moments,
+        whole=None,
+        levels=levels,
+        registers=None,
+    )
 
 
 def _moments(flat: Array) -> tuple[float, float]:

@@ -35,6 +35,7 @@ class Values:
     lengths: Any = ()
     texts: Collection[str | bytes] = ()  # each distinct one at least once, to be hashed and dropped
     source: Any = None  # what the element itself holds, for a user's predicate
+    is_finite: bool = False  # It has no numbers to read, and is known to hold no NaN or null.
 
     @property
     def count(self) -> int:
@@ -44,12 +45,12 @@ class Values:
 def plain(value: Any) -> Any:
     """One of SCALARS in place of another kind of scalar. Anything else is returned as it is."""
     cls: Any = type(value)
-    convert = _converter(cls)
+    convert = converter(cls)
     return convert(value) if convert else value
 
 
 @lru_cache(MAX_CACHED_TYPES)
-def _converter(cls: type) -> Callable[[Any], Any] | None:
+def converter(cls: type) -> Callable[[Any], Any] | None:
     if cls in SCALARS:
         return None
     if cls.__name__ in ("NAType", "NaTType", "MaskedConstant"):

@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,7 @@ _MOST_TEXT = 2**25  # Texts are held until they are written, so long ones are wr
 _FREE_SECONDS, _WRITING_SHARE = 0.01, 0.002
 
 _holding: set[Collector] = set()
+_process = object()  # A forked child has another. Asking for the pid would be a system call.
 _finalizing: set[int] = set()  # the processes that flush as they exit
 _collectors: weakref.WeakKeyDictionary[Any, dict[object, Collector]] = weakref.WeakKeyDictionary()
 
@@ -48,13 +49,13 @@ class Collector:
 
     @classmethod
     def of(cls, probe: Probe) -> Collector:
-        pid, collector = probe.collector
-        if pid == os.getpid():
+        process, collector = probe.collector
+        if process is _process:
             return collector  # type: ignore[no-any-return]
         rules, exact = probe.options["expect"] or {}, probe.options["fields"] != "signs"
         known = _collectors.setdefault(probe.handles[0], {})
         key = exact, tuple(rules), tuple(map(id, probe.handles))
-        probe.collector = os.getpid(), known.get(key) or known.setdefault(key, cls(probe, exact))
+        probe.collector = _process, known.get(key) or known.setdefault(key, cls(probe, exact))
         return cls.of(probe)
 
     def __init__(self, probe: Probe, exact: bool) -> None:
@@ -72,6 +73,7 @@ class Collector:
         # Flat records that have the same keys: the first one's number, and their values in turn.
         self._keys: tuple[Any, ...] = ()
         self._first_row, self._cells = 0, list[Any]()
+        self._has_rows = True  # After a record that isn't flat, the next ones aren't tried.
         self._incidents: list[tuple[str, str, str, int, str]] = []
         self._probe: Probe | None = None
 
@@ -86,7 +88,7 @@ class Collector:
                 if not number:
                     self._hold(probe)
                 self._places.append(place)
-                if type(element) is dict and not rules and (row := _as_row(element)):
+                if self._has_rows and type(element) is dict and (row := self._row(element, rules)):
                     if (keys := tuple(element)) != self._keys:
                         self._take_rows()
                         self._keys, self._first_row = keys, number
@@ -100,6 +102,14 @@ class Collector:
             if number + 1 >= self._most or place[3] >= self._due:
                 self.flush()
         return outcome
+
+    def _row(self, record: dict[Any, Any], rules: object) -> Collection[Any]:
+        """Its values, if they are all scalars and no rule needs to see them."""
+        row: Collection[Any] = record.values()
+        if rules or not SCALARS.issuperset(map(type, row)):
+            row = tuple(map(plain, row))
+            self._has_rows = not rules and SCALARS.issuperset(map(type, row))
+        return row if self._has_rows else ()
 
     def _hold(self, probe: Probe) -> None:
         self._probe = probe  # It keeps its store, so that what is held can be written.
@@ -126,13 +136,14 @@ class Collector:
     def _add_fields(
         self, probe: Probe, number: int, found: dict[str, list[Any]], rules: Mapping[str, Any]
     ) -> tuple[int, bool]:
-        self._take_rows()
+        if self._keys:
+            self._take_rows()
         failures, whole, clean = 0, {}, True
         for path, rule in rules.items():
             allowed = getattr(rule, "max_null_share", None)
             self._expected[path] = AnyFloat(1.0 if allowed is None else float(allowed))
         for path, items in found.items():
-            if (field := self._field(path)) is None:
+            if (field := self._fields.get(path) or self._field(path)) is None:
                 clean = False
                 continue
             if len(items) == 1 and type(item := items[0]) in SCALARS:
@@ -143,7 +154,7 @@ class Collector:
                     continue
                 values = _joined(items)
             else:
-                values = whole[path] = _joined(items)
+                values = whole[path] = item if len(items) == 1 else _joined(items)
                 missing = field.add(number, values)
                 clean = clean and len(items) == 1 and field.all_finite
             if path in rules:
@@ -152,7 +163,8 @@ class Collector:
                     field.note("gaps", number)
                 failures += self._check(probe, number, path, rules[path], values, items)
         for path, values in whole.items():
-            if detail := tokens.note(path, values, self._fields[path], whole):
+            is_named = path.endswith(tokens.ENDINGS)
+            if is_named and (detail := tokens.note(path, values, self._fields[path], whole)):
                 self._incidents.append(("ignored", "", path, number, detail))
         return failures, clean
 
@@ -227,19 +239,8 @@ class Collector:
                 handle.add(Incidents(tuple(incidents)))
 
 
-def _as_row(record: dict[Any, Any]) -> tuple[Any, ...] | None:
-    """Its values, if they are all scalars."""
-    row = tuple(record.values())
-    if SCALARS.issuperset(map(type, row)):
-        return row
-    row = tuple(map(plain, row))
-    return row if SCALARS.issuperset(map(type, row)) else None
-
-
 def _joined(items: list[Any]) -> Values:
     """The values that one path has in an element, as one. Within a list they have no shape."""
-    if len(items) == 1 and type(items[0]) is Values:
-        return items[0]
     parts: list[Values] = [item for item in items if type(item) is Values]
     if scalars := [item for item in items if type(item) is not Values]:
         parts.append(
@@ -266,6 +267,8 @@ def flush_all() -> None:
 @after_fork
 def _forget() -> None:
     """What is held belongs to the parent, and one of its threads may have held a lock."""
+    global _process
+    _process = object()
     _holding.clear()
     _collectors.clear()
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pipestats.measure.blocks import Array
+from pipestats.measure.blocks import Array, surely_finite
 from pipestats.measure.fields import summary
 from pipestats.measure.fields.values import Values, from_scalars
 from pipestats.stats.codec import AnyFloat
@@ -45,6 +45,8 @@ class Field:
         self._scalars: list[Any] = []
         self._scalar_holders: list[int] = []
         self._small: dict[Any, list[Array]] = {}  # by dtype
+        # By dtype, shape and number of values: the elements, and what is kept of each.
+        self._held: dict[tuple[str, Any, int], list[tuple[int, Any]]] = {}
         self._parts: list[FieldStats] = []
         self._forms: dict[str, list[int]] = {}  # the count and the first element
         self.tallies: Counter[str] = Counter()
@@ -65,10 +67,12 @@ class Field:
     def add(self, element: int, values: Values) -> int:
         """Returns how many of the values are missing. It keeps no reference to them."""
         self.holders.append(element)
-        self._dtypes[values.dtype] += 1
-        if values.shape is not None:
-            self._shapes[values.shape] += 1
-            self.note(f"shape {'x'.join(map(str, values.shape))}", element)
+        if (kept := self._keep(values)) is not None:
+            alike = values.dtype, values.shape, values.count
+            self._held.setdefault(alike, []).append((element, kept))
+            self.all_finite = True
+            return 0
+        self._note_shape(values.dtype, values.shape, element, 1)
         numbers = values.numbers
         ordered, missing, ends = self._read(values)
         self._missing.append((element, values.count, missing))
@@ -81,6 +85,65 @@ class Field:
                 self._follow(numbers.ravel())
         return missing
 
+    def _keep(self, values: Values) -> Any:
+        """A digest, a sample or (), for finite values whose other work can wait. Otherwise None.
+
+        That work is several times quicker for many elements in a row than between two images.
+        """
+        numbers = values.numbers
+        if numbers is None:
+            has_signs_only = values.is_finite and not self._exact
+            return () if has_signs_only else None
+        if values.nulls or values.others or numbers.ndim < 2 or numbers.size <= _SMALL:
+            return None
+        is_float = numbers.dtype.kind == "f"
+        if self._exact:
+            return summary.digest(numbers) if is_float and summary.is_large(numbers) else None
+        return summary.sample_of(numbers) if not is_float or surely_finite(numbers) else None
+
+    def _take_held(self) -> None:
+        for (dtype, shape, count), held in self._held.items():
+            elements, kept = zip(*held, strict=True)
+            self._note_shape(dtype, shape, elements[0], len(held))
+            self._missing += [(element, count, 0) for element in elements]
+            if count or shape is not None:
+                self.note(f"type {dtype}", elements[0], len(held))
+            if self._exact:
+                self._salt += 1
+                self._parts.append(summary.of_digests(kept, self._salt))
+                samples, _, lows, highs, *_ = zip(*kept, strict=True)
+                self._note_rows(elements, np.array(samples), np.array(lows), np.array(highs))
+            elif len(kept[0]):
+                rows = np.array(kept)
+                self._note_rows(elements, rows, rows.min(1), rows.max(1))
+
+    def _note_rows(self, elements: Sequence[int], rows: Array, lows: Array, highs: Array) -> None:
+        """What `add` notes of one element's numbers, for a row of each of many."""
+        for ends, at in (lows, lows.argmin()), (highs, highs.argmax()):
+            self._ends.append((ends[at].item(), elements[int(at)]))
+        if rows.dtype.kind != "b":
+            self._note_powers("peak", np.maximum(-lows.astype(float), highs), elements)
+            sizes = np.sort(np.abs(rows, dtype=np.float64))
+            used = np.count_nonzero(sizes, 1)
+            places = sizes.shape[1] - used + (_BULK * (used - 1)).astype(int)
+            usual = sizes[np.arange(len(rows)), np.minimum(places, sizes.shape[1] - 1)]
+            self._note_powers("bulk", usual * (used >= LEAST_BULK // 2), elements)
+
+    def _note_powers(self, aspect: str, numbers: Array, elements: Any) -> None:
+        """Note the power of two of each number but 0."""
+        if (used := np.flatnonzero(numbers)).size:
+            powers = np.frexp(numbers[used])[1]
+            counts = np.bincount(powers - (least := int(powers.min())))
+            for step in np.flatnonzero(counts).tolist():
+                first = elements[used[(powers == least + step).argmax()]]
+                self.note(f"{aspect} {least + step}", int(first), int(counts[step]))
+
+    def _note_shape(self, dtype: str, shape: Any, element: int, count: int) -> None:
+        self._dtypes[dtype] += count
+        if shape is not None:
+            self._shapes[shape] += count
+            self.note(f"shape {'x'.join(map(str, shape))}", element, count)
+
     def _read(self, values: Values) -> tuple[Array, int, tuple[float, float]]:
         """The sorted finite numbers or a sample, how many values are missing, and the extremes."""
         numbers, missing, self.all_finite = values.numbers, values.nulls, False
@@ -90,12 +153,13 @@ class Field:
             self._salt += 1
             stats, ordered = summary.summarize(values, self._salt)
             self._parts.append(stats)
-            self.all_finite = 0 < stats.finite == stats.count
+            self.all_finite = values.is_finite or 0 < stats.finite == stats.count
             return ordered, stats.missing, (stats.lowest, stats.highest)
         if numbers is None:
             ordered = np.empty(0)
         elif not is_small:
-            ordered = summary.sample_of(numbers)[0]
+            ordered = np.sort(summary.sample_of(numbers))
+            ordered = ordered[np.isfinite(ordered)]
         else:
             ordered = np.sort(numbers, axis=None)
             if self._exact:
@@ -144,7 +208,9 @@ class Field:
                 [n for n, x in enumerate(items) if type(x) in (str, bytes)] if values.others else []
             )
             places = np.delete(np.arange(len(items)), gaps + others)
-            self._take_numbers(numbers, places)
+            first, last = holders[0], holders[-1]  # An element gives a field one scalar at most.
+            in_a_row = last - first == len(holders) - 1
+            self._take_numbers(numbers, places + first if in_a_row else np.array(holders)[places])
             if numbers.dtype.kind == "f":
                 gaps = sorted(gaps + places[np.isnan(numbers)].tolist())
         # The values between two missing ones make one entry, which saves a step for each.
@@ -165,20 +231,15 @@ class Field:
                 self._dtypes[kind.__name__] += count
                 self.note(f"type {kind.__name__}", self._scalar_holders[first], count)
 
-    def _take_numbers(self, numbers: Array, places: Array) -> None:
-        """`places` are their positions among the scalars."""
-        holders = self._scalar_holders
+    def _take_numbers(self, numbers: Array, holders: Array) -> None:
         if numbers.dtype.kind == "f" and not (finite := np.isfinite(numbers)).all():
-            numbers, places = numbers[finite], places[finite]
+            numbers, holders = numbers[finite], holders[finite]
         if len(numbers):
             self._follow(numbers)
             for at in (numbers.argmin(), numbers.argmax()):
-                self._ends.append((numbers[at].item(), holders[places[at]]))
-        if numbers.dtype.kind != "b" and (used := np.flatnonzero(numbers)).size:
-            powers = np.frexp(numbers[used])[1].astype(np.int16)
-            found = np.unique(powers, return_index=True, return_counts=True)
-            for power, first, times in zip(*(part.tolist() for part in found), strict=True):
-                self.note(f"peak {power}", holders[places[used[first]]], times)
+                self._ends.append((numbers[at].item(), int(holders[at])))
+        if numbers.dtype.kind != "b":
+            self._note_powers("peak", numbers, holders)
 
     def take(self, held: int, place: Place) -> tuple[FieldStats, FieldSigns]:
         """All that has come since the last call, from `held` elements."""
@@ -186,6 +247,7 @@ class Field:
             self.text_length = 0
             if self._scalars:
                 self._take_scalars()
+            self._take_held()
             self._note_presence(held)
             self.gaps.add(sorted(self._missing), place)
             for arrays in self._small.values():

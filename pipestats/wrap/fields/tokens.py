@@ -11,6 +11,7 @@ from pipestats.measure.fields.values import Values
 from pipestats.wrap.fields.field import Field
 
 _IGNORED = -100  # torch's losses pass over this label.
+ENDINGS = ("attention_mask", "labels", "attention_mask[]", "labels[]")  # of the paths that count
 
 
 def note(path: str, values: Values, field: Field, others: Mapping[str, Values]) -> str | None:
