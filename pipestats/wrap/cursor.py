@@ -111,7 +111,8 @@ class Cursor:
         # A ring holds no names, so the hot path asks for a slow element's. A brief stage is spared
         # that cost if its elements' places are all that there is to know.
         named = self.keyed or self.probe.key or call.state.item
-        self.has_extras = bool(self.gives_rows or named or not all(a.is_brief for a in call.lanes))
+        always = self.gives_rows or self.probe.looks
+        self.has_extras = bool(always or named or not all(a.is_brief for a in call.lanes))
         call.produce(element, self._rows(element, call.index))
         call.close()
 

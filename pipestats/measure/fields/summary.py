@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -31,8 +31,8 @@ def is_large(numbers: Array) -> bool:
 def sample_of(numbers: Array) -> Array:
     """A copy of values from all over the array."""
     places = _places(numbers.size)
-    sample: Array = (numbers.ravel("K") if numbers.flags.forc else numbers.flat)[places]
-    return sample
+    source = numbers.ravel("K") if numbers.flags.forc else numbers.flat
+    return cast(Array, source[places])
 
 
 def _level(size: int) -> int:
