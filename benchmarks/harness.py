@@ -24,6 +24,9 @@ def show(rows: list[tuple[str, float, float]]) -> None:
 
 def show_shares(targets: Iterable[tuple[str, list[bool], float]]) -> None:
     """Print how many of each kind of result are good, against the share that should be."""
+    targets = [target for target in targets if target[1]]
+    if not targets:
+        raise SystemExit("No case has all of these words in its name.")
     for name, results, target in targets:
         met = "met" if sum(results) >= target * len(results) else "MISSED"
         print(f"{name}: {sum(results)} of {len(results)}, target {target:.0%}: {met}")
