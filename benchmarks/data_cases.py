@@ -10,6 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch.utils.data import DataLoader
 
+import pipestats as ps
+
 BATCH = {"flights": 2000, "weather": 500, "planes": 100, "airports": 50}
 FAULTY_ROWS = 80_000
 
@@ -19,6 +21,8 @@ class Case(NamedTuple):
     elements: Iterable  # A DataLoader is read as one that trains.
     field: str | None = None  # It is None in a healthy stream.
     index: int | None = None  # It is None where the fault is in the whole stream.
+    expect: dict | None = None
+    baseline: list | None = None  # The elements of an earlier run, from which it must not drift.
 
 
 def nulls(column):
@@ -188,6 +192,33 @@ def healthy_tables(rng):
             yield Case(f"{table} in file order, read_csv of {size}", real.chunks(table, size))
 
 
+def healthy_sorted_tables(rng):
+    keys = [("planes", key) for key in ("seats", "year", "speed")]
+    keys += [("weather", key) for key in ("pressure", "wind_gust")]
+    for (table, key), order in product(keys, ("ascending", "descending")):
+        whole = real.table(table).sort_by([(key, order)]).combine_chunks()
+        if table == "weather":  # One of its wind speeds is a real fault, of 1,048 miles an hour.
+            whole = whole.drop_columns("wind_speed")
+        for form, size in ("arrow", BATCH[table] // 4), ("rows", 1000):
+            batches = real.in_form(whole.to_batches(size), form)
+            yield Case(f"{table} sorted by {key}, {order}, {form}", batches)
+    flights = real.table("flights", rng, 30_000)
+    hidden = ("carrier", "origin", "dest", "month", "hour", "tailnum")
+    for key, name in product(hidden, ("dep_delay", "arr_delay", "distance", "air_time")):
+        whole = flights.sort_by(key).select([name]).combine_chunks().to_batches(1000)
+        yield Case(f"the start of {name} sorted by a hidden {key}", whole[:3], baseline=whole)
+
+
+def healthy_rules(rng):
+    rows = real.table("planes", rng).to_pylist()
+    gaps_first = sorted(rows, key=lambda row: row["year"] is not None)
+    yield Case(
+        "rules: gaps come first", gaps_first, expect={"year": ps.Expect(max_null_share=0.03)}
+    )
+    sparse = [{key: row[key] for key in ("seats", "speed") if row[key]} for row in rows]
+    yield Case("rules: a rare key", sparse, expect={"speed": ps.Expect(min=50)})
+
+
 def healthy_images(rng):
     for prepare in (dict, real.scaled, real.normalized):
         name = f"photographs, {prepare.__name__}"
@@ -212,4 +243,4 @@ def healthy_tokens(rng):
 
 
 FAULTS = (table_faults, image_faults, token_faults)
-HEALTHY = (healthy_tables, healthy_images, healthy_tokens)
+HEALTHY = (healthy_tables, healthy_sorted_tables, healthy_rules, healthy_images, healthy_tokens)

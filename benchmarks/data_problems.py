@@ -12,15 +12,29 @@ from harness import show_shares
 from torch.utils.data import DataLoader
 
 import pipestats as ps
+from pipestats.diagnosis import drift
+
+EARLY_LOOKS = (0, 3, 30, 300)  # A stream with rules is also judged after these elements.
 
 
-def problems(elements):
-    agg = ps.InMemoryAggregator()
-    stream = ps.watch(elements, "data", aggregator=agg, fields=True)
+def problems(case):
+    agg, elements, found = ps.InMemoryAggregator(), case.elements, []
+    stream = ps.watch(elements, "data", aggregator=agg, fields=True, expect=case.expect)
     with ps.Run([], agg) as run:
-        for _ in run.steps(stream) if isinstance(elements, DataLoader) else stream:
-            pass
-    return ps.report(agg).problems
+        for number, _ in enumerate(
+            run.steps(stream) if isinstance(elements, DataLoader) else stream
+        ):
+            if case.expect and number in EARLY_LOOKS:
+                found += ps.report(agg).problems
+    if case.baseline:
+        list(
+            ps.watch(
+                case.baseline, "data", aggregator=(old := ps.InMemoryAggregator()), fields=True
+            )
+        )
+        changes = drift.changes(old.snapshot(), agg.snapshot())
+        found += [ps.Problem("drift", one.message, field=one.field) for one in changes if one.field]
+    return [*found, *ps.report(agg).problems]
 
 
 def main(words, seed=0):
@@ -29,7 +43,7 @@ def main(words, seed=0):
         for case in cases(np.random.default_rng(seed)):
             if not all(word in case.name for word in words if word != "-v"):
                 continue
-            found = problems(case.elements)
+            found = problems(case)
             if case.field is None:
                 healthy.append(good := not found)
             else:

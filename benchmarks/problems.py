@@ -83,6 +83,11 @@ def by_both(items):
     return by_worker(by_rank(items))
 
 
+def one_shard_by_chance(items):
+    """The run ends within the first shard, and every worker has drawn the same."""
+    return items[random.choice([3]) :: 4]
+
+
 def own_shuffle(items):
     return random.sample(items, len(items))
 
@@ -252,7 +257,8 @@ class Job:
         for epoch in range(epochs):
             if tell is not None:
                 tell.set_epoch(epoch)
-            drain(watched)
+            for _ in watched:
+                torch.ones(1, requires_grad=True).sum()  # This stands for the model.
         return self.report()
 
     def report(self):
@@ -408,6 +414,7 @@ plant("an unsharded stream of padded tokens", [STREAM], unsharded, {"make": toke
 for size in (2_000, 100_000):
     options = {"choose": own_shuffle, "size": size, "make": int, "loader": {"batch_size": 250}}
     plant(f"an unsharded stream of {size:,}, shuffled", [STREAM], unsharded, options)
+plant("workers that all draw alike", CROWDS[2:3], unsharded, {"choose": one_shard_by_chance})
 plant("unsharded ranks", (*EVERYWHERE, SPAWNED[0]), unsharded_ranks, {})
 plant("unsharded ranks, augmented", [MAP], unsharded_ranks, {"transform": jitter, "size": 2000})
 plant("no set_epoch", (*EVERYWHERE, SPAWNED[0]), no_set_epoch)
@@ -484,6 +491,7 @@ for name, options in {
     "a stream drawn with replacement": {"choose": with_replacement, "size": 500},
     "a few draws with replacement": {"choose": lambda items: random.choices(items, k=32)},
     "shards drawn with replacement": {"choose": resampled_shards},
+    "workers that draw the same first shard": {"choose": one_shard_by_chance},
     "shards that overlap at their edges": {"choose": overlapping},
     "a shared shuffle, then shards": {"choose": shared_shuffle, "epochs": 3},
     "sparse images": {"make": dot},
@@ -590,6 +598,18 @@ def _(job):
 @healthy("a pass for statistics, then two epochs")
 def _(job):
     seeded_by_epoch(job, drain, 2)
+
+
+@healthy("a pass for statistics, then one epoch with the same draws")
+def _(job):
+    seeded_by_epoch(job, drain, 1)
+
+
+@healthy("a pass for statistics, then one epoch in the same order")
+def _(job):
+    sampler = DistributedSampler(dataset := Indexed(), 2, 0)
+    drain(job.watch(loader := MAP_ALONE.loader(dataset, sampler=sampler)))
+    job.train(loader, 1)
 
 
 @healthy("a pass for statistics without gradients, then one epoch")
@@ -703,6 +723,8 @@ def main():
                 quiet.append(not result.problems)
                 verdict = f"FALSE ALARM {result.problems[0]}" if result.problems else "quiet"
             print(f"{name:<70} {verdict}", flush=True)
+    if not (named or quiet):
+        raise SystemExit("No case has all of these words in its name.")
     print(f"\nthe fault is named in {sum(named)} of {len(named)} (target 95%)")
     print(f"no problem is shown in {sum(quiet)} of {len(quiet)} healthy pipelines (target: all)")
 

@@ -12,7 +12,7 @@ from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph, by_host
 from pipestats.diagnosis.problems import problems
 from pipestats.diagnosis.problems.batches import last_batch
-from pipestats.diagnosis.problems.data import padding
+from pipestats.diagnosis.problems.data import expectations, padding
 from pipestats.diagnosis.report import Report, Verdict
 from pipestats.diagnosis.rows import rows
 from pipestats.diagnosis.speed import advice
@@ -90,6 +90,7 @@ def diagnose(
         sentences += origin.sentences(snapshot, finding)
     sentences += advice.other_loops(graph, loop)
     sentences += padding.sentences(snapshot, graph.root)
+    sentences += expectations.sentences(snapshot)
     sentences += advice.buffers(snapshot)
     sentences += advice.unseen(snapshot)
     if graph.lanes:  # Too few elements give no advice on measuring either.

@@ -9,12 +9,12 @@ from typing import Any
 from pipestats.diagnosis import drift
 from pipestats.diagnosis.origin import upstream_stages
 from pipestats.diagnosis.problems import Problem, problems
+from pipestats.diagnosis.problems.data import expectations
 from pipestats.monitors.base import Action, EveryN, check_action
 from pipestats.monitors.nan import check_names
 from pipestats.monitors.run import Run
 from pipestats.notices import check_choice, warn
 from pipestats.stats import Snapshot
-from pipestats.stats.incidents import Incidents
 from pipestats.stats.signs import Signs
 from pipestats.stats.text import quoted
 
@@ -23,7 +23,6 @@ _KINDS = (
     *("order", "padding", "dropped", "expectation"),
 )
 _GROWTH = 1.05  # Fewer new rows than this can hardly move a distribution, so drift waits for them.
-_LEAST_ROWS = 100  # A rule about the whole stream waits for these, or for the end.
 
 
 class DataError(ValueError):
@@ -68,7 +67,8 @@ class DataMonitor(EveryN):
         self._drift: list[Problem] = []
         if not self._off():
             self._seen = self._source().snapshot()
-            self._earlier = {(p.kind, p.tag, p.field): p.count for p in problems(self._seen)}
+            found = *problems(self._seen), *expectations.so_far(self._seen)
+            self._earlier = {(p.kind, p.tag, p.field): p.count for p in found}
             self._event("problem", 0)
 
     def every_n_step_end(self, step: int, outputs: dict[str, Any]) -> bool:
@@ -86,8 +86,8 @@ class DataMonitor(EveryN):
         self._seen, growth = snapshot, 1 if last else _GROWTH
         if not last and _evidence(snapshot) == _evidence(previous):
             return False
-        found = [one for one in problems(snapshot) if self._is_wanted(one)]
-        found = [one for one in found if last or not _is_premature(snapshot, one)]
+        found = [*problems(snapshot), *(expectations.so_far(snapshot) if last else ())]
+        found = [one for one in found if self._is_wanted(one)]
         rows = {tag: s.rows for tag, s in snapshot.items() if s.fields and self._watches(tag)}
         if self._baseline and any(n > growth * self._compared.get(t, 0) for t, n in rows.items()):
             self._compared, self._drift = rows, list(self._drifts(self._baseline, snapshot))
@@ -144,10 +144,3 @@ class DataMonitor(EveryN):
 def _evidence(snapshot: Snapshot) -> list[tuple[int, int]]:
     """A worker writes its fields later than it counts its elements."""
     return [(stage.elements, stage.section(Signs).elements) for stage in snapshot.values()]
-
-
-def _is_premature(snapshot: Snapshot, one: Problem) -> bool:
-    """The first few rows may lack an expected field, or have more than their share of gaps."""
-    if one.kind != "expectation" or (stage := snapshot[str(one.tag)]).rows >= _LEAST_ROWS:
-        return False
-    return all(other.field != one.field for other in stage.section(Incidents).of("expectation"))

@@ -31,6 +31,7 @@ class Sketch:
     counts: tuple[int, ...]
     first: tuple[int, ...] = ()  # the first few fingerprints, in order
     is_stream: bool = True
+    resamples: bool = False  # The stream seems to draw its sources with replacement.
 
     def __post_init__(self) -> None:
         if len(self.hashes) != len(self.counts):
@@ -69,6 +70,7 @@ class Order:
     is_sharded: bool = False  # Its sampler knows of ranks.
     # What shuffles by epoch and is still at the first: "DistributedSampler", "sampler", "dataset".
     untold: str | None = None
+    trains: bool = True  # Its first steps built a graph for gradients.
 
     @property
     def identity(self) -> tuple[object, ...]:

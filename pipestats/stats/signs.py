@@ -17,6 +17,7 @@ from pipestats.stats.incidents import Sighting
 from pipestats.stats.sections import Section
 
 MOST_FORMS = 200  # of one field
+START = 512  # A field's first so many numbers or lengths show whether its stream is in some order.
 
 
 class Form(NamedTuple):
@@ -38,6 +39,7 @@ class FieldSigns:
     tallies: dict[str, int] = field(default_factory=dict)  # such as "pairs" and "changes"
     lowest: Extreme | None = None
     highest: Extreme | None = None
+    start: tuple[codec.AnyFloat, ...] = ()  # evenly spaced quantiles of those, from one worker
 
     def of(self, aspect: str) -> dict[str, Form]:
         """The forms whose name begins with this word, by the rest of their name."""
@@ -61,6 +63,7 @@ class FieldSigns:
             summed(part.tallies for part in parts),
             min(lows, key=lambda one: (one.value, one.at.time), default=None),
             min(highs, key=lambda one: (-one.value, one.at.time), default=None),
+            next((part.start for part in parts if part.start), ()),
         )
 
     def encode(self) -> dict[str, Any]:
@@ -70,7 +73,7 @@ class FieldSigns:
             for name, form in self.forms.items()
         }
         ends = {"lowest": codec.encode(self.lowest), "highest": codec.encode(self.highest)}
-        return {"forms": forms, "tallies": self.tallies, **ends}
+        return {"forms": forms, "tallies": self.tallies, "start": self.start, **ends}
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,6 @@ class Signs(Section, name="signs"):
         def move(one: FieldSigns) -> FieldSigns:
             forms = {name: f._replace(first=moved(f.first)) for name, f in one.forms.items()}
             ends = [end and end._replace(at=moved(end.at)) for end in (one.lowest, one.highest)]
-            return FieldSigns(forms, one.tallies, *ends)
+            return FieldSigns(forms, one.tallies, ends[0], ends[1], one.start)
 
         return replace(self, by_path={path: move(one) for path, one in self.by_path.items()})

@@ -71,6 +71,29 @@ def test_the_start_of_a_sorted_file_is_no_drift(flights, by):
     }
 
 
+@pytest.mark.parametrize(
+    ("by", "field"), [("carrier", "dep_delay"), ("month", "arr_delay"), ("origin", "distance")]
+)
+def test_a_file_may_be_sorted_by_something_outside_its_fields(flights, by, field):
+    table = flights.sample(30_000, random_state=0).sort_values(by, kind="stable")[[field]]
+    whole = saved(table)
+    assert [changed(whole, saved(table[:rows])) for rows in (1500, 5000)] == [{}, {}]
+
+
+def test_a_short_run_still_drifts_from_a_shuffled_baseline(flights):
+    table = flights.sample(30_000, random_state=0)[["dep_delay", "distance", "dest"]]
+    start = table[:3000].assign(dep_delay=lambda f: f.dep_delay + 5)
+    assert changed(saved(table), saved(start)) == {"dep_delay": "values"}
+
+
+def test_the_monitor_judges_a_whole_stream_when_its_run_ends(agg):
+    read, found = ps.stage(dict, "read", aggregator=agg, expect={"typo": bool}), []
+    with ps.Run([ps.DataMonitor(every_n_steps=1, action=found.append)], agg) as run:
+        for _ in run.steps(map(read, [{"x": 1}] * 200)):
+            assert not found
+    assert [one.field for one in found] == ["typo"]
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_ids_and_times_move_on(shuffled):
     def day(number):

@@ -1,5 +1,6 @@
 """Problems in the data: each fault is named with its field and element, and habits are not."""
 
+import itertools
 import math
 import multiprocessing
 
@@ -150,6 +151,13 @@ HABITS = {
     "long tail": lambda rng: rng.pareto(1, 5000).tolist(),
     "long tail in batches": lambda rng: rng.lognormal(0, 3, (100, 32)),
     "steady gaps": lambda rng: [{"x": None if v < 0.4 else v} for v in rng.random(5000).tolist()],
+    "a sort key's gaps come last": lambda rng: (
+        [{"x": n, "y": n % 7} for n in range(600)] + [{"x": None, "y": None}] * 300
+    ),
+    "gaps that only the first rows fill": lambda rng: [1.5, None] * 20 + [None] * 3000,
+    "gaps that follow a sorted table": lambda rng: [
+        None if v < (0.2 if n < 2000 else 0.6) else 1.5 for n, v in enumerate(rng.random(6000))
+    ],
     "optional key": lambda rng: [{"a": 1} | ({"b": 2} if v < 0.1 else {}) for v in rng.random(500)],
     "varying lengths": lambda rng: [np.ones(n) for n in rng.integers(5, 50, 200)],
     "last short batch": lambda rng: [np.ones((32, 4))] * 40 + [np.ones((5, 4))],
@@ -223,6 +231,43 @@ def test_an_expectation(problems, rule, index):
     rows = [1.0, 2], [1.0, 9], [-1, math.nan], np.ones(2, "f4"), [1.0, 2, 3]
     found = problems([{"x": np.asarray(row)} for row in rows], expect={"x": rule})
     assert found == ([] if index is None else [("expectation", "x", index)])
+
+
+def test_a_rule_on_the_whole_stream_waits_for_evidence(agg, watch):
+    rows = [{"x": None}] * 150 + [{"x": 1, "late": 1}] * 150
+    rules = {"x": ps.Expect(max_null_share=0.4), "late": bool, "typo": bool}
+    stream = iter(watch(rows, expect=rules))
+    list(itertools.islice(stream, 120))
+    early = ps.report(agg)
+    assert early.problems == ()
+    assert sum("rest of the stream may change" in note for note in early.advice) == 3
+    list(stream)
+    assert [one.field for one in ps.report(agg).problems if one.kind == "expectation"] == [
+        "x",
+        "typo",
+    ]
+
+
+def test_an_endless_stream_breaks_a_rule_on_the_whole(agg, watch):
+    rules = {"x": ps.Expect(max_null_share=0.1), "typo": bool}
+    list(itertools.islice(watch(itertools.repeat({"x": None}), expect=rules), 3000))
+    assert [one.field for one in ps.report(agg).problems] == ["x", "typo"]
+
+
+@pytest.mark.parametrize("fields", [True, "signs"])
+def test_large_arrays_are_read_before_a_later_stage_changes_them(agg, watch, fields):
+    def frames():
+        rng, frame = np.random.default_rng(0), np.empty((3, 80, 80), "f4")
+        for n in range(200):
+            frame[:] = rng.random(frame.shape) * (255 if n == 120 else 1)
+            frame[1, 2, 3] = math.nan if n == 150 else 0
+            yield {"x": frame, "boxes": []}
+
+    first = watch(frames(), "first", fields=fields, on_nonfinite="count")
+    list(watch(first, "last", fields=True))
+    found = [(one.kind, one.tag, one.index) for one in ps.report(agg).problems]
+    assert found == [("nonfinite", "first", 150), ("range", "first", 120)]
+    assert agg.snapshot()["first"].nan == 1
 
 
 def test_rules_on_tables_in_a_spawned_worker(agg, watch, table):

@@ -9,10 +9,11 @@ import contextlib
 import functools
 import pickle
 import random
+import re
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ _PLAIN = frozenset({int, float, str, bytes, bool, type(None)})
 _WORDS_PER_SECOND = 5e8  # No generator is quicker, so a batch's time bounds what it has drawn.
 _MOST_WORDS = 2**24  # A search through this many draws takes about a tenth of a second.
 _CHUNK = 2**14
+_DRAWS = re.compile(r"choices?|rand(int|range)|integers|multinomial|\w*resampl\w*", re.IGNORECASE)
+_DRAWS_NO_SOURCE = re.compile("shuffl|transform|augment|preprocess", re.IGNORECASE)
 
 
 class Owned(NamedTuple):
@@ -62,6 +65,46 @@ def owned(dataset: Any) -> list[Owned]:
                 title = value.__name__ if cls is FunctionType else cls.__name__
                 pending.append(Owned(value, title, own + transforms))
     return found[:_MOST_GENERATORS]
+
+
+def resamples(stream: Any) -> bool:
+    """Whether the names in the code that iterates it suggest draws with replacement."""
+    pending, seen = [("", stream)], set[int]()
+    for label, value in islice(pending, _MOST_OBJECTS):
+        if type(value) in _PLAIN or id(value := innermost(value)) in seen:
+            continue
+        seen.add(id(value))
+        cls, names = type(value), list[str]()
+        title = value.__name__ if cls is FunctionType else cls.__name__
+        if issubclass(cls, type | ModuleType) or _DRAWS_NO_SOURCE.search(f"{label} {title}"):
+            continue
+        pending += [(name or "", part) for name, part in _held(value)]
+        if cls is FunctionType:
+            names = _names(value.__code__)
+            pending += [
+                (n, f) for n in names if type(f := value.__globals__.get(n)) is FunctionType
+            ]
+        elif cls.__module__.partition(".")[0] not in _LIBRARIES:
+            pending += _iterating_methods(cls)
+        if any(map(_DRAWS.fullmatch, (title, *names))):
+            return True
+    return False
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (one for one in code.co_consts if type(one) is CodeType)
+    return [*code.co_names, *(name for one in inner for name in _names(one))]
+
+
+def _iterating_methods(cls: type) -> list[tuple[str, Any]]:
+    """`__iter__`, `__next__` and the methods that they name."""
+    methods = {n: f for base in cls.__mro__[::-1] for n, f in vars(base).items()}
+    found = {name: methods.get(name) for name in ("__iter__", "__next__")}
+    for method in (pending := list(found.values())):
+        for name in _names(method.__code__) if type(method) is FunctionType else ():
+            if name not in found and type(methods.get(name)) is FunctionType:
+                pending.append(found.setdefault(name, methods[name]))
+    return list(found.items())
 
 
 def _held(holder: Any) -> Iterator[tuple[str | None, Any]]:

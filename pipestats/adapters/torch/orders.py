@@ -8,10 +8,18 @@ from typing import Any
 
 from pipestats.adapters.torch import generators
 from pipestats.measure.fingerprint import digest
+from pipestats.notices import private_api
 from pipestats.stats.repeats import CHECKED_PASSES, ORDERED, Order
 from pipestats.wrap.wrapper import innermost, is_wrapper
 
 _RANK_COUNTS = ("num_replicas", "num_processes", "world_size")
+
+
+def graph_nodes() -> int:
+    """It grows with each operation on this thread that records a gradient."""
+    with private_api("autograd", "a missing set_epoch shows only in the third epoch"):
+        return int(sys.modules["torch"].autograd._get_sequence_nr())
+    return 0
 
 
 def order_of(

@@ -15,7 +15,7 @@ from typing import Any
 
 from pipestats.adapters.torch import around
 from pipestats.adapters.torch.batches import is_subset
-from pipestats.adapters.torch.orders import order_of
+from pipestats.adapters.torch.orders import graph_nodes, order_of
 from pipestats.clock import EPOCH, now
 from pipestats.notices import private_api
 from pipestats.process import launched_rank
@@ -154,6 +154,7 @@ class Follower:
         self._workers: dict[int, int] = {}  # by task
         self._positions: dict[int | None, int] = {}  # by worker
         self._first: list[Any] | None = []  # the indices of the first batches
+        self._nodes = graph_nodes()
         self._note_workers()
 
     def batch(self, rows: int) -> None:
@@ -230,6 +231,7 @@ class Follower:
         indices = [index for one in batches if one for index in one.indices]
         with private_api("DataLoader", "its epochs aren't compared"):
             order = order_of(self._iterator, rank(), self._received.epochs, indices, _told)
+            order = replace(order, trains=graph_nodes() > self._nodes)
             for handle in self._probe.handles:
                 handle.add(Repeats(orders=(order,), time=now() + EPOCH))
 

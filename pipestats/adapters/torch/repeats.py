@@ -89,6 +89,7 @@ class Evidence:
         self._has_peers = rank is not None or (self._is_stream and info and info.num_workers > 1)
         wanted = self._has_peers or (self._is_stream and hasattr(type(dataset), "set_epoch"))
         self._hashes = {"samples": _Hashes(), "inputs": _Hashes()} if wanted else {}
+        self._resamples = bool(wanted and self._is_stream) and generators.resamples(dataset)
         # Ranks that shuffle a dataset differently still choose the same indices this way.
         self._every = _length(dataset) // _SURE_SAMPLES + 1 if wanted and not self._is_stream else 1
         self._tapped: tuple[Any, Callable[..., Any]] | None = None
@@ -176,7 +177,8 @@ class Evidence:
             if one_each and (least := hashes.news()):
                 values, counts = zip(*least, strict=True)
                 first = tuple(hashes.first) if self._is_stream else ()
-                yield Sketch(*self._who, source, values, counts, first, self._is_stream)
+                kind = self._is_stream, self._resamples
+                yield Sketch(*self._who, source, values, counts, first, *kind)
 
     def _write(self, **found: Any) -> None:
         for handle in self._probe.handles if any(found.values()) else ():

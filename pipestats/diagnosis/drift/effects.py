@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ MOST_LABELS = 20  # More whole values may be amounts, which can all move a littl
 _LEAST_RELABELLED = 0.3  # So this share of them must change.
 _LEAST_SHARE = 0.03  # A single share must move this far, and by this much in Cohen's h.
 _LEAST_H = 0.35  # It lies between 0% and 3%, between 2% and 10%, and between 50% and 67%.
+_SHORTER = 0.9  # A run with under this share of the values may be the start of the same file.
 _ERRORS = 5  # standard errors, enough for thousands of fields that are polled again and again
 _RANK_ERROR = 0.02  # of a quantile sketch
 _ROUNDING = 1e-3  # Values closer than this many deviations count as equal.
@@ -80,6 +81,9 @@ def labels(
     """The share of the values that would have to change, and the label that moved most."""
     values = sorted(before.keys() | after.keys())
     old, new = (np.array([s.get(v, 0) for v in values]) / sum(s.values()) for s in (before, after))
+    # The mix of many labels may follow a file's hidden order while their quantiles hardly move.
+    if len(values) > MOST_LABELS and samples.after < _SHORTER * samples.before:
+        samples = replace(samples, read=samples.after / samples.before)
     gaps = np.abs(new - samples.nearest(old, old, new))
     most, moved = int(gaps.argmax()), float(gaps.sum()) / 2
     # Each label adds a little by chance, so many labels need a larger sample.

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from pipestats.stats import FieldStats, StageStats, sketches
+from pipestats.stats import FieldStats, Histogram, StageStats, sketches
 from pipestats.stats.signs import FieldSigns, Signs
 
 # These are shares of the turns that the same values would take in a random order.
@@ -15,6 +15,8 @@ _MANY_CYCLES = 50  # A field that starts again so often, as the hour does, has a
 _FEW_TEXTS, _DRAWS_PER_TEXT = 0.7, 4  # A random sample meets most of a field's distinct texts.
 _UNIQUE, _EVEN = 0.9, 0.15  # Ids hardly repeat, and their spread is this near an even one's.
 _YEAR_2000, _YEAR_2100 = 9.4e8, 4.2e9  # in seconds since the epoch
+# The start of one shuffled field in 10,000 lies this far from its whole, in rank.
+_UNLIKE_START = 0.105
 
 
 def _turns(stage: StageStats, path: str) -> tuple[int, float]:
@@ -47,11 +49,29 @@ def is_ordered(before: StageStats, after: StageStats) -> bool:
             due = min(old.distinct or 0, new.lengths.count / _DRAWS_PER_TEXT)
             if (new.distinct or 0) < _FEW_TEXTS * due:
                 return True
+        if _starts_apart(before, path):
+            return True
         for stage in (before, after):
             turns, by_chance = _turns(stage, path)
             if turns < _IN_RUNS * by_chance - 3 * math.sqrt(by_chance):
                 return True
     return False
+
+
+def _starts_apart(stage: StageStats, path: str) -> bool:
+    """A stream that is sorted by something outside its fields may show it only in the long run."""
+    field, start = stage.fields[path], stage.section(Signs).by_path.get(path, FieldSigns()).start
+    if not (start and (field.finite or field.lengths.count)):
+        return False
+    points = np.array(start)
+    if field.finite:
+        both = np.append(points, np.nextafter(points, -np.inf))
+        shares = points.searchsorted(both, "right") / len(points)
+        gaps = shares - field.shares_at_most(both.tolist())
+    else:
+        sides = Histogram.of(points.astype(int)), field.lengths
+        gaps = np.subtract(*(side.dense().cumsum() / side.count for side in sides))
+    return bool(np.abs(gaps).max() > _UNLIKE_START)
 
 
 def moves_on(before: StageStats, after: StageStats, path: str, passes: tuple[int, int]) -> bool:

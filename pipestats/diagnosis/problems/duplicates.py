@@ -16,6 +16,7 @@ from pipestats.stats.text import percent, quoted
 # many distinct elements, and this share of them come once. Less will do if the orders agree.
 _IN_ANY_ORDER, _IN_ONE_ORDER = (16, 0.8), (ORDERED, 0.5)
 _OVERLAP = 0.8  # Readers that draw whole shards with replacement often share half by chance.
+_LEAST_RESAMPLING = 4  # Fewer such readers may well begin with the same shard.
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -45,7 +46,9 @@ def epochs(snapshot: Snapshot, loader: str) -> list[list[Order]]:
     for orders in grouped(snapshot[loader].section(Repeats).orders, lambda one: one.rank):
         # An iterator with an earlier one's seed belongs to another trial, which was seeded alike.
         first = {one.seed: one.pass_id for one in reversed(orders)}
-        found.append([one for one in orders if one.pass_id == first[one.seed]])
+        own = [one for one in orders if one.pass_id == first[one.seed]]
+        # A pass for statistics may come before the first epoch, which then repeats it.
+        found.append(own if own[0].trains or len(own) >= CHECKED_PASSES else own[1:] or own)
     return found
 
 
@@ -86,7 +89,8 @@ def _ranks(snapshot: Snapshot, tag: str, repeats: Repeats) -> str | None:
 
 def _are_alike(readers: Sequence[Sequence[Sketch]]) -> bool:
     """Whether there are several, and each one's elements are the first one's too."""
-    if len(readers) < 2:
+    resamples = any(one.resamples for own in readers for one in own)
+    if len(readers) < (_LEAST_RESAMPLING if resamples else 2):
         return False
     full = [max(one.hashes) for own in readers for one in own if len(one.hashes) >= SKETCH_SIZE]
     limit = min(full, default=None)  # Every sketch is whole up to this hash.

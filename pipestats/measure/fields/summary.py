@@ -45,7 +45,7 @@ def _places(size: int) -> Array:
     level = _level(size)
     steps = np.arange(size >> level)
     # A fixed step could stay in one column or channel, so each place moves on by a varying amount.
-    return (steps << level) + (steps * 2654435761 >> 7) % 2**level
+    return np.asarray((steps << level) + (steps * 2654435761 >> 7) % 2**level)
 
 
 def summarize(values: Values, salt: int = 0) -> tuple[FieldStats, Array]:

@@ -17,12 +17,13 @@ from pipestats.measure.fields.values import Values, from_scalars
 from pipestats.stats.codec import AnyFloat
 from pipestats.stats.fields import FieldStats
 from pipestats.stats.incidents import Sighting
-from pipestats.stats.signs import MOST_FORMS, Extreme, FieldSigns, Form
+from pipestats.stats.signs import MOST_FORMS, START, Extreme, FieldSigns, Form
 from pipestats.wrap.fields.gaps import Gaps
 
 _SMALL = 1024  # Arrays up to this size are summed up together.
 LEAST_BULK = 16  # It takes this many values to tell an element's usual magnitude.
 _BULK = 0.9  # That magnitude is this quantile of its values other than 0.
+_START_STEP = 8  # One in so many of the first numbers is kept, in sorted order.
 
 Place = Callable[[int], Sighting]  # from an element's number among those held
 
@@ -34,6 +35,7 @@ class Field:
         self._exact = exact  # Otherwise it gathers only signs, from a sample of a large array.
         self._known: dict[str, Sighting] = {}  # every form so far, with its first element
         self._previous: Any = None  # the latest number, to tell runs across elements
+        self._start: list[AnyFloat] = []  # the first numbers, or the first lengths
         self.gaps, self._salt = Gaps(), 0
         self.longest = 0  # of an attention mask's rows
         self.all_finite = False  # whether `add` last read every value, and each was a finite number
@@ -76,6 +78,7 @@ class Field:
         numbers = values.numbers
         ordered, missing, ends = self._read(values)
         self._missing.append((element, values.count, missing))
+        self._note_start(values)
         if missing < values.count or values.shape is not None:  # An empty column has any type.
             self.note(f"type {values.dtype}", element)
         if ordered.size and numbers is not None:
@@ -170,6 +173,12 @@ class Field:
             self.all_finite = ordered.size == values.count
         return ordered, missing, (ordered[0].item(), ordered[-1].item()) if ordered.size else (0, 0)
 
+    def _note_start(self, values: Values) -> None:
+        if self._exact and (room := START - len(self._start)):
+            numbers = np.asarray(values.lengths) if values.numbers is None else values.numbers
+            if numbers.ndim <= 1:
+                self._start += numbers[np.isfinite(numbers)][:room].astype(float).tolist()
+
     def _note_magnitudes(self, element: int, ordered: Array, peak: float) -> None:
         if not peak or ordered.dtype.kind == "b":
             return
@@ -202,6 +211,7 @@ class Field:
             self._parts.append(summary.summarize(values, self._salt)[0])
         self.text_length = int(np.sum(values.lengths))
         self._note_types(kinds, values)
+        self._note_start(values)
         numbers, gaps = values.numbers, _nulls_in(items, values.nulls)
         if numbers is not None:
             others = (
@@ -278,7 +288,10 @@ class Field:
         for sign in (1, -1) if self._ends else ():
             value, element = min(self._ends, key=lambda end: (sign * end[0], end[1]))
             ends.append(Extreme(AnyFloat(float(value)), place(element)))
-        return FieldSigns(forms, {name: int(n) for name, n in self.tallies.items()}, *ends)
+        start = sorted(self._start) if len(self._start) == START else []
+        tallies = {name: int(n) for name, n in self.tallies.items()}
+        low, high = ends or (None, None)
+        return FieldSigns(forms, tallies, low, high, tuple(start[_START_STEP // 2 :: _START_STEP]))
 
 
 def _nulls_in(items: list[Any], count: int) -> list[int]:

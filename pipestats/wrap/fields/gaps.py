@@ -14,6 +14,10 @@ _DRIFT, _JUMP = 0.15, 0.25  # A stretch opens this far above the usual share, an
 # values than usual by this share of the values before it, kept within these two numbers.
 _BURST_SHARE, _LEAST_BURST, _MOST_BURST = 0.05, 1000, 2500
 _WHOLLY, _LEAST_WHOLLY = 0.9, 100  # Where none was ever missing, so many nearly all missing count.
+# A field with gaps from the start may be one that only some kinds of rows have, and a sorted table
+# brings one kind after another. So its usual share takes this many values to know.
+_LEAST_WITH_GAPS = 500
+_OPTIONAL = 0.1  # Above this share of gaps, only their rise to nearly all values counts.
 
 
 class Gaps:
@@ -39,7 +43,9 @@ class Gaps:
             self._stretch_values += values
             self._stretch_missing += missing
             share = self._stretch_missing / (self._stretch_values or 1)
-            if self._values < _LEAST_BEFORE or share <= usual + _DRIFT:
+            is_optional = usual > _OPTIONAL
+            least = _LEAST_WITH_GAPS if is_optional else _LEAST_BEFORE
+            if self._values < least or share <= usual + _DRIFT:
                 self._values += self._stretch_values
                 self._missing += self._stretch_missing
                 self._stretch_values, self._stretch_missing, self._start = 0, 0, None
@@ -48,7 +54,7 @@ class Gaps:
             burst = max(min(_BURST_SHARE * self._values, _MOST_BURST), _LEAST_BURST)
             excess = self._stretch_missing - usual * self._stretch_values
             wholly = not usual and share >= _WHOLLY and self._stretch_values >= _LEAST_WHOLLY
-            if wholly or (share >= usual + _JUMP and excess >= burst):
+            if wholly or (share >= max(usual + _JUMP, _WHOLLY * is_optional) and excess >= burst):
                 detail = f"from {percent(usual)} to {percent(share)}"
                 self.jump, self._said = replace(self._start, detail=detail), True
                 return

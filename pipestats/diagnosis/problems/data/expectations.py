@@ -1,9 +1,14 @@
-"""`expectation`: a rule in `expect=` failed, or its field never appeared."""
+"""`expectation`: a rule in `expect=` failed, or its field never appeared.
+
+A share of gaps and a field's absence are about the whole stream, which may have only just begun.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from pipestats.diagnosis import origin
+from pipestats.diagnosis.lanes import STREAMS
 from pipestats.diagnosis.problems.data.field import Field, fields_of
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Snapshot
@@ -11,36 +16,71 @@ from pipestats.stats.signs import Signs
 from pipestats.stats.text import printable, quoted
 
 _NAMED = 5  # So many of the fields that there are help to find a misspelling.
+# Before a pass has ended, it takes this many rows without the field, or gaps beyond the share.
+_LEAST_EXCESS = 2500
+_LEAST_ROWS = 100  # One array alone may hold that many gaps.
 
 
 def problems(snapshot: Snapshot, tags: list[str]) -> Iterator[Problem]:
     for tag in tags:
-        signs = snapshot[tag].section(Signs)
-        fields = {field.path: field for field in fields_of(snapshot, tag)}
-        for path, allowed in signs.expected.items():
-            if path in fields:
-                yield from _broken(fields[path], allowed)
+        if expected := snapshot[tag].section(Signs).expected:
+            for field in fields_of(snapshot, tag):
+                yield from _broken(field) if field.path in expected else ()
+    yield from (problem for problem, is_sure in _of_whole_streams(snapshot) if is_sure)
+
+
+def so_far(snapshot: Snapshot) -> list[Problem]:
+    """What would be a problem if the streams ended here."""
+    return [problem for problem, is_sure in _of_whole_streams(snapshot) if not is_sure]
+
+
+def sentences(snapshot: Snapshot) -> list[str]:
+    return [f"{one.message} The rest of the stream may change that." for one in so_far(snapshot)]
+
+
+def _of_whole_streams(snapshot: Snapshot) -> Iterator[tuple[Problem, bool]]:
+    for tag, stage in snapshot.items():
+        expected = stage.section(Signs).expected
+        fields = {field.path: field for field in fields_of(snapshot, tag)} if expected else {}
+        for path, allowed in expected.items():
+            if path not in fields:
+                problem = _absent(snapshot, tag, path, list(fields))
+                yield problem, stage.rows >= _LEAST_EXCESS or _has_ended(snapshot, tag)
                 continue
-            names = ", ".join(map(quoted, list(fields)[:_NAMED])) + ", ..." * (len(fields) > _NAMED)
-            message = (
-                f"No element of {quoted(tag)} has the field {quoted(path)}, which expect= names. "
-                f"Its fields are {names or 'none'}."
-            )
-            yield Problem("expectation", message, tag, path, time=snapshot.start)
+            field = fields[path]
+            missing, values = (field.signs.tallies.get(name, 0) for name in ("missing", "values"))
+            if (gaps := field.signs.forms.get("gaps")) and missing > allowed * values:
+                message = (
+                    f"{field.name} fails max_null_share={allowed:g}: {missing / values:.2%} of its "
+                    f"values are missing. The first element above the limit is {gaps.first.place}."
+                )
+                is_far = missing - allowed * values >= _LEAST_EXCESS and stage.rows >= _LEAST_ROWS
+                problem = field.problem("expectation", message, gaps.first, gaps.elements)
+                yield problem, not allowed or is_far or _has_ended(snapshot, tag)
 
 
-def _broken(field: Field, allowed: float) -> Iterator[Problem]:
+def _has_ended(snapshot: Snapshot, tag: str) -> bool:
+    """Whether the outermost streams of the stage's pipeline have all come to the end of a pass."""
+    before = origin.upstream_stages(snapshot)
+    related = [t for t in snapshot if t == tag or t in before[tag] or tag in before[t]]
+    lanes = [lane for other in related for lane in snapshot[other].lanes if lane.elements]
+    ends = [lane.closing_ns for lane in lanes if lane.kind in STREAMS and lane.caller is None]
+    return bool(ends) and all(ends)
+
+
+def _absent(snapshot: Snapshot, tag: str, path: str, paths: list[str]) -> Problem:
+    names = ", ".join(map(quoted, paths[:_NAMED])) + ", ..." * (len(paths) > _NAMED)
+    message = (
+        f"No element of {quoted(tag)} has the field {quoted(path)}, which expect= names. "
+        f"Its fields are {names or 'none'}."
+    )
+    return Problem("expectation", message, tag, path, time=snapshot.start)
+
+
+def _broken(field: Field) -> Iterator[Problem]:
     for incident in field.incidents("expectation"):
         at = incident.sightings[0]
         how = f": it {printable(at.detail)}" if at.detail else ""
         more = f" So do {incident.count - 1:,} more elements." if incident.count > 1 else ""
         message = f"{field.name} fails {printable(incident.cause)} at {at.place}{how}.{more}"
         yield field.problem("expectation", message, at, incident.count)
-    tallies, gaps = field.signs.tallies, field.signs.forms.get("gaps")
-    if gaps and tallies.get("missing", 0) > allowed * tallies.get("values", 0):
-        share = tallies["missing"] / tallies["values"]
-        message = (
-            f"{field.name} fails max_null_share={allowed:g}: {share:.2%} of its values are "
-            f"missing. The first element above the limit is {gaps.first.place}."
-        )
-        yield field.problem("expectation", message, gaps.first, gaps.elements)
