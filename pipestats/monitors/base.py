@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipestats.aggregators import StatsAggregator, readable
+from pipestats.aggregators import InMemoryAggregator, StatsAggregator, readable
 from pipestats.notices import check_choice, check_integer, disabled, warn
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ class BaseMonitor:
         if not self._begun:
             raise ValueError("end() was called without begin()")
         self._begun, self._max_steps = False, None
+        if witness := vars(self).pop("_witness", None):
+            witness.stop()
 
     def epoch_begin(self, epoch: int) -> None:
         if self._epoch is not None:
@@ -91,6 +93,11 @@ class BaseMonitor:
 
     def _source(self) -> StatsAggregator:
         return readable(self.run.aggregator if self.run else None)
+
+    def _notice_suspensions(self, source: StatsAggregator) -> None:
+        """Until `end`, time for which the process is suspended counts for nobody."""
+        if isinstance(source, InMemoryAggregator):
+            self._witness = source._store.witness()
 
     def _off(self) -> bool:
         """Whether there are no statistics to look at, which it says once."""

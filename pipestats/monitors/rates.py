@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipestats.aggregators import InMemoryAggregator
-from pipestats.aggregators.memory import poll
+from pipestats.aggregators.memory import poll, store_behind
 from pipestats.clock import now
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import steady_busy
@@ -52,6 +52,7 @@ class _Reading(NamedTuple):
     untimed: int
     seconds: float
     totals: _Totals
+    moment: float
 
 
 class RateMonitor(EveryN):
@@ -69,9 +70,9 @@ class RateMonitor(EveryN):
             tag = None
         seconds = self.run._clock.seconds[self._mode] if self.run else now()
         untimed = self.run._clock.untimed[self._mode] if self.run else 0
-        reading = _Reading(tag, step, untimed, seconds, totals)
+        reading = _Reading(tag, step, untimed, seconds, totals, now())
         before, self._reading = self._reading, reading
-        if before is None or before.tag != tag:
+        if before is None or before.tag != tag or self._was_suspended(before.moment):
             return None
         steps, seconds = step - before.step, seconds - before.seconds
         timed = steps - (untimed - before.untimed)
@@ -91,6 +92,11 @@ class RateMonitor(EveryN):
             size_bytes / whole if sample.sized or (tag and not new.elements) else None,
             min(max(new.wait / seconds, 0.0), 1.0),
         )
+
+    def _was_suspended(self, since: float) -> bool:
+        store = None if self._off() else store_behind(self._source())
+        spans = store.suspensions.until(now(), final=False) if store else ()
+        return any(start < end > since for start, end in spans)
 
     def _stage(self) -> str | None:
         if self._tag or self._off():

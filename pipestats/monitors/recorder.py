@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from pipestats.aggregators import Aggregators, InMemoryAggregator, resolve
-from pipestats.clock import now
+from pipestats.clock import EPOCH, now
 from pipestats.measure.registry import RULES
 from pipestats.notices import check_name, disabled, pass_signal, warn
+from pipestats.stats.history import Event, Events
 from pipestats.stats.incidents import Batch
 from pipestats.wrap import loop
 
@@ -58,6 +59,8 @@ class RunRecorder:
     def event(self, monitor: str, name: str, count: int) -> None:
         for cell in self._cells("event", monitor, name):
             cell[0] += count
+        for store in {one._store for one in self._aggregators} if count else ():
+            store.add(Events((Event(now() + EPOCH, monitor, name, count),)))
 
     def crash(self, error: BaseException) -> None:
         with contextlib.suppress(Exception):

@@ -64,6 +64,7 @@ class Watchdog(BaseMonitor):
         if self._off():
             return
         self._event("stall", 0)
+        self._notice_suspensions(source)
         self._stop, self._pid = threading.Event(), os.getpid()
         arguments = _Watch(source, self._after, self._stalled), self._stop
         self._thread = threading.Thread(

@@ -71,7 +71,7 @@ def _has_caught_up(folder: str, end: float) -> bool:
         for _ in range(_PATIENCE if alive else 0):
             sign = system.read_start(descriptor, _SIGN.size)
             moment, pid = _SIGN.unpack(sign) if len(sign) == _SIGN.size else (end, 0)
-            if end < moment + LONG:
+            if min(end, time.perf_counter()) < moment + LONG:
                 return True
             if system.is_stopped(pid):
                 break
@@ -97,6 +97,10 @@ class Witness:
         if folder and starved_seconds() is not None:
             self._thread.start()
             self._ready.wait(1)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A monitor may be copied while it runs, and a thread can't be."""
+        return Witness, (None,)
 
     def stop(self) -> None:
         if self._pid == os.getpid() and self._thread.is_alive():

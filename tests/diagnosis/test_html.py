@@ -42,7 +42,8 @@ PROBE = """
     spills: all(".ps-node text").filter(
       node => box(node).right > box(node.parentNode.querySelector("rect")).right).length,
     misaligned: all("th svg").filter(axis => Math.abs(
-      box(axis).left - box(axis.closest("table").querySelector("td svg")).left) > 1).length,
+      box(axis).left - box(axis.closest("table").querySelector(
+        `td:nth-child(${{axis.parentNode.cellIndex + 1}}) svg`)).left) > 1).length,
   }});
 }}</script>
 """
@@ -82,7 +83,16 @@ def test_in_a_browser(tmp_path, report, dark):
     assert (seen["title"], seen["foreign"], seen["marked"]) == ("pipestats: input-bound", 0, [ODD])
     for phrase in (report.headline, *report.advice, KEY, "<b>group"):
         assert phrase in seen["text"]
-    sections = "Pipeline", "Findings", "Where the time goes", "Workers", "Latency", "Size", "Groups"
+    sections = (
+        "Pipeline",
+        "Findings",
+        "Where the time goes",
+        "History",
+        "Workers",
+        "Latency",
+        "Size",
+    )
+    sections += ("Groups",)
     assert seen["headings"] == list(sections)
     assert [name for name in ("leaks", "overflow", "spills", "misaligned") if seen[name]] == []
 

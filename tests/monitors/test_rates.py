@@ -146,3 +146,22 @@ def test_loops_of_one_step_are_said_to_have_no_rate(agg, clock):
     with pytest.warns(ps.PipestatsWarning, match="no rate"), ps.Run([monitor], agg) as run:
         for _ in run.epochs(10):
             list(run.steps(batches(agg, clock, 1)))
+
+
+@pytest.mark.parametrize("every", [5, 100])
+def test_a_smooth_fourfold_decline_is_a_slowdown(agg, clock, every):
+    monitor = ps.ThroughputMonitor(every_n_steps=every, max_slowdown=2, action="stop")
+    with ps.Run([monitor], agg) as run:
+        for _ in run.steps(batches(agg, clock, 1500, 0)):
+            clock.sleep(0.01 * 4 ** (run.global_step / 1500))
+    assert 750 < run.global_step < 1200
+    assert "the loop's own work takes" in run.stop_reason
+
+
+def test_a_slow_sink_is_named_and_not_the_stage_that_the_loop_reads(agg, clock):
+    write = ps.stage(clock.sleep, "write", aggregator=agg)
+    monitor = ps.ThroughputMonitor(every_n_steps=10, max_slowdown=2, action="stop")
+    with ps.Run([monitor], agg) as run:
+        for _ in run.steps(batches(agg, clock, 100)):
+            write(0.2 if run.global_step > 51 else 0.01)
+    assert '"write", in the loop\'s body, rose from 10.0 ms to 200 ms' in run.stop_reason

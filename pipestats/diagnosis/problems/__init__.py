@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from pipestats.diagnosis.problems import data, duplicates, errors, nonfinite, randomness
+from pipestats.diagnosis.problems import data, duplicates, errors, nonfinite, randomness, slowdown
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.diagnosis.problems.suspects import with_suspect
 from pipestats.stats import Snapshot
 
 __all__ = ["Problem", "problems"]
 
-_KINDS = (errors, nonfinite, duplicates, randomness, data)  # The gravest comes first.
+_KINDS = (errors, nonfinite, duplicates, randomness, data, slowdown)  # The gravest comes first.
 
 
 def problems(snapshot: Snapshot) -> tuple[Problem, ...]:

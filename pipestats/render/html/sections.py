@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from pipestats.diagnosis.report import Report
 from pipestats.diagnosis.speed.advice import times
-from pipestats.render.html import charts, fields, pipeline
+from pipestats.render.html import charts, fields, history, pipeline
 from pipestats.render.html.markup import Markup, element, row, table
 from pipestats.render.html.timeline import timeline
 from pipestats.render.plain import HEADINGS, cells, further_advice, row_counts
@@ -27,6 +27,8 @@ def body(report: Report) -> Iterator[Markup]:
         "Findings": _findings(report),
         "Fields": fields.tables(report),
         "Where the time goes": _time(report),
+        "History": history.charts(report),
+        "Epochs": history.epochs(report),
         "Workers": timeline(report),
         "Latency": _distributions(report, latencies, text.duration, ", upstream included"),
         "Size": _distributions(report, sizes, text.size, ""),

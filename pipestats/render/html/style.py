@@ -72,6 +72,9 @@ h3 {font-size:13px; font-weight:650; margin:12px 0 4px; color:inherit}
 .ps-bar {fill:var(--plain)}
 .ps-track {fill:var(--line); opacity:.45}
 .ps-grid {stroke:var(--line); fill:none}
+.ps-epoch {stroke:var(--soft); opacity:.5}
+.ps-event {stroke:var(--ink); stroke-dasharray:2 2; opacity:.6}
+.ps-fall {stroke:var(--bad); stroke-width:2}
 .ps-legend {display:flex; flex-wrap:wrap; gap:2px 16px; margin-top:8px; font-size:12px}
 .ps-legend i {display:inline-block; width:10px; height:10px; border-radius:2px; margin-right:5px;
   background:var(--hue)}
