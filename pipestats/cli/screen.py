@@ -11,7 +11,7 @@ from rich.text import Text
 
 from pipestats.cli.history import Frame
 from pipestats.diagnosis.rows import StageRow
-from pipestats.diagnosis.speed.advice import without_workers
+from pipestats.diagnosis.speed.remedies import without_workers
 from pipestats.render import plain
 from pipestats.stats import Snapshot, text
 

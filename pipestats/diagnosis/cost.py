@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from pipestats.diagnosis.graph import Graph
-from pipestats.diagnosis.speed.blame import Loop
+from pipestats.diagnosis.speed.loop import Loop
 from pipestats.stats import Lane, Snapshot, StageStats, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.signs import Signs
 
 _MUCH = 0.05  # Above this share of the loop's time, the report says what to change.
 _LEAST_NS = 20e6  # A smaller cost is mostly that of setting up, which no option changes.
+_QUICK_SECONDS = 200e-6  # Beside a slower element, timing it costs under the share above.
 _COSTLY_ELEMENT_NS = 10e3  # Timing and recording an element takes less than this.
 
 
@@ -29,7 +30,8 @@ def sentences(snapshot: Snapshot, graph: Graph, loop: Loop) -> Iterator[str]:
     delays = _delays(graph, loop, _recurring)
     if delays.total() > max(_MUCH * whole, _LEAST_NS):
         tag = delays.most_common(1)[0][0]
-        yield f"It cost most in {text.quoted(tag)}, {_remedy(snapshot[tag])}."
+        remedy = _remedy(snapshot[tag])
+        yield f"It cost most in {text.quoted(tag)}{f', {remedy}' if remedy else ''}."
 
 
 def _recurring(lane: Lane) -> int:
@@ -56,7 +58,7 @@ def _delays(graph: Graph, loop: Loop, cost: Callable[[Lane], int]) -> Counter[st
     return delays
 
 
-def _remedy(stage: StageStats) -> str:
+def _remedy(stage: StageStats) -> str | None:
     each = sum(map(_recurring, stage.lanes)) / max(stage.elements, 1)
     sizing = 'give it size="sampled", which under `pipestats run` means leaving out --exact'
     sizes_all = stage.size_bytes.count and not stage.budgeted and each > _COSTLY_ELEMENT_NS
@@ -68,4 +70,6 @@ def _remedy(stage: StageStats) -> str:
         return f"which is scanned: {scanning}"
     if sizes_all:
         return f"which takes {text.duration(each / NANO)} to size an element: {sizing}"
-    return "whose elements are very quick: wrap only their batches, with watch() and size=None"
+    if stage.latency_seconds.sum < _QUICK_SECONDS * stage.elements:
+        return "whose elements are very quick: wrap only their batches, with watch() and size=None"
+    return None

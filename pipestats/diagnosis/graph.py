@@ -18,6 +18,7 @@ _INTERLEAVED = 0.5  # A sibling runs in at least this share of the gaps that it 
 _NEVER_RESTS = 0.85  # A worker that is at work for this share of a wait is what was waited for.
 _CLEAR_MATCH = 0.25  # A mismatch below this shows a consumer even if it began before its pool.
 _LEAST_OWN = 0.1  # A stage with a smaller share of self time is not reading from a queue.
+_SLACK = 1.5  # A sibling's recent calls are at least its usual ones' length over this.
 _LEAST_GAPS = 2  # A sibling with several elements runs in at least this many gaps.
 _PASS_RATIO = 2  # An inner loop's passes match the outer loop's elements to within this factor.
 _FEW_PASSES = 2  # A stream must be opened more often than this to be an inner loop.
@@ -58,8 +59,12 @@ class Graph:
     ) -> None:
         """`sinks` are the functions that return no data, and so feed nothing."""
         self.lanes = _with_inner_loops_steady([a for a in lanes if a.elements or a.busy_ns])
+        self._sinks = sinks
         self._stages = {lane.tag for lane in self.lanes if lane.kind != Kind.SPAN}
         self._callees = grouped(self.lanes, lambda lane: (lane.owner, lane.caller))
+        if whole := self._whole_start_ups():
+            self.lanes = [whole.get(id(lane), lane) for lane in self.lanes]
+            self._callees = grouped(self.lanes, lambda lane: (lane.owner, lane.caller))
         self.root = root or self._likeliest_root()
         named = [lane for lane in self.lanes if lane.tag == self.root and lane.caller != lane.tag]
         outermost = [lane for lane in named if self.is_outermost(lane)] or named
@@ -87,6 +92,11 @@ class Graph:
         """A span around a loop doesn't consume the loop's elements."""
         return lane.caller not in self._stages
 
+    def is_pooled_source(self, tag: str) -> bool:
+        """Whether the stage runs in a pool, and returns data."""
+        pooled = (lane.tag for pool in self.pools for lane in self.chain(pool.outermost))
+        return tag not in self._sinks and tag in pooled
+
     def callees(self, lane: Lane) -> list[Lane]:
         return self._callees.get((lane.owner, lane.tag), [])
 
@@ -109,6 +119,24 @@ class Graph:
         nested = {id(callee): callee for lane in lanes for callee in self.callees(lane)}
         queued = [top for pool in self.pools_behind(lanes[0].tag) for top in pool.outermost]
         return [lane for lane in (*nested.values(), *queued) if lane.tag != lanes[0].tag]
+
+    def _whole_start_ups(self) -> dict[int, Lane]:
+        """Corrected lanes, by id. After the first pass, nested calls don't note their start-up.
+
+        They take the hot path by then, so their first pass is scaled up to their caller's total.
+        """
+        corrected = {}
+        for top in (a for a in self.lanes if a.passes > 1 and self.is_outermost(a)):
+            nested = self.chain([top])[1:]
+            noted = sum(lane.startup_self_ns for lane in nested)
+            factor = min((top.startup_ns - top.startup_self_ns) / (noted or 1), top.passes)
+            for lane in nested if noted and factor > 1 else ():
+                early = {
+                    "startup_self_ns": min(int(lane.startup_self_ns * factor), lane.self_ns),
+                    "startup_elements": min(round(lane.startup_elements * factor), lane.elements),
+                }
+                corrected[id(lane)] = replace(lane, counts=lane.counts | early)
+        return corrected
 
     def _likeliest_root(self) -> str | None:
         free = [a for a in self.lanes if self.is_outermost(a) and a.consumer not in self._stages]
@@ -145,7 +173,11 @@ class Graph:
                     covered = np.count_nonzero(ends >= times[0]) if len(times) else 0
                     # An eval loop fills few gaps with many elements; a zip fills nearly each.
                     enough = min(len(times), covered) * _INTERLEAVED
-                    if gaps >= enough and gaps >= min(_LEAST_GAPS, len(times)) > 0:
+                    # What takes longer than all of the root's steps ran between its passes.
+                    fits = lane.covered_ns * len(times) <= root.gap_ns * lane.elements * _SLACK
+                    if lane.kind in STREAMS and lane.passes > 1:
+                        gaps -= (root.passes - 1) * len(ends) // root.elements
+                    if fits and gaps >= enough and gaps >= min(_LEAST_GAPS, len(times)) > 0:
                         found.append(lane)
         return list({id(lane): lane for lane in found}.values())
 

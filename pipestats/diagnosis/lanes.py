@@ -44,6 +44,10 @@ def elements(lanes: Iterable[Lane]) -> int:
     return sum(lane.elements for lane in lanes)
 
 
+def passes(lanes: Iterable[Lane]) -> int:
+    return sum(lane.passes for lane in lanes)
+
+
 def since(lane: Lane, start: float) -> Lane:
     """The lane in a window that begins at `start`, less any long rest before its first element."""
     if not lane.first < start < lane.last:
@@ -62,30 +66,40 @@ def steady_busy(lane: Lane) -> int:
     return max(lane.covered_ns - lane.startup_ns - lane.closing_ns, 0)
 
 
+def own(lane: Lane, less: int = 0) -> float:
+    """Self time, with overlapping calls counted once."""
+    single = min(lane.covered_ns / lane.busy_ns, 1.0) if lane.busy_ns else 0.0
+    return max(lane.self_ns - less, 0) * single
+
+
 def steady_self(lane: Lane) -> float:
-    """Self time without start-up, with overlapping calls counted once."""
+    """Self time without start-up and a queue's shutdown."""
     shutdown = lane.closing_ns if lane.kind in (Kind.LOADER, Kind.PREFETCH) else 0
-    own = max(lane.self_ns - lane.startup_self_ns - shutdown, 0)
-    return own * min(lane.covered_ns / lane.busy_ns, 1.0) if lane.busy_ns else 0.0
+    return own(lane, lane.startup_self_ns + shutdown)
+
+
+def active(outermost: Sequence[Lane]) -> int:
+    """How long a thread's passes took, in its stages and between their elements."""
+    return max(lane.covered_ns + lane.gap_ns for lane in outermost)
 
 
 def self_per_element(lanes: Sequence[Lane]) -> float | None:
     """In seconds, and without start-up if any element came after it."""
-    own, count = sum(lane.self_ns for lane in lanes), elements(lanes)
+    time, count = sum(lane.self_ns for lane in lanes), elements(lanes)
     if (steady := count - sum(lane.startup_elements for lane in lanes)) > 0:
-        own, count = max(own - sum(lane.startup_self_ns for lane in lanes), 0), steady
-    return own / count / NANO if count else None
+        time, count = max(time - sum(lane.startup_self_ns for lane in lanes), 0), steady
+    return time / count / NANO if count else None
 
 
 def cpu_share(lanes: Sequence[Lane]) -> float | None:
     """The part of self time spent on the CPU, or None if the samples aren't typical."""
     sampled, samples = sum(a.sampled_ns for a in lanes), sum(a.samples for a in lanes)
-    own = sum(map(steady_self, lanes))
+    time = sum(map(steady_self, lanes))
     if not sampled or not samples:
         return None
     # A stage that is brief but for rare long waits is sampled seldom, and mostly when brief.
-    mean = own / max(elements(lanes), 1)
-    if sampled < own * _MOSTLY_SAMPLED and sampled / samples < mean / _TYPICAL_SAMPLES:
+    mean = time / max(elements(lanes), 1)
+    if sampled < time * _MOSTLY_SAMPLED and sampled / samples < mean / _TYPICAL_SAMPLES:
         return None
     return min(sum(lane.cpu_ns for lane in lanes) / sampled, 1.0)
 
@@ -114,6 +128,11 @@ def overlap(a: Sequence[Lane], b: Sequence[Lane]) -> float:
     return min(max(lane.last for lane in lanes) for lanes in (a, b)) - began
 
 
+def extent(lanes: Sequence[Lane]) -> float:
+    """The seconds from the first call's start to the last one's end."""
+    return max(lane.last for lane in lanes) - min(map(_began, lanes))
+
+
 def _began(lane: Lane) -> float:
     return lane.first - lane.startup_ns / max(lane.passes, 1) / NANO
 
@@ -122,6 +141,11 @@ def timeline(lanes: Iterable[Lane]) -> Intervals:
     """The latest elements' starts and ends, in order of their ends."""
     times = np.concatenate([lane.timeline for lane in lanes] or [np.empty((0, 2))])
     return times[times[:, 1].argsort()]
+
+
+def gaps(lane: Lane) -> Intervals:
+    """The lengths of its consumer's latest steps."""
+    return lane.timeline[1:, 0] - lane.timeline[:-1, 1]
 
 
 def union(times: Intervals) -> Intervals:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Literal
 
 from pipestats import hooks
 from pipestats.diagnosis.problems import Problem
 from pipestats.diagnosis.rows import StageRow
+from pipestats.diagnosis.speed.loop import slowest_loop
+from pipestats.diagnosis.speed.workers import loader_of
 from pipestats.diagnosis.stalls import Stall
 from pipestats.stats import Finding, Snapshot
 
@@ -34,6 +37,19 @@ class Report:
     snapshot: Snapshot = field(compare=False)
     problems: tuple[Problem, ...] = ()  # The gravest comes first.
     last_batch: tuple[int | str | None, ...] | None = None  # its samples' indices in the dataset
+    loop_bottleneck: str | None = None  # the stage or span with most of the loop's own work
+
+    def speedup_with(self, *, workers: int) -> float | None:
+        """The whole run's speed with that many loader workers, over today's; None if unknown."""
+        if isinstance(workers, bool) or not isinstance(workers, Integral):
+            raise TypeError(f"workers must be a whole number, not {type(workers).__name__}")
+        if workers < 0:
+            raise ValueError(f"workers must be 0 or more, not {workers}")
+        # Workers that repeat each other's elements would give a run of another length.
+        if self.verdict == "unknown" or any(one.kind == "duplicates" for one in self.problems):
+            return None
+        loader = loader_of(self.snapshot, *slowest_loop(self.snapshot, self.root)[:2])
+        return loader.speedup(int(workers)) if loader else None
 
     def __str__(self) -> str:
         return _rendered("as_text", self)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import by_tag, elements
-from pipestats.diagnosis.speed.blame import Loop
+from pipestats.diagnosis.speed.loop import Loop
 from pipestats.stats import Kind, Lane, Snapshot
 from pipestats.stats.histogram import NANO
 

@@ -31,15 +31,16 @@ def as_text(report: Report) -> str:
         lines += [text.clip(text.printable(line), text.COLUMNS) for line in stack]
     if report.stages:
         table: list[tuple[str, ...]] = [(*HEADINGS, "")]
+        marks = {report.loop_bottleneck: "<- loop", report.bottleneck: "<-"}
         for row in report.stages:
             name, *figures = cells(row)
-            mark = "<-" if row.tag == report.bottleneck else ""
+            mark = marks.get(row.tag, "")
             indent = "  " * min(row.depth, 6)
             table.append((indent + name, *figures, mark))
             if counts := row_counts(row):
                 table.append(("", "(rows)", *counts, *[""] * 5))
         for line in text.columns(table, left=2):
-            fits = line.endswith("<-") and text.width(line) + 11 <= text.COLUMNS
+            fits = line.endswith(("<-", "<- loop")) and text.width(line) + 11 <= text.COLUMNS
             lines.append(line + " bottleneck" if fits else line)
     lines += data.groups(report) + data.fields(report)
     for sentence in further_advice(report):
@@ -80,4 +81,5 @@ def row_counts(row: StageRow) -> list[str]:
     sides = (row.rows_in, row.elements_in), (row.rows, row.elements)
     counts = ["" if rows in (None, elements) else text.count(rows or 0) for rows, elements in sides]
     # A stage that only makes batches of its elements has lost none, and needs no second line.
-    return counts if any(counts) and (counts[0] or row.rows != row.rows_in) else []
+    batches = not counts[0] and (row.rows == row.rows_in or row.tag.endswith("/sampler"))
+    return counts if any(counts) and not batches else []

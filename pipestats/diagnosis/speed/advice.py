@@ -2,124 +2,50 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import by_tag, elements
 from pipestats.diagnosis.outliers import without_outliers
-from pipestats.diagnosis.speed import contention
-from pipestats.diagnosis.speed.blame import Blame, Loop
-from pipestats.stats import Kind, Lane, Snapshot, StageStats, text
+from pipestats.diagnosis.speed.gain import NO_GAIN, Gain
+from pipestats.diagnosis.speed.loop import Loop
+from pipestats.stats import Kind, Snapshot, StageStats, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.text import percent, printable, quoted
 
 _MOST_GAIN = 100  # A larger gain would rest on a few microseconds.
 _SMALL_GAIN = 1.5  # A smaller gain is shown with two decimals.
 _MOST_NAMES = 3  # A sentence names at most this many stages.
-_MOSTLY = 0.5  # Above this share, a sentence may say that time goes mostly to something.
-_ONE_CORE = 0.75, 1.15  # Threads whose CPU shares add up to this take turns on one core.
-_STARVED = 0.25  # A stage is short of cores if it waits for one this share of its time,
-_WANTS_CPU = 0.6  # and that wait and its CPU time add up to this share.
-_CPU_BOUND, _WAITING = 0.7, 0.3  # Between these CPU shares, the cause isn't clear.
 _LEAST_ELEMENTS = 3  # Fewer say nothing of a worker's or a loop's pace.
 _SLOW_WORKER, _SLOW_HOST = 1.75, 1.5  # Healthy peers differ by less than these factors.
 _HOST_DELAY = 0.2  # A host straggles only if it loses this share of a step.
-_LARGE_PART = 0.3  # A stage with this share of the loop's own work is worth naming.
-_COSTLY_STARTUP = 0.1  # Start-up that takes this share of the time is worth a remedy.
-
-_MORE_WORKERS = re.compile(
-    r": (?:add workers|move it to worker processes)(, or )?| or workers(?=\.$)"
-)
 
 
 def times(gain: float) -> str:
     return f"{gain:.2f}x" if gain < _SMALL_GAIN else f"{gain:,.1f}x"
 
 
-def gain(graph: Graph, bottleneck: str, speedup: float, limit: str | None) -> str:
-    name = quoted(bottleneck)
-    if speedup > _MOST_GAIN:
-        return f"Nearly all of this loop's time goes into {name}."
-    then = "the loop's own work" if limit is None else quoted(limit)
-    sentence = f"Fixing {name} gains at most {times(speedup)}; then {then} is the limit."
+def _at_most(gain: Gain) -> str:
+    apart = gain.in_loop > gain.whole * NO_GAIN
+    alone = f" for the whole run ({times(gain.in_loop)} for this loop)" if apart else ""
+    return f"at most {times(gain.whole)}{alone}"
+
+
+def gain(graph: Graph, tag: str, gain: Gain) -> str:
+    if gain.whole > _MOST_GAIN:
+        return f"Nearly all of this loop's time goes into {quoted(tag)}."
+    then = "the loop's own work" if gain.limit is None else quoted(gain.limit)
+    sentence = f"Fixing {quoted(tag)} gains {_at_most(gain)}; then {then} is the limit."
     if graph.roots[0].kind == Kind.LOADER:
         sentence += " If a GPU works on while the loop waits, the gain is smaller."
     return sentence
 
 
-def remedy(graph: Graph, blame: Blame, tag: str) -> Iterator[str]:
-    lanes = by_tag(graph.lanes)[tag]
-    if blame.unwrapped[tag] > blame.shares[tag] * _MOSTLY:
-        pool = blame.saturated[tag]
-        busy = max(map(blame.utilization, pool.workers))
-        suspect = "collate_fn" if lanes[0].kind == Kind.LOADER else "the code around those stages"
-        rest = f"unwrapped code or the hand-over: wrap {suspect} with stage()"
-        if f"{tag}/collate" in by_tag(graph.lanes):  # It is instrumented, so nothing is unwrapped.
-            rest = "the hand-over, or a wait for a free core"
-        yield (
-            f"The workers behind {quoted(tag)} spend only {percent(busy)} of their time in "
-            f"stages. The rest is {rest}."
-        )
-        return
-    if lanes[0].kind == Kind.LOADER and graph.pools_behind(tag):
-        yield (
-            "This time goes into taking batches over from the workers. Let each batch hold a few "
-            "large tensors, rather than many small ones or Python objects."
-        )
-        return
-    yield from _cpu(graph, lanes)
-    if lanes[0].kind == Kind.CALL and any(lane.tag == tag for lane in graph.inputs[1:]):
-        yield "It counts as input. If it is the loop's own work, time it with span() instead."
-    if lanes[0].kind == Kind.LOADER:
-        inside = (
-            "collate_fn" if graph.producers(lanes) else "the dataset with watch(), and collate_fn"
-        )
-        yield f"This time is in unwrapped code. To look inside, wrap {inside} with stage()."
-    elif lanes[0].kind == Kind.PREFETCH and not graph.pools_behind(tag):
-        yield f"This is a wait for what {quoted(tag)} reads: wrap that with watch() to look inside."
-    for pool in graph.pools:
-        if not pool.consumer and figures.overlap(pool.outermost, lanes) > 0:
-            beside = pool.outermost[0].tag
-            if beside != tag and max(map(blame.utilization, pool.workers)) > _MOSTLY:
-                yield (
-                    f"{quoted(beside)} is busy meanwhile, but doesn't seem to feed it. If it does, "
-                    "wrap the reading end of their queue."
-                )
-
-
-def _cpu(graph: Graph, lanes: list[Lane]) -> Iterator[str]:
-    cpu, place = figures.cpu_share(lanes), printable(figures.where(lanes))
-    in_loop = any(lane.owner == root.owner for lane in lanes for root in graph.roots)
-    threads, starved = figures.threads(lanes), contention.starved_share(graph, lanes)
-    if lanes[0].task:
-        yield "It is awaited: run more of its calls at once, or make each quicker."
-    elif cpu is None or (graph.pools_behind(lanes[0].tag) and cpu < _MOSTLY):
-        return
-    elif threads > 1 and _ONE_CORE[0] <= cpu * threads <= _ONE_CORE[1]:
-        yield f"Its {place} share one core's worth of CPU, as under the GIL: use processes."
-    elif starved >= _STARVED and cpu + starved >= _WANTS_CPU:
-        yield (
-            f"It is CPU-bound, and waits for a free core {percent(starved)} of its time, so more "
-            "workers won't help. Make it cheaper, or give the job more cores."
-        )
-    elif cpu >= _CPU_BOUND:
-        more = "move it to worker processes" if in_loop or threads > 1 else "add workers"
-        yield f"It is CPU-bound in {place} ({percent(cpu)} CPU): {more}, or make it cheaper."
-    elif cpu <= _WAITING:
-        more = "overlap it with prefetch() or workers" if in_loop else "add workers"
-        yield f"It mostly waits ({percent(cpu)} CPU), as for I/O or a lock: {more}."
-    else:
-        yield (
-            f"It is on the CPU {percent(cpu)} of its time. Either it also waits for I/O, or it "
-            "competes for the GIL or for cores."
-        )
-
-
-def without_workers(sentence: str) -> str:
-    """The sentence without its advice to use more workers."""
-    return _MORE_WORKERS.sub(lambda found: ": " if found[1] else "", sentence)
+def own_work(tag: str, share: float, gain: Gain) -> list[str]:
+    takes = f"{quoted(tag)} takes {percent(share)} of the loop's own time."
+    fixing = f" Fixing {quoted(tag)} gains {_at_most(gain)}." if gain.whole <= _MOST_GAIN else ""
+    return [takes + fixing]
 
 
 def _outlier(values: Mapping[str, float], factor: float) -> tuple[str, float] | None:
@@ -161,8 +87,9 @@ def straggling_host(loops: Mapping[str, Loop]) -> tuple[str, str] | None:
     return None
 
 
-def consumer(graph: Graph, loop: Loop, speedup: float, rival: str | None) -> Iterator[str]:
-    yield f"A faster input gains at most {times(speedup)}."
+def consumer(graph: Graph, gain: Gain, rival: str | None, own: list[str]) -> Iterator[str]:
+    yield from own
+    yield f"A faster input gains {_at_most(gain)}."
     if rival and graph.roots[0].owner.process in figures.processes(by_tag(graph.lanes)[rival]):
         yield (
             f"{quoted(rival)} computes on another thread much of the time. If it holds the GIL, "
@@ -173,29 +100,8 @@ def consumer(graph: Graph, loop: Loop, speedup: float, rival: str | None) -> Ite
             f"The loop's own work waits for cores that {quoted(rival)} takes. Try fewer workers, "
             "make it cheaper, or give the job more cores."
         )
-    inside = by_tag(lane for lane in graph.siblings if not any(lane is a for a in graph.inputs))
-    busy = {tag: sum(lane.covered_ns for lane in lanes) for tag, lanes in inside.items()}
-    if busy and (most := max(busy.values())) > _LARGE_PART * loop.work:
-        tag = max(busy, key=busy.__getitem__)
-        yield f"{quoted(tag)} takes {percent(min(most / loop.work, 1))} of the loop's own time."
-    else:
+    if not own:
         yield "To see where the loop's own time goes, time its parts with span()."
-
-
-def startup(graph: Graph, loop: Loop) -> Iterator[str]:
-    if loop.passes > loop.threads and loop.startup > _COSTLY_STARTUP * loop.total:
-        cure = "do that work once, outside __iter__"
-        root = graph.roots[0]
-        if root.kind == Kind.LOADER and (pools := graph.pools_behind(root.tag)):
-            lanes = [lane for pool in pools for lane in pool.outermost]
-            # A worker's first read by index counts as a pass, so few passes mean that it stayed.
-            stay = all(a.kind not in figures.STREAMS and a.passes < loop.passes for a in lanes)
-            cure = "make epochs longer" if stay else "try persistent_workers=True"
-        if loop.steps < loop.passes:
-            yield "Each pass gives about one element: make the iterator once, outside the loop."
-            return
-        share = percent(loop.startup / loop.total)
-        yield f"Start-up is paid each epoch, and takes {share} of the time: {cure}."
 
 
 def unseen(snapshot: Snapshot) -> Iterator[str]:

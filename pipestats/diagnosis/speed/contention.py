@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph
-from pipestats.diagnosis.lanes import by_tag, cpu_share, steady_busy, steady_self
-from pipestats.stats import Lane
+from pipestats.diagnosis.lanes import by_tag, cpu_share, grouped, steady_busy, steady_self
+from pipestats.diagnosis.speed.loop import Loop
+from pipestats.stats import Lane, Snapshot
 from pipestats.stats.histogram import NANO
+from pipestats.stats.settings import Cores
 
 _SWITCH_NS = 5e6  # how long a waking thread waits for the GIL behind a busy one
+_ALIKE = 0.3  # Calls that differ by less than this share of that time all waited, or none did.
 _CPU_MARGIN = 1.1  # A stage's CPU share comes from samples, and may be this much higher.
 _BUSY = 0.2  # A stage that computes for a smaller share of the run slows no other stage.
 _COMPETES = 0.4  # A stage that wants more of a core than this competes with other threads.
+_CROWDED = 0.5  # Where threads wait this long for each second on a core, no core is free.
 
 
 def cpu_time(lanes: list[Lane]) -> float:
@@ -28,13 +34,48 @@ def outside_cpu(graph: Graph, outermost: list[Lane], span: float) -> float:
     return min(max(cpu, 0.0), max(span - sum(map(steady_busy, outermost)), 0.0))
 
 
-def _starvation(graph: Graph, lanes: list[Lane]) -> tuple[float, float]:
-    """These lanes' threads' wait for a core, against their whole time and their CPU time."""
+class Usage(NamedTuple):
+    """Shares of a thread's time. For several threads, they are the mean."""
+
+    cpu: float
+    process_cpu: float  # The other threads of its process are included.
+    starved: float  # It was ready to run, and had no core.
+
+    def of(self, time: float) -> Usage:
+        return Usage(*(share * time for share in self))
+
+
+def usage(graph: Graph, lanes: list[Lane]) -> Usage:
+    """That of these lanes' threads, in stages or not."""
     workers = {lane.owner for lane in lanes}
     threads = [lane for lane in graph.lanes if lane.owner in workers]
-    starved = sum(lane.thread_starved_ns for lane in threads)
-    whole, cpu = sum(a.thread_ns for a in threads), sum(a.thread_cpu_ns for a in threads)
-    return (starved / whole, starved / cpu) if whole and cpu else (0.0, 0.0)
+    names = "thread_ns", "thread_cpu_ns", "process_cpu_ns", "thread_starved_ns"
+    whole, cpu, process_cpu, starved = (sum(getattr(a, name) for a in threads) for name in names)
+    return Usage(*(time / (whole or 1) for time in (cpu, max(process_cpu, cpu), starved)))
+
+
+def _starvation(graph: Graph, lanes: list[Lane]) -> tuple[float, float]:
+    """These lanes' threads' wait for a core, against their whole time and their CPU time."""
+    cpu, _, starved = usage(graph, lanes)
+    return (starved, starved / cpu) if cpu else (0.0, 0.0)
+
+
+def _processes(graph: Graph) -> list[Usage]:
+    """The usage of each process that works for the loop."""
+    workers = [worker for pool in graph.pools if pool.consumer for worker in pool.workers]
+    lanes = [*graph.roots, *(lane for worker in workers for lane in worker)]
+    return [usage(graph, own) for own in grouped(lanes, lambda a: a.owner.process).values()]
+
+
+def busy_cores(graph: Graph) -> float:
+    return sum(one.process_cpu for one in _processes(graph))
+
+
+def cores(snapshot: Snapshot, graph: Graph) -> float:
+    """The cores that the loop and its workers can get, beside other programs. 0 is unknown."""
+    allowed, processes = snapshot.program.section(Cores).count, _processes(graph)
+    busy, starved = busy_cores(graph), sum(one.starved for one in processes)
+    return min(allowed, busy) if starved > _CROWDED * max(busy, 1) else allowed
 
 
 def starved_share(graph: Graph, lanes: list[Lane]) -> float:
@@ -46,12 +87,18 @@ def starved_share(graph: Graph, lanes: list[Lane]) -> float:
 class Relief:
     """What other times could shrink to once the `rivals`, one stage's lanes, take none."""
 
-    def __init__(self, graph: Graph, rivals: list[Lane], duration: float) -> None:
-        self._graph, self._rivals = graph, rivals
-        busy = cpu_time(rivals) > _BUSY * duration
+    def __init__(self, graph: Graph, rivals: list[Lane], loop: Loop) -> None:
+        self._graph, self._rivals, self._loop = graph, rivals, loop
+        busy = cpu_time(rivals) > _BUSY * loop.steady / loop.threads
         wanted = (cpu_share(rivals) or 0) + starved_share(graph, rivals)
         self._holds_gil = busy and wanted * figures.threads(rivals) > _COMPETES
         self._takes_cores = busy and wanted > _COMPETES
+
+    def least_work(self) -> float:
+        """The loop's own work."""
+        graph, loop = self._graph, self._loop
+        cpu = min(outside_cpu(graph, graph.inputs, loop.steady), loop.work)
+        return self.least(graph.roots, loop.work, cpu, figures.gaps(graph.roots[0]), loop.steady)
 
     def least(
         self, lanes: list[Lane], wall: float, cpu: float, times: figures.Intervals, span: float
@@ -71,6 +118,8 @@ class Relief:
             least = max(likely, wall - span * of_whole)
         same_process = lanes[0].owner.process in figures.processes(beside)
         if self._holds_gil and len(times) and same_process:
-            alone = shortest - _SWITCH_NS if shortest > _SWITCH_NS else shortest
+            # Where some calls are much quicker than others, those didn't wait at all.
+            all_waited = shortest > _SWITCH_NS and mean - shortest < _ALIKE * _SWITCH_NS
+            alone = shortest - _SWITCH_NS if all_waited else shortest
             least = min(least, wall * alone / mean if mean > 0 else 0.0)
         return max(min(cpu, wall), least)

@@ -61,6 +61,7 @@ def _verdict(report: Report) -> Iterator[Markup]:
     figures = {
         "bottleneck": report.bottleneck,
         f"{fixed} at most": None if gain is None else times(gain),
+        "most of the loop's own work": report.loop_bottleneck,
         "the loop waits": None if wait is None else text.percent(wait),
         "start-up of a pass": None if startup is None else text.duration(startup),
     }
