@@ -1,0 +1,240 @@
+"""The gain of a fix and of other workers, and the loop's own work, mostly under a fake clock."""
+
+import dataclasses
+import itertools
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import pipestats as ps
+from pipestats.stats.settings import Cores, LoaderSettings
+from tests.diagnosis.test_verdict import MS, lane, snapshot_of
+
+
+def said(report):
+    return " ".join(report.advice)
+
+
+def sleeper(agg, clock, tag, seconds, result=lambda x: x):
+    return ps.stage(lambda x: clock.sleep(seconds) or result(x), tag, aggregator=agg)
+
+
+def shuffle(elements, size):
+    buffer, rng = [], random.Random(0)
+    for element in elements:
+        buffer.append(element)
+        if len(buffer) >= size:
+            yield buffer.pop(rng.randrange(size))
+    yield from buffer
+
+
+@pytest.mark.parametrize("size", [30, 80, 100])
+def test_filling_a_shuffle_buffer_is_no_start_up(agg, clock, size):
+    read, augment = sleeper(agg, clock, "read", 0.005), sleeper(agg, clock, "augment", 0.002)
+    for _ in range(3):
+        samples = map(augment, shuffle(map(read, range(100)), size))
+        for _ in ps.watch(samples, "train", aggregator=agg):
+            clock.sleep(0.003)
+    report = ps.report(agg)
+    assert (report.bottleneck, report.max_speedup) == ("read", pytest.approx(2, rel=0.02))
+    assert report.wait_fraction == pytest.approx(0.7, abs=0.01)
+    assert "tart-up" not in str(report)
+
+
+def test_a_buffer_that_is_filled_once_for_an_endless_stream_is_start_up(agg, clock):
+    samples = shuffle(map(sleeper(agg, clock, "read", 0.001), itertools.count()), 500)
+    for _ in itertools.islice(ps.watch(samples, "train", aggregator=agg), 100):
+        clock.sleep(0.01)
+    assert ps.report(agg).verdict == "consumer-bound"
+
+
+@pytest.mark.parametrize(("tag", "speedup"), [("other", 3 / 2.2), ("decode", 3 / 1.2)])
+def test_the_gain_is_that_of_the_whole_run(agg, clock, tag, speedup):
+    for _ in range(2):
+        samples = map(sleeper(agg, clock, "decode", 0.004), range(100))
+        for _ in ps.watch(samples, "train", aggregator=agg):
+            clock.sleep(0.001)
+        list(ps.watch(map(sleeper(agg, clock, tag, 0.025), range(20)), "val", aggregator=agg))
+        clock.sleep(0.5)
+    list(ps.watch(range(1), "end", aggregator=agg))
+    report = ps.report(agg, root="train")
+    assert (report.bottleneck, report.max_speedup) == ("decode", pytest.approx(speedup, rel=0.01))
+    assert "for the whole run (5.0x for this loop)" in said(report)
+
+
+def test_a_loop_between_anothers_passes_is_not_its_input(agg, clock):
+    val, train = sleeper(agg, clock, "val/read", 0.01), sleeper(agg, clock, "train/read", 0.02)
+    for epoch in range(3):
+        for _ in ps.watch(map(train, range(6 if epoch else 0)), "train", aggregator=agg):
+            clock.sleep(0.02)
+        list(ps.watch(map(val, range(2)), "val", aggregator=agg))
+    assert ps.report(agg, root="val").bottleneck == "val/read"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_headline_names_the_slower_of_zipped_streams(agg, clock, order):
+    paces = [("quick", 0.001), ("slow", 0.02)][::order]
+    streams = [ps.watch(clock.paced(s, range(30)), tag, aggregator=agg) for tag, s in paces]
+    for _ in zip(*streams, strict=True):
+        clock.sleep(0.004)
+    assert ps.report(agg).headline.startswith('"slow" waits for data 8')
+
+
+@pytest.mark.parametrize(("read", "verdict"), [(0.001, "consumer-bound"), (0.004, "input-bound")])
+def test_a_slow_sink_is_named_first_with_its_gain(agg, clock, read, verdict):
+    write = sleeper(agg, clock, "write", 0.009, lambda _: None)
+    for n in ps.watch(clock.paced(read, range(50)), "read", aggregator=agg):
+        write(n)
+        clock.sleep(0.005 - read)
+    report = ps.report(agg)
+    assert (report.verdict, report.loop_bottleneck) == (verdict, "write")
+    assert 'Fixing "write" gains at most 2.8x' in report.advice[0]
+    assert ('but "write" takes 6' in report.headline) == (verdict == "input-bound")
+    assert "<- loop bottleneck" in str(report)
+
+
+def test_the_innermost_costly_span_is_the_loops_bottleneck(agg, clock):
+    for _ in ps.watch(range(20), "train", aggregator=agg):
+        with ps.span("step", agg):
+            clock.sleep(0.002)
+            with ps.span("backward", agg):
+                clock.sleep(0.008)
+    assert ps.report(agg).loop_bottleneck == "backward"
+
+
+def test_a_small_span_is_not_the_loops_bottleneck(agg, clock):
+    for _ in ps.watch(range(20), "train", aggregator=agg):
+        clock.sleep(0.009)
+        with ps.span("log", agg):
+            clock.sleep(0.001)
+    assert ps.report(agg).loop_bottleneck is None
+
+
+def test_a_pool_that_the_loops_body_waits_for_is_its_bottleneck(agg):
+    download = ps.stage(lambda s: time.sleep(s) or b"x", "download", aggregator=agg)
+    with ThreadPoolExecutor(4) as pool:
+        for n in ps.watch(range(10), "batches", aggregator=agg):
+            list(pool.map(download, [0.02 + 0.03 * (n % 3)] * 4))
+    report = ps.report(agg)
+    assert report.loop_bottleneck == "download" and report.max_speedup > 2
+    assert "A faster input" not in said(report)
+
+
+@pytest.mark.parametrize(("length", "named"), [("waits", True), ("fixed", False), ("short", False)])
+def test_a_pool_is_blamed_only_if_the_steps_follow_it(length, named):
+    work = np.random.default_rng(0).uniform(0.006, 0.009, 100)
+    steps = {"waits": work + 0.002, "fixed": np.full(100, 0.0095), "short": work * 0.9}[length]
+    starts = 1 + np.append(0, np.cumsum(steps)[:-1])
+    reads, calls = np.column_stack((starts, starts)), np.column_stack((starts, starts + work))
+    train = lane("train", "main", 0.001, gap_ms=9.5, kind="iterator", recent=reads.tobytes())
+    save = lane("save", "thread", 7.5, recent=calls.tobytes())
+    save = dataclasses.replace(save, first=1.01, owner=save.owner._replace(role="other"))
+    assert (ps.report(snapshot_of(train, save)).loop_bottleneck == "save") == named
+
+
+def loader_run(workers, make_ms, cpu, step_ms, step_cpu=0.0, cores=8, **settings):
+    """100 batches from `workers` workers, of which as many as there are shards have work."""
+    reading = min(workers, settings.pop("reading", workers))
+    period = max(make_ms / reading, step_ms)
+
+    def thread(cpu_ms):
+        return {"thread_ns": int(period * MS), "thread_cpu_ns": int(cpu_ms * MS)}
+
+    wait, each = period - step_ms + 0.001, make_ms / reading
+    main = thread(step_ms * step_cpu) | {"cpu": 0.001 / wait}
+    lanes = [lane("train", "main", wait, gap_ms=step_ms, kind="loader", **main)]
+    for n in range(reading):
+        busy = thread(each * cpu) | {"cpu": cpu, "consumer": "train", "gap_ms": period - each}
+        lanes.append(lane("train/fetch", f"worker {n}", each, **busy))
+    snapshot = snapshot_of(*lanes)
+    given = {"loader_settings": LoaderSettings(workers, **settings)}
+    stages = {**snapshot, "train": dataclasses.replace(snapshot["train"], sections=given)}
+    program = ps.StageStats(sections={"cores": Cores(cores)})
+    return ps.report(dataclasses.replace(snapshot, _stages=stages, program=program))
+
+
+@pytest.mark.parametrize(
+    ("run", "workers", "speedup"),
+    [
+        ({"cpu": 0}, 2, 1),
+        ({"cpu": 0}, 0, 30 / 70),
+        ({"cpu": 0}, 4, 2),
+        ({"cpu": 0}, 8, 3),  # The loop's own work is the limit.
+        ({"cpu": 1, "cores": 2}, 6, 1),
+        ({"cpu": 1, "cores": 4}, 6, 2),
+        ({"cpu": 1, "cores": 4, "step_cpu": 1}, 6, 30 / 17.5),
+        ({"cpu": 0, "iterable": True, "shards": 3}, 6, 1.5),
+    ],
+)
+def test_the_speed_with_other_workers(run, workers, speedup):
+    report = loader_run(2, 60, step_ms=10, **run)
+    assert report.speedup_with(workers=workers) == pytest.approx(speedup, rel=0.06)
+
+
+def test_the_advice_gives_the_fewest_workers_that_reach_the_gain():
+    assert "try num_workers=6: about 2.9x" in said(loader_run(2, 60, 1, 10))
+
+
+@pytest.mark.parametrize(
+    ("run", "reason"),
+    [
+        ({"cpu": 1, "cores": 2}, "keeps its 2 cores busy"),
+        ({"cpu": 0, "iterable": True, "shards": 2}, "only 2 shards"),
+        ({"cpu": 0, "iterable": True, "workers": 4, "reading": 2}, "only 2 shards"),
+        ({"cpu": 0, "iterable": True}, "If the stream can be split"),
+    ],
+)
+def test_no_workers_are_advised_that_could_not_help(run, reason):
+    advice = said(loader_run(**{"workers": 2, "make_ms": 60, "step_ms": 10, **run}))
+    assert reason in advice and "num_workers" not in advice and "add workers" not in advice
+
+
+def test_what_one_run_cannot_tell_is_not_predicted(agg, clock):
+    assert loader_run(2, 60, 0, 10, iterable=True).speedup_with(workers=4) is None
+    assert loader_run(2, 60, 0, 10, varied=True).speedup_with(workers=4) is None
+    assert loader_run(2, 60, 0, 10, cores=0).speedup_with(workers=4) is None
+    list(ps.watch(clock.paced(0.01, range(20)), "plain", aggregator=agg))
+    assert ps.report(agg).speedup_with(workers=4) is None
+
+
+@pytest.mark.parametrize(
+    ("workers", "error"), [(-1, ValueError), (2.5, TypeError), ("2", TypeError)]
+)
+def test_workers_are_a_count(agg, workers, error):
+    with pytest.raises(error, match="workers must be"):
+        ps.report(agg).speedup_with(workers=workers)
+
+
+def instrumented(agg, clock, fetch, sample):
+    data = pytest.importorskip("torch.utils.data")
+    from pipestats.integrations.torch import instrument
+
+    class Samples(data.Dataset):
+        def __getitem__(self, index):
+            return clock.sleep(fetch) or index
+
+    class Batches:
+        def __iter__(self):
+            return ([clock.burn(sample) or n, n] for n in range(400))
+
+    for _ in instrument(data.DataLoader(Samples(), batch_sampler=Batches()), "t", aggregator=agg):
+        clock.sleep(0.05)
+    return ps.report(agg)
+
+
+def test_a_run_without_workers_predicts_them(agg, clock):
+    report = instrumented(agg, clock, fetch=0.1, sample=0)
+    assert report.speedup_with(workers=2) == pytest.approx(2.5, rel=0.02)
+    assert "try num_workers=4: about 4.8x" in said(report)
+    saved = ps.report(ps.Snapshot.from_json(report.snapshot.to_json()))
+    assert saved.speedup_with(workers=2) == report.speedup_with(workers=2)
+
+
+def test_workers_cannot_help_a_slow_sampler(agg, clock):
+    report = instrumented(agg, clock, fetch=0.001, sample=0.2)
+    assert report.bottleneck == "t/sampler"
+    assert report.speedup_with(workers=4) == pytest.approx(1, abs=0.02)
+    assert "workers won't help" in said(report) and "wrap" not in said(report)
