@@ -78,7 +78,7 @@ class Lane(LaneCounters):
         recent: bytes = b"", counts: Mapping[str, int] | None = None, **counters: int,
     ) -> None:
         self._fill(
-            counts, counters, tag=tag, owner=owner, worker=worker, kind=kind, caller=caller,
+            counts, counters, tag=tag, owner=owner, worker=worker, kind=Kind(kind), caller=caller,
             consumer=consumer, task=task, first=first, last=last, recent=recent,
         )
     # fmt: on

@@ -144,7 +144,7 @@ def loader_run(workers, make_ms, cpu, step_ms, step_cpu=0.0, cores=8, **settings
         return {"thread_ns": int(period * MS), "thread_cpu_ns": int(cpu_ms * MS)}
 
     wait, each = period - step_ms + 0.001, make_ms / reading
-    main = thread(step_ms * step_cpu) | {"cpu": 0.001 / wait}
+    main = thread(step_ms * step_cpu + 0.001) | {"cpu": 0.001 / wait}
     lanes = [lane("train", "main", wait, gap_ms=step_ms, kind="loader", **main)]
     for n in range(reading):
         busy = thread(each * cpu) | {"cpu": cpu, "consumer": "train", "gap_ms": period - each}
@@ -162,7 +162,7 @@ def loader_run(workers, make_ms, cpu, step_ms, step_cpu=0.0, cores=8, **settings
         ({"cpu": 0}, 2, 1),
         ({"cpu": 0}, 0, 30 / 70),
         ({"cpu": 0}, 4, 2),
-        ({"cpu": 0}, 8, 3),  # The loop's own work is the limit.
+        ({"cpu": 0}, 8, 3020 / 1060),  # One batch is made, and then the steps are the limit.
         ({"cpu": 1, "cores": 2}, 6, 1),
         ({"cpu": 1, "cores": 4}, 6, 2),
         ({"cpu": 1, "cores": 4, "step_cpu": 1}, 6, 30 / 17.5),
@@ -175,7 +175,7 @@ def test_the_speed_with_other_workers(run, workers, speedup):
 
 
 def test_the_advice_gives_the_fewest_workers_that_reach_the_gain():
-    assert "try num_workers=6: about 2.9x" in said(loader_run(2, 60, 1, 10))
+    assert "try num_workers=6: about 2.8x" in said(loader_run(2, 60, 1, 10))
 
 
 @pytest.mark.parametrize(

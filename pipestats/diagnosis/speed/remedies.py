@@ -11,7 +11,7 @@ from pipestats.diagnosis.lanes import by_tag
 from pipestats.diagnosis.speed import contention
 from pipestats.diagnosis.speed.blame import Blame
 from pipestats.diagnosis.speed.loop import Loop, edges
-from pipestats.diagnosis.speed.workers import Loader
+from pipestats.diagnosis.speed.workers import IN_MAIN, Loader
 from pipestats.stats import Kind, Lane, Snapshot, text
 from pipestats.stats.settings import LoaderSettings
 from pipestats.stats.text import percent, printable, quoted
@@ -124,8 +124,7 @@ def _cpu(
 def _why_no_workers(
     snapshot: Snapshot, graph: Graph, tag: str, loader: Loader | None, full_cores: float
 ) -> str | None:
-    name, _, part = tag.rpartition("/")
-    if part in ("sampler", "pin") and name in snapshot:
+    if by_tag(graph.lanes)[tag][0].kind in IN_MAIN:
         return "It runs in the loop's own process, so workers won't help."
     best = loader.best() if loader else None
     if loader and best and best[0] > (loader.settings.workers or 0):

@@ -15,7 +15,7 @@ from pipestats.diagnosis.lanes import by_tag, elements
 from pipestats.diagnosis.speed import contention
 from pipestats.diagnosis.speed.gain import NO_GAIN
 from pipestats.diagnosis.speed.loop import Loop, edges
-from pipestats.stats import Snapshot
+from pipestats.stats import Kind, Snapshot
 from pipestats.stats.histogram import NANO
 from pipestats.stats.settings import LoaderSettings
 
@@ -26,7 +26,7 @@ _FITS = 1.3  # A model that is off by more than this factor for today's setting 
 _IDLE = 0.5  # Workers that are busy for less of the time have a batch ready when it is wanted.
 _NEARLY_BEST = 0.93  # The fewest workers that reach this share of the best speed are advised.
 _MOST_WORKERS = 16  # More readers than this, or than the cores, may well overload their source.
-_IN_MAIN = ("sampler", "pin")  # These parts of a loader stay in the loop's process.
+IN_MAIN = (Kind.SAMPLER, Kind.PIN)  # These parts of a loader stay in the loop's process.
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def loader_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Loader | None:
     workers = [worker for pool in graph.pools_behind(tag) for worker in pool.workers]
     if not cores or not elements(lanes) or bool(workers) != bool(settings.workers):
         return None
-    stays = graph.chain(a for a in graph.lanes if a.tag in [f"{tag}/{part}" for part in _IN_MAIN])
+    stays = graph.chain(a for a in graph.lanes if a.kind in IN_MAIN)
     inside = graph.chain([a for one in workers for a in one] if workers else lanes)
     moves = [lane for lane in inside if not any(lane is one for one in stays)]
     make, waited = sum(map(figures.own, moves)), sum(map(figures.own, lanes))
