@@ -202,6 +202,8 @@ class Outcome:
 
 def look(probe: Probe, lane: LaneWriter, element: Any, index: Any, end: float) -> None:
     """The hot path's fields and scan. It makes no Measurement for an element that is clean."""
+    if lane.used >= lane.limit:  # A later pause would count this work's time a second time.
+        lane.pause(end)
     start, is_clean = now(), False
     if probe.fields:
         failures, is_clean = _add_fields(probe, this_thread(), element, index, None, end)
@@ -219,14 +221,17 @@ def _add_fields(
     probe: Probe, state: ThreadState, element: Any, index: Any, key: Any, end: float
 ) -> tuple[int, bool]:
     """Returns the number of failures, and whether a scan would find nothing."""
-    if item := state.item:
-        in_item = item.index is not BULK and probe.kind == Kind.CALL
-        index = item.index if in_item else index
-        if item.keys and not probe.key and (in_item or item.probe is probe):
-            key = item.key(index)
-    place = index if type(index) is int else plain_index(index), key, state.worker, end
     try:
-        return Collector.of(probe).add(probe, element, place)
+        collector = Collector.of(probe)
+        if collector.thinning and collector.thinning.skips(element):
+            return 0, True
+        if item := state.item:
+            in_item = item.index is not BULK and probe.kind == Kind.CALL
+            index = item.index if in_item else index
+            if item.keys and not probe.key and (in_item or item.probe is probe):
+                key = item.key(index)
+        place = index if type(index) is int else plain_index(index), key, state.worker, end
+        return collector.add(probe, element, place)
     except Exception as error:
         probe.complain("measuring its fields", error)
         return 1, False

@@ -1,5 +1,6 @@
 """Problems in the data: each fault is named with its field and element, and habits are not."""
 
+import functools
 import itertools
 import math
 import multiprocessing
@@ -12,6 +13,7 @@ import pytest
 
 import pipestats as ps
 from examples import flights
+from pipestats.stats.signs import Signs
 from tests.cli.conftest import PIPESTATS, execute, write
 
 
@@ -332,3 +334,53 @@ def test_check_finds_the_transform_and_the_label_behind_a_crash(tmp_path):
         ("error", None, "[1]", 42),
         ("range", "loader/scale", "[0]", 21),
     ]
+
+
+def _in_place(sample, value):
+    sample["x"][0, 1, 2] = value
+    return sample
+
+
+SPOILERS = {
+    "nonfinite": lambda s: _in_place(s, math.nan),
+    "range": lambda s: _in_place(s, 9999),
+    "shape": lambda s: {**s, "x": s["x"][:1]},
+    "schema": lambda s: {**s, "y": "cat"},
+}
+
+
+@pytest.mark.parametrize(
+    "bad", [[700], range(300, 1000, 25), range(700, 1000)], ids=["once", "often", "from then on"]
+)
+@pytest.mark.parametrize("kind", SPOILERS)
+def test_a_late_fault_is_traced_to_its_transform(agg, kind, bad):
+    torch = pytest.importorskip("torch")
+    from pipestats.integrations.torch import instrument
+
+    def decode(n):
+        return {"x": rng.random((3, 8, 8), "f4"), "y": n % 4, "n": n}
+
+    def spoil(sample):
+        return SPOILERS[kind](sample) if sample["n"] in bad else sample
+
+    def double(sample):
+        sample["x"] *= 2
+        return sample
+
+    class Data:
+        def __init__(self):
+            self.transforms = [decode, spoil, double]
+
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, n):
+            return functools.reduce(lambda x, transform: transform(x), self.transforms, n)
+
+    rng, loader = np.random.default_rng(0), torch.utils.data.DataLoader(Data(), 50, collate_fn=len)
+    list(instrument(loader, "train", aggregator=agg, fields=True, on_nonfinite="count"))
+    found = [(one.kind, one.tag, one.index) for one in ps.report(agg).problems]
+    assert found == [(kind, "train/spoil", bad[0])]
+    snapshot = agg.snapshot()
+    assert snapshot["train/spoil"].nan == len(bad) * (kind == "nonfinite")
+    assert snapshot["train/decode"].section(Signs).elements < 500

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pipestats.diagnosis.problems.data.field import Field, fields_of, is_rare
+from pipestats.diagnosis.problems.data.field import Field, fields_of
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Snapshot
 from pipestats.stats.incidents import Batch, Incidents, Sighting
@@ -52,7 +52,7 @@ def _extreme(field: Field, batch: Batch) -> tuple[Sighting, str, str] | None:
         if end and counts and _holds(batch, end.at):
             others = {value: n for value, n in counts.items() if value != int(end.value)}
             usual = sum(others.values())
-            if usual >= _USUAL_REPEATS * len(others) and is_rare(
+            if usual >= _USUAL_REPEATS * len(others) and field.is_rare(
                 counts.get(int(end.value), usual), usual
             ):
                 name = printable(field.path) or "its value"

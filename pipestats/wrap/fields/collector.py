@@ -17,6 +17,7 @@ from pipestats.measure.fields.flatten import flatten
 from pipestats.measure.fields.values import SCALARS, Values, from_scalars, plain
 from pipestats.measure.rule import key_step
 from pipestats.process import after_fork
+from pipestats.stats import Kind
 from pipestats.stats.codec import AnyFloat
 from pipestats.stats.fields import MOST_FIELDS, Fields
 from pipestats.stats.incidents import Incident, Incidents, Sighting
@@ -25,6 +26,7 @@ from pipestats.stats.text import quoted
 from pipestats.store import before_read
 from pipestats.wrap.fields import expect, tokens
 from pipestats.wrap.fields.field import Field
+from pipestats.wrap.fields.thinning import Thinning
 
 if TYPE_CHECKING:
     from pipestats.wrap.probe import Probe
@@ -61,6 +63,7 @@ class Collector:
     def __init__(self, probe: Probe, exact: bool) -> None:
         self._handles = list(map(weakref.ref, probe.handles))
         self._tag, self._exact = probe.tag, exact
+        self.thinning = Thinning() if not exact and probe.kind == Kind.CALL else None
         self._lock = threading.RLock()
         self._fields: dict[str, Field] = {}
         self._expected: dict[str, AnyFloat] = {}

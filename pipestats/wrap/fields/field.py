@@ -43,7 +43,7 @@ class Field:
         self._clear()
 
     def _clear(self) -> None:
-        self.holders: list[int] = []  # the elements that have the field
+        self.holders: list[int] = []  # the elements that have the field, in order
         self._scalars: list[Any] = []
         self._scalar_holders: list[int] = []
         self._small: dict[Any, list[Array]] = {}  # by dtype
@@ -270,9 +270,9 @@ class Field:
             self._clear()
 
     def _note_presence(self, held: int) -> None:
-        start = 0 if "present" in self._known or not self.holders else min(self.holders)
+        start = 0 if "present" in self._known or not self.holders else self.holders[0]
         if self.holders:
-            self.note("present", min(self.holders), len(self.holders))
+            self.note("present", self.holders[0], len(self.holders))
         if len(self.holders) < held - start:
             absent = set(range(start, held)).difference(self.holders)
             self.note("absent", min(absent), len(absent))

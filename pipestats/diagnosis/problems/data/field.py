@@ -42,6 +42,11 @@ class Field(NamedTuple):
         where = self.tag, self.path, at.index, at.key, at.worker
         return Problem(kind, message, *where, count, at.time)
 
+    def is_rare(self, odd: int, usual: int, share: float = _RARE) -> bool:
+        """A transform's usual outputs are thinned out. It is only asked where a fault came in."""
+        share = 1 if self.stats is None else share
+        return usual >= LEAST_USUAL and odd <= max(share * usual, 1)
+
     def is_lasting(self, form: Form) -> bool:
         before = self.elements - form.span
         return before >= _LEAST_BEFORE and form.elements >= max(_LASTING * form.span, 2)
@@ -51,10 +56,6 @@ def fields_of(snapshot: Snapshot, tag: str) -> Iterator[Field]:
     signs, stats = snapshot[tag].section(Signs), snapshot[tag].fields
     for path, one in signs.by_path.items():
         yield Field(snapshot, tag, path, signs.elements, one, stats.get(path))
-
-
-def is_rare(odd: int, usual: int, share: float = _RARE) -> bool:
-    return usual >= LEAST_USUAL and odd <= max(share * usual, 1)
 
 
 def joined(forms: Iterable[Form]) -> Form:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 
-from pipestats.diagnosis.problems.data.field import Field, extent, is_rare, joined
+from pipestats.diagnosis.problems.data.field import Field, extent, joined
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats.signs import Form
 
@@ -60,7 +60,7 @@ def _odd_ones(field: Field, clusters: list[Cluster]) -> list[tuple[Cluster, Clus
     if main is None:
         return []
     others = sorted(set(range(len(forms))) - {main}, key=lambda n: forms[n].first.time)
-    rare = is_rare(sum(forms[n].elements for n in others), forms[main].elements, _MOST_ODD)
+    rare = field.is_rare(sum(forms[n].elements for n in others), forms[main].elements, _MOST_ODD)
     return [(clusters[n], clusters[main], False) for n in others if rare]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from pipestats.diagnosis.problems.data.field import LEAST_USUAL, Field, extent, is_rare, joined
+from pipestats.diagnosis.problems.data.field import LEAST_USUAL, Field, extent, joined
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Kind
 from pipestats.stats.signs import Form
@@ -35,7 +35,7 @@ def presence(field: Field) -> Problem | None:
     # A key that few records have is absent nearly always, so it must have been there before.
     was_steady = lacking <= absent.elements and absent.span - absent.elements <= _MOST_ABSENCES
     lasting = field.is_lasting(absent) and was_steady
-    if lasting or (lacking <= _MOST_ABSENCES and is_rare(lacking, present.elements)):
+    if lasting or (lacking <= _MOST_ABSENCES and field.is_rare(lacking, present.elements)):
         message = f"{field.name} is missing {extent(absent, lasting)}. Check what changed there."
         return field.problem("schema", message, absent.first, absent.elements)
     return None
@@ -110,7 +110,11 @@ def _odd(field: Field, forms: dict[str, Form]) -> tuple[str, str, Form, bool] | 
     usual = max(forms, key=lambda name: forms[name].elements)
     others = [name for name in (earliest, *later) if name != usual]
     odd = joined(forms[name] for name in others)
-    return (others[0], usual, odd, False) if is_rare(odd.elements, forms[usual].elements) else None
+    return (
+        (others[0], usual, odd, False)
+        if field.is_rare(odd.elements, forms[usual].elements)
+        else None
+    )
 
 
 def _problem(
