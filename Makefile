@@ -45,6 +45,7 @@ bench: .venv/bench.stamp
 	$(BIN)/python benchmarks/diagnosis.py
 	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/data_problems.py
+	$(BIN)/python benchmarks/worker_problems.py
 	$(BIN)/python benchmarks/problems.py
 	$(BIN)/python benchmarks/slowdowns.py --real
 

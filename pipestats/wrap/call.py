@@ -17,6 +17,7 @@ from pipestats.clock import CPU_CLOCK_IS_FINE, cpu_now, now, process_cpu_now, st
 from pipestats.stats import Kind
 from pipestats.stats.histogram import NANO
 from pipestats.store import FIRST, STARTUP, LaneWriter, Slot, StageContext, ThreadState, this_thread
+from pipestats.wrap import resources
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import Outcome, add
 
@@ -166,6 +167,7 @@ class Call:
             add(lanes, "sampled_ns", int(own * NANO))
             add(lanes, "cpu_ns", int((own - own_idle) * NANO))
         if self.outermost:
+            resources.sample(self.probe)
             whole, starved = process_cpu_now(), starved_seconds()
             wall_before, cpu_before, whole_before, starved_before = state.mark
             state.mark = self.end, cpu, whole, starved

@@ -17,6 +17,7 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import pipestats as ps
+from pipestats.integrations.torch import instrument
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:'set_vital' is deprecated"),
@@ -108,6 +109,28 @@ def test_a_stateful_loader_resumes_at_the_same_place(make, workers, same, stats)
     rows = sum(map(len, resumed + later))
     assert (stats().elements, stats().rows, stats().errors) == (len(resumed + later), rows, 0)
     assert stats("read").elements >= rows  # workers read ahead, and a stateless source replays
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_shuffled_loader_resumes_alike_with_its_sampler_as_a_stage(workers, agg, stats):
+    def pipeline(wrap):
+        torch.manual_seed(0)
+        options = {"num_workers": workers, "collate_fn": list, "shuffle": True}
+        first, second = (wrap(StatefulDataLoader(range(40), 4, **options)) for _ in range(2))
+        head = next(iter(first))
+        second.load_state_dict(pickle.loads(pickle.dumps(first.state_dict())))
+        return head, list(second), list(second), torch.rand(()).item()
+
+    assert pipeline(lambda one: instrument(one, "s", aggregator=agg)) == pipeline(lambda one: one)
+    assert stats("s/sampler").elements == 20 + 2 * workers  # The first loader's workers read ahead.
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_hugging_face_stream_tells_of_too_few_shards(shards, agg, watch):
+    stream = datasets.Dataset.from_dict({"x": range(20)}).to_iterable_dataset(shards)
+    list(watch(data.DataLoader(stream, 2, num_workers=2)))
+    named = ["only 1 shard" in one.message for one in ps.report(agg).problems]
+    assert named == [True] * (shards == 1)
 
 
 def test_a_hugging_face_table(same, stats):

@@ -22,6 +22,7 @@ from pipestats.process import loader_worker
 from pipestats.stats.incidents import Batch
 from pipestats.stats.repeats import CHECKED_PASSES
 from pipestats.store import this_thread
+from pipestats.wrap import resources
 from pipestats.wrap.fields import flush_all
 from pipestats.wrap.items import read_each
 from pipestats.wrap.keys import key_finder, key_in
@@ -48,6 +49,7 @@ def _creator(create: Callable[..., Any]) -> Callable[..., Any]:
             return create(kind, dataset, *args, **kwargs)
         if loader_worker() is not None:
             _freeze_once(os.getpid())
+            resources.warming(True)
         batches = _Batches(staged)  # It comes first, since a stream's `__iter__` may draw numbers.
         fetcher = create(kind, dataset, *args, **kwargs)
         batches.take_over(fetcher)
@@ -118,6 +120,10 @@ class _Batches:
                 evidence.untap()
             if self._in_worker:  # It may be stopped at any time from now on.
                 flush_all()
+                # Quick reads are sampled too rarely to follow a leak.
+                resources.warming(False)
+                if seconds := resources.sample(self.staged.probe):
+                    self._measured(seconds)
 
     def _see_and_collate(self, data: Any) -> Any:
         samples = data if self._batched else [data]
@@ -145,14 +151,17 @@ class _Batches:
         if evidence:
             evidence.after_batch(samples, self.indices(len(samples)), self.staged.tag_of)
             self._evidence = None if evidence.is_done else evidence
-        state, seconds = this_thread(), now() - start
-        state.nested_seconds += seconds
-        probe = self.staged.probe.items or self.staged.probe
+        seconds = now() - start
+        this_thread().nested_seconds += seconds
+        self._measured(seconds + tapped)
+
+    def _measured(self, seconds: float) -> None:
+        state, probe = this_thread(), self.staged.probe.items or self.staged.probe
         lanes = [
             a for h in probe.handles for (owner, _), a in list(h.lanes.items()) if owner is state
         ]
         for lane in lanes[-1:]:
-            lane.measured(seconds + tapped)
+            lane.measured(seconds)
 
     def indices(self, count: int) -> list[Any] | None:
         """The dataset's indices for the batch's samples, unless it has left some out."""

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from pipestats.diagnosis.problems import data, duplicates, errors, nonfinite, randomness, slowdown
+from pipestats.diagnosis.problems import (
+    data,
+    duplicates,
+    errors,
+    idle_workers,
+    memory,
+    nonfinite,
+    randomness,
+    slowdown,
+    threads,
+)
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.diagnosis.problems.suspects import with_suspect
 from pipestats.stats import Snapshot
 
 __all__ = ["Problem", "problems"]
 
-_KINDS = (errors, nonfinite, duplicates, randomness, data, slowdown)  # The gravest comes first.
+# The gravest comes first.
+_KINDS = (errors, nonfinite, duplicates, randomness, data, slowdown, memory, idle_workers, threads)
 
 
 def problems(snapshot: Snapshot) -> tuple[Problem, ...]:
