@@ -28,6 +28,7 @@ _HOMES = (
     "measure",
     "aggregators",
     "wrap",
+    "adapters.block",
     "diagnosis",
     "monitors",
     "prometheus",
@@ -46,12 +47,23 @@ def _is_command() -> bool:
 if not _is_command():
     _import_module("pipestats.wrap")
 
+if "IPython" in _sys.modules:
+    _import_module("pipestats.integrations._ipython").register_if_running()
+
+
+def load_ipython_extension(shell: object) -> None:
+    """For `%load_ext pipestats`. Importing pipestats in a notebook does the same."""
+    _import_module("pipestats.integrations._ipython").register(shell)
+
+
 if _TYPE_CHECKING:
+    from pipestats.adapters.block import auto
     from pipestats.aggregators import (
         Accumulator,
         InMemoryAggregator,
         StatsAggregator,
         default_aggregator,
+        reset,
         snapshot,
     )
     from pipestats.diagnosis import Problem, Report, Stall
@@ -132,6 +144,7 @@ __all__ = [
     "ThroughputError",
     "ThroughputMonitor",
     "Watchdog",
+    "auto",
     "bytes_produced_stats",
     "count_nonfinite",
     "default_aggregator",
@@ -140,6 +153,7 @@ __all__ = [
     "push",
     "register_type",
     "report",
+    "reset",
     "serve",
     "sizeof",
     "snapshot",

@@ -38,6 +38,7 @@ class Adapter:
 
     def uninstall(self) -> None:
         self._undo.close()
+        self.options = {}
 
     def patch(self, module: ModuleType) -> None:
         """Change the module with `replace`."""

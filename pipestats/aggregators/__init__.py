@@ -7,6 +7,7 @@ from pipestats.aggregators.memory import (
     InMemoryAggregator,
     default_aggregator,
     readable,
+    reset,
     resolve,
     snapshot,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "StatsAggregator",
     "default_aggregator",
     "readable",
+    "reset",
     "resolve",
     "snapshot",
 ]

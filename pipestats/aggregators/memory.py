@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import fields
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import fields, replace
+from types import SimpleNamespace
 from typing import Any
 
 from pipestats.aggregators.base import StatsAggregator
@@ -11,7 +13,7 @@ from pipestats.aggregators.recording import Delivery, write
 from pipestats.clock import now
 from pipestats.notices import check_integer, check_name
 from pipestats.stats import Kind, Measurement, Snapshot
-from pipestats.store import LaneWriter, Store, attach, default_store, this_thread
+from pipestats.store import LaneWriter, Store, View, attach, default_store, this_thread
 
 Aggregators = StatsAggregator | Sequence[StatsAggregator] | None
 _INTEGER_FIELDS = [field.name for field in fields(Measurement) if field.type == "int"]
@@ -22,6 +24,8 @@ class InMemoryAggregator(StatsAggregator):
 
     With a `prefix`, tags read `prefix::tag`.
     """
+
+    _view: View | None = None  # It is the part of the store that `snapshot` shows.
 
     def __init__(self, prefix: str = "") -> None:
         self._prefix = "" if prefix == "" else check_name("prefix", prefix) + "::"
@@ -60,10 +64,11 @@ class InMemoryAggregator(StatsAggregator):
         return handle.lane(this_thread(), call.where) if call else handle.lane(this_thread())
 
     def snapshot(self) -> Snapshot:
-        return self._store.snapshot()
+        return self._store.snapshot(view=self._view)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_store": self._store.address()}
+        own = {name: value for name, value in vars(self).items() if name != "_view"}
+        return {**own, "_store": self._store.address()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _store=attach(*state["_store"]))
@@ -91,6 +96,47 @@ _default: dict[None, InMemoryAggregator] = {}
 def default_aggregator() -> InMemoryAggregator:
     """The aggregator used where none is given, shared by a program and its worker processes."""
     return _default.get(None) or _default.setdefault(None, _Default())
+
+
+def reset() -> None:
+    """Start the default aggregator afresh, for `snapshot` and `report`.
+
+    Exporters, and monitors that have begun, go on counting.
+    """
+    aggregator = default_aggregator()
+    aggregator._view = aggregator._store.restart()
+
+
+@contextlib.contextmanager
+def fresh_default() -> Iterator[InMemoryAggregator]:
+    """Another default aggregator, until the block ends. Earlier wrappers record into it too."""
+    outer, inner = default_aggregator(), _Default()
+    store = outer._store
+    inner._view = store.restart()
+    before = inner._view.hidden | inner._view.since.keys()
+    _default[None] = inner
+    try:
+        yield inner
+    finally:
+        _default[None], taken = outer, inner.snapshot()
+        taken = replace(taken, in_flight=tuple(call for call in taken.in_flight if call.dead))
+        after, view = store.restart(), outer._view or View()
+        # The outer one leaves out the block's files. Workers that the block started count from now.
+        since = {key: one for key, one in after.since.items() if key not in before}
+        outer._view = View(
+            view.start, view.hidden | (after.hidden - before), {**view.since, **since}
+        )
+        inner._store, inner._view = Store.shared(), None
+        inner._store.add_source(SimpleNamespace(read=lambda: taken), None)
+
+
+def steady(aggregator: StatsAggregator, whole: bool = False) -> StatsAggregator:
+    """The aggregator as no later `reset` changes it, and if `whole` as no earlier one has."""
+    if not isinstance(aggregator, _Default):
+        return aggregator
+    twin = object.__new__(_Default)
+    vars(twin).update(vars(aggregator), _view=None if whole else aggregator._view)
+    return twin
 
 
 def resolve(aggregator: Aggregators) -> list[StatsAggregator]:
@@ -130,7 +176,9 @@ def lane_of(aggregator: InMemoryAggregator, tag: str) -> LaneWriter:
 def poll(aggregator: StatsAggregator, tags: Collection[str]) -> Snapshot:
     """A snapshot that holds at least `tags`. A store gives it faster than a whole one."""
     store = store_behind(aggregator)
-    return store.snapshot(tags) if store else aggregator.snapshot()
+    return (
+        store.snapshot(tags, getattr(aggregator, "_view", None)) if store else aggregator.snapshot()
+    )
 
 
 def store_behind(aggregator: StatsAggregator) -> Store | None:

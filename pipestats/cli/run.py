@@ -14,6 +14,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 
+from pipestats.adapters.block import stage_options
 from pipestats.cli import files, script
 from pipestats.cli.files import CommandError, say
 from pipestats.hooks import adapters, on_default_store
@@ -33,10 +34,10 @@ def main(arguments: Namespace) -> int:
         return 0
     if arguments.port is not None:
         _serve(arguments.port)
-    size = "payload" if arguments.exact else "sampled"
-    scan = "count" if arguments.nan or arguments.check else "off"
     for adapter in adapters:
-        adapter.install({"size": size, "on_nonfinite": scan, "fields": arguments.check})
+        adapter.install(
+            stage_options(check=arguments.check, nan=arguments.nan, exact=arguments.exact)
+        )
     with _report_at_exit(arguments.root, save, html):
         if arguments.watchdog:
             _once_recording(lambda: _start_watchdog(arguments.watchdog))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipestats.aggregators import InMemoryAggregator, StatsAggregator, readable
+from pipestats.aggregators.memory import steady
 from pipestats.notices import check_choice, check_integer, disabled, warn
 
 if TYPE_CHECKING:
@@ -33,12 +34,14 @@ class BaseMonitor:
     _mode = "train"
     _reason: str | None = None
     _said_off = False
+    _kept_source: StatsAggregator | None = None
     _PER_MODE: tuple[str, ...] = ("_step",)  # what each mode has for itself
 
     def begin(self, max_steps: int | None = None) -> None:
         if self._begun:
             raise ValueError("begin() was called twice without end()")
         self._forget()
+        self._kept_source = None
         self._modes: dict[str, dict[str, Any]] = {}
         self._begun, self._max_steps, self._epoch, self._mode = True, max_steps, None, "train"
 
@@ -92,7 +95,10 @@ class BaseMonitor:
         """A step of this mode comes next, and values were logged in no step and no epoch."""
 
     def _source(self) -> StatsAggregator:
-        return readable(self.run.aggregator if self.run else None)
+        """It is kept from `begin` on, since counts that fell would read as a change."""
+        if self._kept_source is None:
+            self._kept_source = steady(readable(self.run.aggregator if self.run else None))
+        return self._kept_source
 
     def _notice_suspensions(self, source: StatsAggregator) -> None:
         """Until `end`, time for which the process is suspended counts for nobody."""

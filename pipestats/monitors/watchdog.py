@@ -59,8 +59,8 @@ class Watchdog(BaseMonitor):
         self.end()
 
     def begin(self, max_steps: int | None = None) -> None:
-        source = self._source() if self._aggregator is None else readable(self._aggregator)
         super().begin(max_steps)
+        source = self._source() if self._aggregator is None else readable(self._aggregator)
         if self._off():
             return
         self._event("stall", 0)

@@ -10,13 +10,15 @@ from pipestats.store.layout import FIRST, SIZE_OFF, SKIPPED, STARTUP, UNSIZED
 from pipestats.store.locate import attach, default_store
 from pipestats.store.parse import Contents
 from pipestats.store.reader import Reader, assemble
-from pipestats.store.store import Store, before_read
+from pipestats.store.store import Store, before_read, on_restart
 from pipestats.store.threads import StageContext, ThreadState, this_thread, thread_local
+from pipestats.store.view import View
 
 # fmt: off
 __all__ = [
     "FIRST", "SIZE_OFF", "SKIPPED", "STARTUP", "UNSIZED", "Contents", "LaneWriter", "Reader",
-    "Slot", "StageContext", "StageHandle", "Store", "ThreadState", "Where", "assemble", "attach",
-    "before_read", "default_store", "store_directories", "this_thread", "thread_local",
+    "Slot", "StageContext", "StageHandle", "Store", "ThreadState", "View", "Where", "assemble",
+    "attach", "before_read", "default_store", "on_restart", "store_directories", "this_thread",
+    "thread_local",
 ]
 # fmt: on

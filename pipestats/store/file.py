@@ -27,6 +27,11 @@ _STEP = 2**21  # A file grows by half, until that is more than this; then by a s
 # the second to keep counts exact. The rest is left for the program's own files.
 _AMPLE_SHARE, _MOST_SHARE = 1 / 8, 1 / 2
 _MOST_RINGS = {layout.SMALL_RING: 512, layout.LARGE_RING: 48}  # They come to 15 MiB in a file.
+RETIRED = "retired-"  # With a file's token, it marks a file that no process may take over.
+
+
+def _token(path: str) -> str:
+    return path.removesuffix(layout.SUFFIX).rpartition("-")[2]
 
 
 class File:
@@ -54,7 +59,10 @@ class File:
         """Take over a dead process's file and add to its counts, or else make a new file."""
         self._folder = folder
         prefix = f"{zlib.crc32(pool.encode(errors='replace')):08x}-"
-        names = sorted(name for name in os.listdir(folder) if name.endswith(layout.SUFFIX))
+        listed = set(os.listdir(folder))
+        names = sorted(
+            a for a in listed if a.endswith(layout.SUFFIX) and RETIRED + _token(a) not in listed
+        )
         others = [name for name in names if not name.startswith(prefix)]
         fitting = [name for name in names if name.startswith(prefix)]
         for name in fitting + (others if len(names) > _SPARE_FILES else []):
@@ -101,7 +109,7 @@ class File:
         self.words = {name: at for at, name in enumerate(self.read_json(("counters",), []))}
         self.chunks, self.path = [chunk], path
         self._rings.update(name[1] for name in self.blocks if name[0] == "ring")
-        self.token = os.path.basename(path).removesuffix(layout.SUFFIX).rpartition("-")[2]
+        self.token = _token(path)
         return True
 
     def _extend(self, offset: int, size: int) -> memoryview:

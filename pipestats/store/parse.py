@@ -45,6 +45,7 @@ class Contents:
 
     length: int = 0
     alive: bool = False
+    token: str = ""
     process: dict[str, Any] = field(default_factory=dict)
     stages: list[tuple[str, StageStats]] = field(default_factory=list)
     cells: dict[Name, tuple[int, ...]] = field(default_factory=dict)
@@ -97,7 +98,11 @@ class Parser:
             raise DamagedError("a block holds impossible values") from error
 
     def _parse(self, data: bytes, alive: bool, tags: Collection[str] | None) -> Contents:
-        contents, view, busy = Contents(len(data), alive, data=data), memoryview(data), []
+        contents, view, busy = (
+            Contents(len(data), alive, self._token, data=data),
+            memoryview(data),
+            [],
+        )
         lanes: dict[Name, _Blocks] = {}
         keys: dict[Name, memoryview] = {}
         notes: dict[Name, tuple[int, bytes]] = {}

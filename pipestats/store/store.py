@@ -22,17 +22,19 @@ from pipestats.stats.settings import Cores
 from pipestats.stats.stage import S
 from pipestats.stats.text import printable, quoted
 from pipestats.store import directory, family, system, threads
-from pipestats.store.file import File
+from pipestats.store.file import RETIRED, File
 from pipestats.store.handle import StageHandle
 from pipestats.store.parse import NO_THREAD, Contents, key_at, open_slots
 from pipestats.store.reader import Reader, Tags, assemble
 from pipestats.store.suspensions import Log, Witness
+from pipestats.store.view import View
 
 MAX_TAGS = 1000
 OVERFLOW_TAG = "(too many tags)"
 _KEPT_DEATHS = 32
 
 before_read: list[Callable[[], None]] = []
+on_restart: list[Callable[[list[StageHandle]], None]] = []  # These forget what they have gathered.
 borrowed: set[str] = set()  # Other programs' stores, which wrappers unpickled here record into.
 
 
@@ -52,6 +54,7 @@ class Store:
         self._tags: set[str] = set()
         self._said: set[object] = set()
         self._file: File | None = None
+        self._retired: list[File] = []  # This process's earlier files, in which calls may be open.
         self._directory: system.Held | None = None
         self._reset()
         stores.add(self)
@@ -110,6 +113,33 @@ class Store:
                 lane.detach(scratch)
         if file:
             file.close()
+
+    def restart(self) -> View:
+        """Record into a new file from now on. Returns the view of all that comes after."""
+        with self._lock:
+            files, start, own = self.read(), now() + EPOCH, self._file
+            hidden = {a.token for a in files if not a.alive or (own and a.token == own.token)}
+            hidden |= {file.token for file in self._retired}
+            for token in hidden:
+                directory.mark(self.path, RETIRED + token)
+            since: dict[str | int, Snapshot] = {
+                file.token: assemble([file], start) for file in files if file.token not in hidden
+            }
+            since.update(enumerate(source.read() for source in self.sources))
+            handles, self._file = list(self._handles.values()), None
+            for handle in handles:
+                handle.lanes, handle.slow = {}, 0.0
+                handle.hot_lanes.clear()
+            for forget in on_restart:
+                forget(handles)
+            self.file()  # Without a file in use, the program would seem to have ended.
+            # A closed file's open calls would seem to have died.
+            busy = {file.token for file in files if file.calls}
+            for file in self._retired:
+                if file.token not in busy:
+                    file.close()
+            self._retired = [a for a in self._retired if a.token in busy] + ([own] if own else [])
+        return View(start, frozenset(hidden), since)
 
     def add_source(self, source: Any, relay: Any) -> None:
         self.sources.append(source)
@@ -254,7 +284,7 @@ class Store:
         # If our file was damaged, a new one has replaced it and lists the tags, so read again.
         return self._reader.read(self.path, self._file, tags) if own is not self._file else found
 
-    def snapshot(self, tags: Tags = None) -> Snapshot:
+    def snapshot(self, tags: Tags = None, view: View | None = None) -> Snapshot:
         """With `tags`, it holds those stages alone, which takes less time."""
         if self._is_default and borrowed:
             self.warn_once(
@@ -264,9 +294,8 @@ class Store:
                 f"({printable(min(borrowed))}). To count them here, pickle the plain object "
                 "(pipestats.unwrap) and wrap it after loading.",
             )
-        snapshot = assemble(self.read(tags), self._start, tags)
-        others = [source.read() for source in self.sources]
-        return Snapshot.merged([snapshot, *others]) if others else snapshot
+        files, others = self.read(tags), [source.read() for source in self.sources]
+        return (view or View()).snapshot(files, others, self._start, tags)
 
     def address(self) -> tuple[Any, ...]:
         """What `attach` needs to find the store from another process."""
@@ -342,4 +371,7 @@ def _after_fork() -> None:
     for store in list(stores):
         store._owner, store.sources = False, []
         store._directory = None
+        for file in store._retired:
+            file.close()
+        store._retired = []
         store._reset()

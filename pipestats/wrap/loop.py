@@ -13,7 +13,7 @@ from pipestats.clock import EPOCH, now
 from pipestats.notices import pass_signal
 from pipestats.process import after_fork
 from pipestats.stats.incidents import Batch, Incident, Incidents, LastBatch, Sighting
-from pipestats.store import Store, ThreadState, before_read, this_thread
+from pipestats.store import StageHandle, Store, ThreadState, before_read, on_restart, this_thread
 from pipestats.wrap import errors
 from pipestats.wrap.budget import spender
 from pipestats.wrap.probe import Probe
@@ -161,6 +161,13 @@ def _write_all() -> None:
                 pass_signal(error)
 
 
+def _start_afresh(handles: list[StageHandle]) -> None:
+    _taken.clear()
+    for handle in handles:
+        _loaders.pop(handle, None)
+
+
 before_read.append(_write_all)
+on_restart.append(_start_afresh)
 after_fork(_loaders.clear)
 after_fork(_taken.clear)

@@ -9,6 +9,7 @@ from prometheus_client import REGISTRY, CollectorRegistry
 from prometheus_client.core import Metric as Family
 
 from pipestats.aggregators import Aggregators, InMemoryAggregator, readable
+from pipestats.aggregators.memory import steady
 from pipestats.export.prometheus.exporter import Exporter, Labels, check_labels, families
 from pipestats.stats import Snapshot
 
@@ -42,7 +43,7 @@ def exporter_of(aggregator: Aggregators, labels: Labels | None) -> Exporter:
     """For a function's `aggregator=` and `labels=` arguments."""
     source = readable(aggregator)
     own = source._labels if isinstance(source, PrometheusAggregator) else {}
-    return Exporter(source.snapshot, {**own, **check_labels(labels)})
+    return Exporter(steady(source, whole=True).snapshot, {**own, **check_labels(labels)})
 
 
 class _Collector:

@@ -23,7 +23,7 @@ from pipestats.stats.fields import MOST_FIELDS, Fields
 from pipestats.stats.incidents import Incident, Incidents, Sighting
 from pipestats.stats.signs import Signs
 from pipestats.stats.text import quoted
-from pipestats.store import before_read
+from pipestats.store import StageHandle, before_read, on_restart
 from pipestats.wrap.fields import expect, tokens
 from pipestats.wrap.fields.field import Field
 from pipestats.wrap.fields.thinning import Thinning
@@ -276,4 +276,12 @@ def _forget() -> None:
     _collectors.clear()
 
 
+def _start_afresh(handles: list[StageHandle]) -> None:
+    global _process
+    _process = object()
+    for handle in handles:
+        _collectors.pop(handle, None)
+
+
 before_read.append(flush_all)
+on_restart.append(_start_afresh)

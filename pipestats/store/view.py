@@ -1,0 +1,41 @@
+"""A part of a store's past, for starting afresh while every count stays in its file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from pipestats.stats import Snapshot
+from pipestats.store.parse import Contents
+from pipestats.store.reader import Tags, assemble
+
+
+@dataclass(frozen=True)
+class View:
+    """Which of a store's files and sources count. By default, all do."""
+
+    start: float | None = None
+    hidden: frozenset[str] = frozenset()  # the tokens of files that are left out
+    # Workers and remote sources that go on count from these snapshots. A source's key is its place.
+    since: Mapping[str | int, Snapshot] = field(default_factory=dict)
+
+    def snapshot(
+        self, files: list[Contents], others: Sequence[Snapshot], start: float, tags: Tags
+    ) -> Snapshot:
+        start = self.start or start
+        files = [file for file in files if file.token not in self.hidden]
+        whole = assemble([file for file in files if file.token not in self.since], start, tags)
+        parts: dict[str | int, Snapshot] = dict(enumerate(others))
+        parts.update({a.token: assemble([a], start, tags) for a in files if a.token in self.since})
+        later = [_news(part, self.since.get(key), start) for key, part in parts.items()]
+        return Snapshot.merged([whole, *later]) if later else whole
+
+
+def _news(now: Snapshot, then: Snapshot | None, start: float) -> Snapshot:
+    """What has changed, without the stages that have done nothing since."""
+    if then is None:
+        return now
+    window = now - replace(then, _stages={tag: then[tag] for tag in then if tag in now}, end=start)
+    busy = {call.tag for call in window.in_flight}
+    stages = {tag: s for tag, s in window.items() if s.elements or s.errors or tag in busy}
+    return replace(window, _stages=stages, program=window.program if stages else Snapshot().program)
