@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
@@ -165,8 +166,8 @@ def _moments(flat: Array) -> tuple[float, float]:
     """The mean, and the squares of the distances from it, by a dot product for each row."""
     cut = flat.size - flat.size % _ROW
     rows = flat[:cut].reshape(-1, 1, _ROW)
-    total = float(np.add.reduce(rows @ _ONES, None, np.float64))
-    squares = float(np.add.reduce(rows @ rows.transpose(0, 2, 1), None, np.float64))
+    total = math.fsum((rows @ _ONES).ravel().tolist())
+    squares = math.fsum((rows @ rows.transpose(0, 2, 1)).ravel().tolist())
     if cut < flat.size:
         rest = flat[cut:].astype(np.float64)
         total, squares = total + float(rest.sum()), squares + float(rest @ rest)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import datetime
 import decimal
 import math
+import struct
 import uuid
 from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import PurePath
 from typing import Any
 
@@ -22,6 +24,9 @@ _TIMES = frozenset({datetime.datetime, datetime.date, datetime.timedelta})
 NUMBERS = _TIMES | {bool, int, float}
 SCALARS = NUMBERS | {str, bytes, type(None)}
 _EPOCH = datetime.datetime(1970, 1, 1)
+_CODES = {"d": np.float64, "q": np.int64, "?": np.bool_}  # of the struct module
+_USUAL = {np.dtype(name): name for name in ("float32", "float64", "int64", "uint8")}
+_zone = attrgetter("tzinfo")
 _SECOND = np.timedelta64(1, "s")
 
 
@@ -98,12 +103,17 @@ def from_scalars(items: Sequence[Any], kinds: set[type] | None = None) -> Values
         numbers, texts = _only(NUMBERS, items, kinds), _only({str, bytes}, items, kinds)
     values = Values("", nulls=len(items) - len(numbers) - len(texts))
     if numbers:
-        numbers = list(map(_seconds, numbers)) if kinds & _TIMES else numbers
+        if kinds & _TIMES:  # Only a time with a zone can give its own seconds.
+            zoned = kinds == {datetime.datetime} and all(map(_zone, numbers))
+            convert: Any = datetime.datetime.timestamp if zoned else _seconds
+            numbers = list(map(convert, numbers))
         is_float = float in kinds or kinds & _TIMES
-        dtype: Any = np.float64 if is_float else np.int64 if int in kinds else np.bool_
-        try:
-            values.numbers = np.fromiter(numbers, dtype, len(numbers))
-        except OverflowError:
+        code = "d" if is_float else "q" if int in kinds else "?"
+        try:  # This takes a third of numpy's own time.
+            values.numbers = np.frombuffer(
+                struct.pack(f"{len(numbers)}{code}", *numbers), _CODES[code]
+            )
+        except (OverflowError, struct.error):
             clipped = [max(min(x, 1e308), -1e308) if type(x) is int else x for x in numbers]
             values.numbers = np.array(clipped, np.float64)
     named = kinds - {type(None)}
@@ -125,6 +135,8 @@ def _only(wanted: Set[type], items: Sequence[Any], kinds: set[type]) -> Sequence
 
 def from_array(array: Array) -> Values:
     dtype, nulls, shape = array.dtype, 0, array.shape
+    if type(array) is np.ndarray and dtype in _USUAL:
+        return Values(_USUAL[dtype], array, shape=shape)
     if type(array) is not np.ndarray:
         mask = getattr(array, "mask", None)
         array = np.asarray(array)

@@ -217,7 +217,8 @@ class Field:
             others = (
                 [n for n, x in enumerate(items) if type(x) in (str, bytes)] if values.others else []
             )
-            places = np.delete(np.arange(len(items)), gaps + others)
+            places = np.arange(len(items))
+            places = np.delete(places, gaps + others) if gaps or others else places
             first, last = holders[0], holders[-1]  # An element gives a field one scalar at most.
             in_a_row = last - first == len(holders) - 1
             self._take_numbers(numbers, places + first if in_a_row else np.array(holders)[places])
