@@ -40,6 +40,7 @@ bench: .venv/bench.stamp
 	$(BIN)/python benchmarks/loader.py
 	$(BIN)/python benchmarks/run_cost.py
 	$(BIN)/python benchmarks/measuring.py
+	$(BIN)/python benchmarks/lines.py
 	$(BIN)/python benchmarks/fields.py $(WHYLOGS_PYTHON)
 	$(BIN)/python benchmarks/scrape.py
 	$(BIN)/python benchmarks/diagnosis.py

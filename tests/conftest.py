@@ -12,6 +12,7 @@ import pipestats as ps
 
 # Every module that reads the clock must be loaded before a test replaces it.
 importlib.import_module("pipestats.monitors")
+importlib.import_module("pipestats.wrap.lines.timer")
 
 
 class Clock:
@@ -46,9 +47,11 @@ def use_clock(monkeypatch, fake):
     for name, module in list(sys.modules.items()):
         if name.startswith("pipestats.") and getattr(module, "now", None) is time.perf_counter:
             monkeypatch.setattr(module, "now", fake)
-    monkeypatch.setattr("pipestats.wrap.call.cpu_now", lambda: fake.cpu)
+    for module in ("call", "lines.trace", "lines.timer"):
+        monkeypatch.setattr(f"pipestats.wrap.{module}.cpu_now", lambda: fake.cpu)
+    for module in ("call", "lines.trace"):
+        monkeypatch.setattr(f"pipestats.wrap.{module}.starved_seconds", lambda: fake.starved)
     monkeypatch.setattr("pipestats.wrap.call.process_cpu_now", lambda: fake.cpu)
-    monkeypatch.setattr("pipestats.wrap.call.starved_seconds", lambda: fake.starved)
     return fake
 
 

@@ -18,7 +18,7 @@ __all__ = ["auto"]
 def stage_options(*, check: bool, nan: bool = False, exact: bool = False) -> dict[str, Any]:
     """The options of the stages that adapters make."""
     size, scan = "payload" if exact else "sampled", "count" if nan or check else "off"
-    return {"size": size, "on_nonfinite": scan, "fields": check}
+    return {"size": size, "on_nonfinite": scan, "fields": check, "lines": True}
 
 
 @contextlib.contextmanager

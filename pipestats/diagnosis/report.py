@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral
 from typing import Literal
 
 from pipestats import hooks
+from pipestats.diagnosis.lines import Line, lines
 from pipestats.diagnosis.problems import Problem
 from pipestats.diagnosis.rows import StageRow
 from pipestats.diagnosis.speed.loop import slowest_loop
@@ -50,6 +52,11 @@ class Report:
             return None
         loader = loader_of(self.snapshot, *slowest_loop(self.snapshot, self.root)[:2])
         return loader.speedup(int(workers)) if loader else None
+
+    @cached_property
+    def lines(self) -> tuple[Line, ...]:
+        """Where the stages with `lines=True` spend their own time, the costliest line first."""
+        return lines(self.snapshot)
 
     def __str__(self) -> str:
         return _rendered("as_text", self)

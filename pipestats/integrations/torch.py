@@ -26,6 +26,7 @@ def instrument(
     on_nonfinite: Literal["off", "count", "raise"] = "off",
     fields: bool = False,
     expect: Mapping[str, Expect | Callable[[Any], object]] | None = None,
+    lines: bool | None = None,
 ) -> T:
     """A wrapper for a DataLoader, to be used in its place, that shows where its time goes.
 
@@ -40,7 +41,7 @@ def instrument(
             "other iterable"
         )
     options: dict[str, Any] = {"aggregator": aggregator, "size": size, "on_nonfinite": on_nonfinite}
-    options["fields"] = fields
+    options |= {"fields": fields, "lines": lines}
     samples = {**options, "expect": expect}
     check(tag, samples)
     # Accelerate's loaders keep the real one inside.

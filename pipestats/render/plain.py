@@ -9,6 +9,7 @@ from dataclasses import fields
 from pipestats.diagnosis.report import Report
 from pipestats.diagnosis.rows import StageRow
 from pipestats.render import data
+from pipestats.render.lines import as_text as costly_lines
 from pipestats.stats import codec, text
 
 HEADINGS = ("stage", "where", "in", "out", "rate", "self/elem", "cpu", "share")
@@ -42,6 +43,7 @@ def as_text(report: Report) -> str:
         for line in text.columns(table, left=2):
             fits = line.endswith(("<-", "<- loop")) and text.width(line) + 11 <= text.COLUMNS
             lines.append(line + " bottleneck" if fits else line)
+    lines += costly_lines(report)
     lines += data.groups(report) + data.fields(report)
     for sentence in further_advice(report):
         lines += text.wrap(sentence, "  ")
@@ -58,6 +60,7 @@ def further_advice(report: Report) -> list[str]:
 
 def as_json(report: Report) -> str:
     names = [spec.name for spec in fields(report) if spec.name != "snapshot"]
+    names.append("lines")
     return json.dumps({name: codec.encode(getattr(report, name)) for name in names}, indent=2)
 
 

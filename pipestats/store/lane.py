@@ -137,6 +137,10 @@ class LaneWriter:
         except ValueError:
             pass
 
+    def counted(self, counter: str) -> int:
+        """A counter's value, with what earlier writers of this lane have added."""
+        return self._words[self._file.word(counter)]
+
     @property
     def is_brief(self) -> bool:
         return self.seen >= _WARM_UP and self.spent < self.seen * BRIEF_SECONDS

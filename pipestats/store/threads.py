@@ -84,6 +84,7 @@ class ThreadState:
         self.delivery: Any = None  # the call that a user's `record` is being told about
         self.failure: tuple[object, str, float] = None, "", 0.0  # its latest error, stage and time
         self.failed_batch: Any = None  # the batch that a loader last failed to give
+        self.trace: Any = None  # It times the lines of the innermost open call.
         self.spans: list[Any] = []
         self.finished: deque[Any] | None = None  # A Run collects outermost calls' probes here.
         self._contexts: dict[tuple[str, str, str | None], StageContext] = {}

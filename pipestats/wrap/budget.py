@@ -12,7 +12,7 @@ _FIRST_TURNS, _KEPT_TURNS = 2, 8  # The first turns are slow, and decide nothing
 _MOST_SPENDERS = 2000
 
 _spenders: dict[tuple[str, str], Spender] = {}
-_limited: set[Spender] = set()
+_limited: set[object] = set()
 
 
 class Spender:
@@ -60,3 +60,9 @@ def spender(tag: str, work: str) -> Spender:
         _spenders.clear()
         _limited.clear()
     return _spenders.get((tag, work)) or _spenders.setdefault((tag, work), Spender())
+
+
+def wait_after(tag: str, seconds: float) -> float:
+    """How long a stage must wait after timing lines for this long, to keep to its share."""
+    _limited.add(tag)
+    return seconds * len(_limited) / SHARE

@@ -11,7 +11,8 @@ import sys
 import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 from pipestats.clock import CPU_CLOCK_IS_FINE, cpu_now, now, process_cpu_now, starved_seconds
 from pipestats.stats import Kind
@@ -20,6 +21,10 @@ from pipestats.store import FIRST, STARTUP, LaneWriter, Slot, StageContext, Thre
 from pipestats.wrap import resources
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import Outcome, add
+
+if TYPE_CHECKING:
+    from pipestats.wrap.lines.timer import Timer
+    from pipestats.wrap.lines.trace import Trace
 
 _suspendable: ContextVar[Call | None] = ContextVar("pipestats_call", default=None)
 awaiting: set[Call] = set()  # Open suspendable calls are kept so that their stacks can be shown.
@@ -50,7 +55,7 @@ class Call:
     # Defaults, so that a call stores only what differs.
     is_open = suspends = False
     flags = 0
-    start = end = inner = sizing = 0.0
+    start = end = inner = sizing = added = 0.0
     carried = carried_inner = 0.0  # time that `__iter__` took
     cpu = -1.0
     lanes: Sequence[LaneWriter] = ()
@@ -59,6 +64,10 @@ class Call:
     previous: Call | None = None
     tasks: _Tasks | None = None
     task: Any = None
+    timing: Timer | None = None
+    trace: Trace | None = None  # It times this call's lines,
+    paused: Trace | None = None  # and this one those of the call that it is nested in.
+    elements = 0
     state: ThreadState
     context: StageContext
     outer: StageContext
@@ -70,6 +79,10 @@ class Call:
     def begin(self, first: bool = False, suspends: bool = False) -> None:
         self.entered = now()
         probe, state = self.probe, this_thread()
+        if paused := state.trace:
+            self.state, self.paused, state.trace = state, paused, None
+            paused.pause(self.entered)
+            paused.has_gap |= suspends  # Time is never subtracted across tasks.
         outer = state.context
         while type(outer) is _Tasks and not outer.open:
             outer = state.context = outer.outer
@@ -99,6 +112,9 @@ class Call:
         if probe.kind == Kind.SPAN and samples and lanes[0].fresh:
             samples = False  # A first span may enclose the whole job, and make every call sample.
         self.context = context.sampled() if samples else context
+        if samples and probe.timer_of and not self.flags:
+            self.timing = probe.timer_of(lanes[0])
+            self._choose_trace(context)
         self.nested_seconds, self.idle_seconds = state.nested_seconds, state.idle_seconds
         self.was_starting, self.suspends = state.starting, suspends
         self.slots = [(lane, lane.free_slot()) for lane in lanes]
@@ -115,6 +131,19 @@ class Call:
         self.start = now()
         for _, slot in self.slots:
             slot.index[0], slot.began[0] = position, self.start
+        if self.trace and probe.kind != Kind.SPAN:
+            self.start_trace()
+
+    def _choose_trace(self, context: StageContext) -> None:
+        self.trace = self.timing.trace() if self.timing else None
+        if self.trace:  # Nested calls take the general path, which pauses the trace.
+            self.context = StageContext(context.tag, context.kind, lasting=False)
+            self.context.origin, self.context.sampling = context, True
+
+    def start_trace(self, frame: FrameType | None = None) -> None:
+        if self.trace:
+            self.state.trace = self.trace
+            self.trace.start(frame)
 
     def _find_lanes(self, state: ThreadState) -> list[LaneWriter]:
         try:
@@ -147,6 +176,9 @@ class Call:
     def stop(self) -> None:
         self.end = now()
         state = self.state
+        if self.trace:
+            self.trace.end()
+            self.trace.charge(self.end)
         if not self.suspends:
             nested = state.nested_seconds - self.nested_seconds
             self.inner = min(max(nested, 0.0), self.end - self.start)
@@ -162,6 +194,12 @@ class Call:
         own = elapsed - self.inner
         own_idle = min(max(idle - (state.idle_seconds - self.idle_seconds), 0.0), own)
         state.idle_seconds = self.idle_seconds + idle
+        busy = own - own_idle if CPU_CLOCK_IS_FINE else own
+        if self.trace and self.timing:  # The element is recorded as if it hadn't been traced.
+            self.added = self.timing.added(self.trace, own, busy)
+            own, own_idle = own - self.added, min(own_idle, own - self.added)
+        elif self.timing:
+            self.timing.saw(own, busy)
         if self.flags < STARTUP and CPU_CLOCK_IS_FINE:
             add(lanes, "samples", 1)
             add(lanes, "sampled_ns", int(own * NANO))
@@ -177,13 +215,16 @@ class Call:
                 add(lanes, "process_cpu_ns", int(max(whole - whole_before, 0.0) * NANO))
                 if starved is not None and starved_before is not None:
                     add(lanes, "thread_starved_ns", int(max(starved - starved_before, 0) * NANO))
+        self.end -= self.added
 
     def produce(self, element: Any, rows: int | None = None) -> None:
         """Record the element. Raises only the NonFiniteError that the user asked for."""
+        self.elements = 1
         self._record(self._outcome(), element, self.index, rows)
 
     def produce_each(self, elements: Sequence[Any], indices: Sequence[Any]) -> None:
         """Record a bulk read, whose time is shared out evenly."""
+        self.elements = len(elements)
         share, inner = (self.end - self.start) / len(elements), self.inner / len(elements)
         for number, (element, index) in enumerate(zip(elements, indices, strict=True)):
             outcome, start = self._outcome(), self.start + number * share
@@ -219,10 +260,12 @@ class Call:
     def close(self) -> None:
         """Leave the stage. Can be run again if it is interrupted."""
         if not self.is_open:
-            return
+            return self._resume_trace()
         state = self.state
         for _, slot in self.slots:
             slot.began[0] = 0.0
+        if self.trace:
+            self._end_trace(self.trace)
         if self.end:
             self._promote()
         total = now() - self.entered  # The caller's self time leaves out our measuring too.
@@ -242,11 +285,31 @@ class Call:
         if self.end:
             for lane in self.lanes:
                 lane.measured(total - (self.end - self.start))
+        self._resume_trace()
+
+    def _end_trace(self, trace: Trace) -> None:
+        trace.end()
+        if self.state.trace is trace:
+            self.state.trace = None
+        self.trace = None
+        if self.end and self.timing and self.state is this_thread():
+            call = self.probe.handles, self.end - self.start, self.elements
+            self.probe.guarded("timing lines", self.timing.add, trace, *call)
+
+    def _resume_trace(self) -> None:
+        paused, self.paused = self.paused, None
+        if paused and not paused.has_ended:
+            self.state.trace = paused
+            paused.resume()
+            context = self.state.context
+            if not paused.is_on and context.origin and context.kind != Kind.SPAN:
+                self.state.context = context.origin.sampled()  # The hot path may be taken again.
 
     def _promote(self) -> None:
         """Let the next calls from here take the hot path, until the lane wants another sample."""
         for lane in self.lanes:
             lane.sampled(self.sizing)
+            lane.due |= bool(self.timing and self.timing.is_eager)
         probe, outer = self.probe, self.outer
         if len(self.lanes) != 1 or self.suspends or self.flags or probe.kind == Kind.SPAN:
             return

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict
 
 from pipestats.aggregators import Aggregators, InMemoryAggregator, StatsAggregator, resolve
+from pipestats.hooks import adapters
 from pipestats.notices import check_callable, check_choice, check_name
 from pipestats.stats import Measurement
 from pipestats.wrap import picklers
@@ -24,6 +25,7 @@ class Options(TypedDict, total=False):
     key: Callable[[Any], object] | None
     by: Callable[[Any], object] | None
     fields: bool
+    lines: bool | None
     expect: Mapping[str, Expect | Callable[[Any], object]] | None
 
 
@@ -58,6 +60,10 @@ def _complete(options: Mapping[str, Any]) -> dict[str, Any]:
     # `run --check` passes "signs" for stages whose faults it wants, but not their statistics.
     if not (full["fields"] is None or type(full["fields"]) is bool or full["fields"] == "signs"):
         raise TypeError(f"fields must be True or False, not {type(full['fields']).__name__}")
+    if full["lines"] is None:
+        full["lines"] = any(adapter.options.get("lines") for adapter in adapters)
+    elif type(full["lines"]) is not bool:
+        raise TypeError(f"lines must be True or False, not {type(full['lines']).__name__}")
     if full["expect"] is not None:
         full["expect"], full["fields"] = check_rules(full["expect"]), True
     return full

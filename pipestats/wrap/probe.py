@@ -66,6 +66,11 @@ class Probe:
             elif method == "payload":
                 self.sizes = measure.QUICK_SIZES
         self.collector: tuple[object, Any] = None, None  # It is made anew in each process.
+        self.timer_of: Callable[[LaneWriter], Any] | None = None
+        if options["lines"] and kind not in (Kind.LOADER, Kind.PREFETCH):  # These only wait.
+            from pipestats.wrap.lines.timer import Timer
+
+            self.timer_of = Timer.of
         self.used = False
         self.items: Probe | None = None  # Reads by index record through this second probe.
         self._said: set[object] = set()

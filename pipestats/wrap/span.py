@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import AbstractContextManager, nullcontext
 
 from pipestats.aggregators import Aggregators
@@ -13,9 +14,11 @@ from pipestats.wrap.options import check
 from pipestats.wrap.probe import Probe
 
 
-def span(tag: str, aggregator: Aggregators = None) -> AbstractContextManager[None]:
+def span(
+    tag: str, aggregator: Aggregators = None, *, lines: bool | None = None
+) -> AbstractContextManager[None]:
     """Time a block as one element of the stage `tag`. It has no size."""
-    options = {"aggregator": aggregator, "size": None}
+    options = {"aggregator": aggregator, "size": None, "lines": lines}
     if disabled():
         check(tag, options)
         return nullcontext()
@@ -38,6 +41,8 @@ class _Span:
             self._open.append(call)
             if not call.suspends:
                 state.spans.append(call)
+            if call.trace:
+                call.start_trace(sys._getframe(1))
         except BaseException:
             self._close(call)
             raise

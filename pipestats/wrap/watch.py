@@ -29,7 +29,7 @@ def watch(iterable: T, tag: str, **options: Unpack[Options]) -> T:
     """A wrapper for `iterable` that records each element under `tag`, and changes nothing.
 
     It takes any iterable, async iterable, map-style dataset, loader or reader. The options are
-    `aggregator`, `size`, `on_nonfinite`, `rows`, `key` and `by`.
+    `aggregator`, `size`, `on_nonfinite`, `rows`, `key`, `by`, `fields`, `expect` and `lines`.
     """
     check_iterable(iterable, ("__iter__", "__aiter__", "__getitem__", "__next__", "__anext__"))
     if disabled():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pipestats.diagnosis.report import Report
 from pipestats.diagnosis.speed.advice import times
 from pipestats.render.html import charts, fields, history, pipeline
+from pipestats.render.html.lines import listings
 from pipestats.render.html.markup import Markup, element, row, table
 from pipestats.render.html.timeline import timeline
 from pipestats.render.plain import HEADINGS, cells, further_advice, row_counts
@@ -27,6 +28,7 @@ def body(report: Report) -> Iterator[Markup]:
         "Findings": _findings(report),
         "Fields": fields.tables(report),
         "Where the time goes": _time(report),
+        "Lines": listings(report),
         "History": history.charts(report),
         "Epochs": history.epochs(report),
         "Workers": timeline(report),

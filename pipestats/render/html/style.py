@@ -41,6 +41,10 @@ h3 {font-size:13px; font-weight:650; margin:12px 0 4px; color:inherit}
 .ps-fields td {padding:4px 7px}
 .ps-fields th {padding:6px 7px}
 .ps-fields .ps-name {max-width:150px}
+.ps-source tr td {border-top:none; padding:1px 10px}
+.ps-source tr > :last-child {text-align:left; width:100%}
+.ps-source code {font:12px/1.5 ui-monospace,monospace; white-space:pre; color:inherit;
+  background:none}
 .ps-labels {display:block; font-size:11px; color:var(--soft)}
 .ps-note {color:var(--soft); font-size:13px}
 .ps-top {display:flex; flex-wrap:wrap; gap:8px; justify-content:space-between; align-items:center}

@@ -1,0 +1,106 @@
+"""What is known of a code object: whose it is, and the source that it was compiled from."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import time
+import tokenize
+import zlib
+from collections.abc import Iterator
+from types import CodeType
+
+from pipestats.stats.lines import Function
+
+OURS, STANDARD = "pipestats", "python"  # These two stand in for a package's name.
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
+# A debugger, a profiler, coverage or torch.compile is about to take over the running frames.
+_RIVALS = re.compile(
+    r"[/\\](?:(?:bdb|pdb|cProfile)\.py$|(?:coverage|debugpy|torch[/\\]_dynamo)[/\\])"
+)
+_OLD = time.time() - 600  # A file that is older can't have changed since the program loaded it.
+_MOST_CODES, _MOST_LINES, _MOST_COLUMNS = 20_000, 300, 200
+
+
+class Code:
+    __slots__ = ("code", "is_rival", "is_watched", "key", "last", "package", "source")
+
+    def __init__(self, code: CodeType) -> None:
+        self.code, file = code, code.co_filename
+        self.package = _package(file)  # It is None for the user's own code.
+        self.is_rival = bool(self.package and _RIVALS.search(file))
+        self.key, self.last = "", 0
+        # Whether `settrace` stays with its loops to their ends. False means that they are too long.
+        self.is_watched: bool | None = None
+        self.source: str | None = None
+
+    def prepare(self) -> None:
+        """Only code that is followed needs these."""
+        code = self.code
+        self.last = max((line or 0 for *_, line in code.co_lines()), default=0)
+        identity = f"{code.co_filename} {code.co_name} {code.co_firstlineno} {self.last}"
+        self.key = f"{zlib.crc32(identity.encode(errors='replace')):x}"
+
+    def load_source(self) -> None:
+        if self.source is None:
+            code = self.code
+            lines = _source(code)[code.co_firstlineno - 1 : self.last][:_MOST_LINES]
+            self.source = "\n".join(line.rstrip()[:_MOST_COLUMNS] for line in lines)
+
+    def function(self) -> Function:
+        code, is_library = self.code, self.package is not None
+        return Function(
+            code.co_filename, code.co_name, code.co_firstlineno, is_library, self.source or ""
+        )
+
+
+known: dict[int, Code] = {}  # The key is the code's id, since hashing code is slow.
+
+
+def learn(code: CodeType) -> Code:
+    if len(known) > _MOST_CODES:
+        known.clear()
+    return known.setdefault(id(code), Code(code))
+
+
+def _package(file: str) -> str | None:
+    if file.startswith(_PACKAGE):
+        return OURS
+    if installed := _INSTALLED.match(file):
+        return installed[1]
+    generated = file.startswith("<") and file not in linecache.cache  # A notebook's cell is there.
+    return STANDARD if generated or file.startswith(_STANDARD) else None
+
+
+def _source(code: CodeType) -> list[str]:
+    """The lines of the code's file, or none if the file no longer holds this code."""
+    file = code.co_filename
+    try:
+        if os.path.isfile(file):
+            with tokenize.open(file) as opened:
+                lines = opened.readlines()
+            if os.path.getmtime(file) < _OLD:
+                return lines
+        else:
+            lines = linecache.cache[file][2]  # type: ignore[misc]
+        compiled = compile("".join(lines), file, "exec", dont_inherit=True)
+    except (OSError, ValueError, SyntaxError, LookupError):
+        return []
+    return lines if _outline(code) in map(_outline, _nested(compiled)) else []
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _nested(constant)
+
+
+def _outline(code: CodeType) -> object:
+    """Equal code objects would be too strict: a notebook compiles each statement by itself."""
+    constants = [one for one in code.co_consts if type(one) is not CodeType]
+    return code.co_varnames, code.co_names, constants, {line for *_, line in code.co_lines()}

@@ -1,0 +1,78 @@
+"""Lines in a DataLoader's workers, under `pipestats run`, and beside torch.compile."""
+
+import re
+import time
+from pathlib import Path
+
+import pytest
+
+import pipestats as ps
+from pipestats.integrations.torch import instrument
+from pipestats.stats.lines import Lines
+from tests.cli.conftest import PIPESTATS, execute
+
+torch = pytest.importorskip("torch")
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "monolithic_dataset.py"
+
+
+class Blur:
+    def __call__(self, value):
+        time.sleep(0.002)
+        return value
+
+
+class Samples(torch.utils.data.Dataset):
+    def __init__(self):
+        self.transform = Blur()
+
+    def __len__(self):
+        return 96
+
+    def __getitem__(self, index):
+        time.sleep(0.003)
+        return self.transform(index)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for number in range(48):
+            time.sleep(0.003)
+            yield number
+
+
+def collate(samples):
+    time.sleep(0.004)
+    return samples
+
+
+@pytest.mark.parametrize(
+    ("dataset", "start"), [(Samples, "fork"), (Samples, "spawn"), (Stream, "fork"), (Stream, None)]
+)
+def test_a_loaders_parts_have_lines(agg, dataset, start):
+    workers = {"num_workers": 2, "multiprocessing_context": start} if start else {}
+    loader = torch.utils.data.DataLoader(dataset(), 2, collate_fn=collate, **workers)
+    list(instrument(loader, "x", aggregator=agg, lines=True))
+    top = {line.tag: (line.function, line.source) for line in ps.report(agg).lines[::-1]}
+    fetch = "__iter__" if dataset is Stream else "__getitem__"
+    assert top == {
+        "x/fetch": (fetch, "time.sleep(0.003)"),
+        "x/collate": ("collate", "time.sleep(0.004)"),
+        **({"x/Blur": ("__call__", "time.sleep(0.002)")} if dataset is Samples else {}),
+    }
+
+
+def test_workers_that_start_anew_keep_to_the_budget(agg, monkeypatch):
+    monkeypatch.setattr("pipestats.wrap.budget.SHARE", 1e-9)
+    loader = torch.utils.data.DataLoader(Stream(), 2, num_workers=1, multiprocessing_context="fork")
+    loader = instrument(loader, "x", aggregator=agg, lines=True)
+    for _ in range(3):
+        list(loader)
+    assert 5 <= agg.snapshot()["x/fetch"].section(Lines).calls <= 16
+
+
+def test_run_prints_the_slow_line_of_a_monolithic_dataset():
+    pytest.importorskip("PIL")
+    report = execute(*PIPESTATS, "run", EXAMPLE, "--samples", "160").stderr
+    slow = r'in "loader/fetch":\n +\d+%  monolithic_dataset.py:\d+ in __getitem__\n.*MedianFilter'
+    assert re.search(slow, report), report
