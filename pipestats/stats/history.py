@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -57,16 +57,19 @@ class Bins:
         running = np.append(0.0, self.column(name).cumsum())
         return float(np.diff(np.interp((start, end), self.edges, running))[0])
 
-    def plus(self, places: Floats, columns: Sequence[Any], most: int) -> Self:
+    def plus(self, places: Floats, columns: Floats, most: int) -> Self:
         """With more records. `places` ascend, and each column has a value for each place."""
         start = self.start if self.sums else float(places[0])
-        width = _widened(self.width, float(places[-1]) - start, most)
-        numbers = ((places - start) / width).astype(np.intp).clip(0, most - 1)
+        span = float(places[-1]) - start
+        width = _widened(self.width, span, most)
         old = self._coarse(width, 0.0)
-        table = np.zeros((max(len(old), numbers.max() + 1), len(self.COLUMNS)))
+        first = int(max(min(float(places[0]) - start, span), 0.0) / width)
+        table = np.zeros((max(len(old), int(span / width) + 1, 1), len(self.COLUMNS)))
         table[: len(old)] = old
-        for total, column in zip(table.T, columns, strict=True):
-            total += np.bincount(numbers, column, len(table))
+        cuts = places.searchsorted(start + width * np.arange(first, len(table)))
+        cuts[0] = 0
+        filled = np.flatnonzero(cuts < np.append(cuts[1:], len(places)))
+        table[first + filled] += np.add.reduceat(columns, cuts[filled], axis=1).T
         return type(self)(start, width, table.tobytes())
 
     def plus_one(self, first: float, last: float, sums: Sequence[float]) -> Self | None:

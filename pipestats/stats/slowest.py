@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipestats.stats.sections import Section
 from pipestats.stats.text import printable
 
 KEPT = 5
+_LONGEST = 1e12
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,15 @@ class SlowElement:
 class Slowest(Section, name="slowest"):
     items: tuple[SlowElement, ...] = ()
 
+    @property
+    def floor(self) -> float:
+        """The seconds that an element must take to be among them."""
+        return self.items[-1].seconds if len(self.items) == KEPT else 0.0
+
     @classmethod
     def merged(cls, parts: Sequence[Slowest]) -> Slowest:
+        if len(parts) == 1:
+            return parts[0]
         # An element may come twice: its ring has its self time, and its wrapper has its name.
         distinct: dict[float, SlowElement] = {}
         for part in parts:
@@ -60,9 +68,16 @@ class Slowest(Section, name="slowest"):
 
     @classmethod
     def decode(cls, data: Any, where: str) -> Slowest:
-        if not isinstance(data, list) or not all(isinstance(row, list) for row in data):
+        if type(data) is not list or not all(map(_is_row, data)):
             raise ValueError(f"{where} has a wrong type or value")
-        names = [one.name for one in fields(SlowElement)]
-        return super().decode(
-            {"items": [dict(zip(names, row, strict=False)) for row in data]}, where
-        )
+        return cls(tuple(SlowElement(*row) for row in data))
+
+
+def _is_row(row: Any) -> bool:
+    """The codec would check the same, but takes as long as the rest of a snapshot."""
+    return (
+        type(row) is list
+        and [*map(type, row[2:])] == [str, float, float, float, bool]
+        and {type(row[0]), type(row[1])} <= {int, str, type(None)}
+        and all(0 <= seconds < _LONGEST for seconds in row[3:6])
+    )

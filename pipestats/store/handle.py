@@ -10,7 +10,7 @@ from pipestats.clock import now
 from pipestats.stats import Kind
 from pipestats.stats.histogram import NANO
 from pipestats.stats.sections import Section
-from pipestats.stats.slowest import KEPT, SlowElement, Slowest
+from pipestats.stats.slowest import SlowElement, Slowest
 from pipestats.stats.stage import MAX_GROUPS, OTHER_GROUP
 from pipestats.store import directory, layout
 from pipestats.store.lane import LaneWriter, Where
@@ -27,6 +27,9 @@ class StageHandle:
         self._store = weakref.ref(store)
         self.prefix, self.tag, self.kind = prefix, tag, kind
         self.name = prefix + tag  # the tag as snapshots show it
+        self.spans = store.spans
+        if kind == Kind.SPAN:
+            self.spans.add(self.name)
         self.scans = False
         self.slow = 0.0  # An element must take longer than this to be among the slowest.
         self.hot_lanes: dict[StageContext, LaneWriter] = {}  # The key is the caller's context.
@@ -70,8 +73,7 @@ class StageHandle:
         self.store.add(section, self.name)
 
     def add_slow(self, found: Sequence[SlowElement]) -> None:
-        kept = self.store.add(Slowest(tuple(found)), self.name).items
-        self.slow = kept[-1].seconds if len(kept) == KEPT else 0.0
+        self.slow = self.store.add(Slowest(tuple(found)), self.name).floor
 
     def show_key(self, thread: ThreadState, index: int, key: str) -> None:
         """Let readers name the element at this index, should the thread hang or die on it."""

@@ -12,7 +12,7 @@ from pipestats.store.file import File
 from pipestats.store.layout import LAP, LARGE_RING, SMALL_RING, TINY_RING, USED, Name
 from pipestats.store.suspensions import LONG, Log
 from pipestats.store.threads import StageContext, ThreadState
-from pipestats.store.totals import Totals
+from pipestats.store.totals import Keep, Totals
 
 if TYPE_CHECKING:
     from pipestats.store.handle import StageHandle
@@ -299,7 +299,8 @@ class LaneWriter:
         capacity, ring = self.capacity, self.head.cast("B")[layout.COLUMNS_AT :]
         totals = before = self._totals or self._saved_totals(capacity)
         if before.laps == self._lap:
-            totals = before.plus(ring, self.used, self._identity, self._log, self.handle.slow)
+            keep = Keep.of(self._identity, capacity, self.handle.spans, self.handle.slow)
+            totals = before.plus(ring, self.used, keep, self._log)
             if totals.slow:
                 worker = self._file.read_json(("thread", self._identity[1]), [""])[0]
                 errors = self._file.words.get("errors")

@@ -15,11 +15,12 @@ from pipestats.clock import EPOCH, now
 from pipestats.stats import GroupStats, InFlight, Kind, Lane, Role, StageStats, Worker
 from pipestats.stats.counters import COUNTERS, summed
 from pipestats.stats.sections import Section
+from pipestats.stats.slowest import Slowest
 from pipestats.stats.stage import RECENT
 from pipestats.store import layout
 from pipestats.store.layout import DamagedError, Name
 from pipestats.store.suspensions import Log
-from pipestats.store.totals import Totals
+from pipestats.store.totals import Keep, Totals
 
 _WORDS = struct.Struct(f"{layout.WORDS}q")
 _CELL = struct.Struct("4q")
@@ -86,6 +87,8 @@ class Parser:
         self._token, self._log = token, log or Log()
         self._names: dict[bytes, Name] = {}
         self._lanes: dict[Name, tuple[int, StageStats]] = {}
+        self._spans: set[str] = set()
+        self._stages: dict[str, tuple[list[StageStats], StageStats]] = {}
         self._values: dict[Name, tuple[bytes, Any]] = {}
 
     def parse(self, data: bytes, alive: bool, tags: Collection[str] | None) -> Contents:
@@ -146,6 +149,7 @@ class Parser:
                 entry = (*identity, *thread, contents.process.get("pid", 0), began, index)
                 entry += (key_at(keys.get(identity[:2]), index),)
                 contents.calls.append(self._call(entry, moment, not alive))
+        self._spans = {identity[0] for identity in lanes if identity[2] == Kind.SPAN}
         batches = _batches(lanes.values(), tags)[::-1]
         lanes.clear()  # Each batch is freed once it is read, which lowers the peak of memory.
         while batches:
@@ -159,7 +163,19 @@ class Parser:
                 entry = (*name[1:], *values.get(("thread", name[2]), NO_THREAD), 0, *value[:2])
                 entry += (key_at(keys.get(name[1:3]), value[1]),)
                 contents.interrupted.append(self._call(entry, value[2], False))
+        contents.stages = self._by_stage(contents.stages)
         return contents
+
+    def _by_stage(self, parts: list[tuple[str, StageStats]]) -> list[tuple[str, StageStats]]:
+        """Each stage's parts as one, which is made anew only if one of them has changed."""
+        stages: dict[str, list[StageStats]] = {}
+        for tag, part in parts:
+            stages.setdefault(tag, []).append(part)
+        for tag, found in stages.items():
+            known = self._stages.get(tag)
+            if not known or [*map(id, known[0])] != [*map(id, found)]:
+                self._stages[tag] = found, StageStats.merged(found)
+        return [(tag, self._stages[tag][1]) for tag in stages]
 
     def _value(self, name: Name, payload: bytes) -> Any:
         known = self._values.get(name)
@@ -204,13 +220,14 @@ class Parser:
         state = hash((len(counters), *threads, *(_state(blocks, view) for blocks in batch)))
         known = self._lanes.get(batch[0].identity)
         if not known or known[0] != state:
-            parts = [self._lane(a, view, b, counters) for a, b in zip(batch, threads, strict=True)]
+            parts = [self._lane(a, view, b, values) for a, b in zip(batch, threads, strict=True)]
             known = self._lanes[batch[0].identity] = state, StageStats.merged(parts)
         return known[1]
 
     def _lane(
-        self, blocks: _Blocks, view: memoryview, thread: Any, counters: list[str]
+        self, blocks: _Blocks, view: memoryview, thread: Any, values: dict[Name, Any]
     ) -> StageStats:
+        counters = values.get(("counters",), [])
         counts = dict(zip(counters, _WORDS.unpack_from(view, blocks.words), strict=False))
         saved = {size: layout.read_note(view, *at)[1] for size, *at in blocks.totals}  # the newest
         rings = [(capacity, view[start:end]) for capacity, start, end in blocks.rings]
@@ -222,7 +239,10 @@ class Parser:
         if min([lap, used, *counts.values()]) < 0 or used > capacity or lap > totals.laps:
             raise DamagedError("a lane's counters contradict each other")
         if lap == totals.laps:
-            totals = totals.plus(body[layout.COLUMNS_AT :], used, blocks.identity, self._log, 0.0)
+            noted = values.get(("section", Slowest.name, blocks.identity[0]))
+            slow = noted().section(Slowest).floor if noted else 0.0
+            keep = Keep.of(blocks.identity, capacity, self._spans, slow)
+            totals = totals.plus(body[layout.COLUMNS_AT :], used, keep, self._log)
         if min(totals.first, totals.last, *totals.counts.values()) < 0 or not totals.last < 1e12:
             raise DamagedError("a lane holds impossible records")
         counts = summed((counts, totals.counts))

@@ -52,6 +52,7 @@ class Store:
         self._start = now() + EPOCH
         self._handles: dict[tuple[str, str, str], StageHandle] = {}
         self._tags: set[str] = set()
+        self.spans: set[str] = set()  # the tags of spans, as snapshots show them
         self._said: set[object] = set()
         self._file: File | None = None
         self._retired: list[File] = []  # This process's earlier files, in which calls may be open.

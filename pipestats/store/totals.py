@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,22 @@ _MAGNITUDE, _LATEST = 2**63 - 1, int(np.float64(4e9).view(np.int64))
 _sum = np.add.reduce
 
 
+class Keep(NamedTuple):
+    """How much a lane keeps beside its counters."""
+
+    bins: int
+    epochs: bool
+    slow: float  # No record that took less than this is among the stage's slowest.
+
+    @classmethod
+    def of(cls, lane: Name, capacity: int, spans: Container[str], slow: float) -> Keep:
+        _, thread, kind, caller, consumer, _ = lane
+        if not thread.startswith("main#"):
+            return cls(_TINY_BINS if capacity == layout.TINY_RING else _THREAD_BINS, False, slow)
+        is_outermost = consumer is None and (caller is None or caller in spans)
+        return cls(MOST_BINS, is_outermost and kind in _STREAMS, slow)
+
+
 class Totals(NamedTuple):
     laps: int = 0
     first: float = 0.0
@@ -48,11 +64,8 @@ class Totals(NamedTuple):
     # The latest lap's slowest records, which aren't saved: seconds, own seconds, end and position.
     slow: Sequence[tuple[float, float, float, int]] = ()
 
-    def plus(self, ring: memoryview, used: int, lane: Name, log: Log, floor: float) -> Totals:
-        """The totals one lap on, with the ring's first `used` records added.
-
-        No record that took less than `floor` seconds can be among the stage's slowest.
-        """
+    def plus(self, ring: memoryview, used: int, keep: Keep, log: Log) -> Totals:
+        """The totals one lap on, with the ring's first `used` records added."""
         if not used:
             return self
         floats = np.frombuffer(ring, np.float64).reshape(layout.COLUMNS, -1)[:, :used]
@@ -103,17 +116,19 @@ class Totals(NamedTuple):
             times = latencies.total / NANO, own / NANO, new["gap_ns"] / NANO
             sums = used, rows, sizes.count, sizes.total, *times
             history = self.history.plus_one(end[0], end[-1], sums)
-        is_main, epochs = lane[1].startswith("main#"), self.epochs
         if history is None:
-            size, is_tiny = whole[layout.SIZE], len(ring) == 8 * layout.COLUMNS * layout.TINY_RING
-            amounts = None, whole[layout.EXTRA_ROWS] + 1, size >= 0, np.maximum(size, 0)
-            spent = steady / NANO, np.maximum(steady - nested, 0) / NANO, gap / NANO
-            most = MOST_BINS if is_main else _TINY_BINS if is_tiny else _THREAD_BINS
-            history = self.history.plus(end, (*amounts, *spent), most)
-        if is_main and lane[2] in _STREAMS and lane[4] is None:
+            size, columns = whole[layout.SIZE], np.ones((len(History.COLUMNS), used))
+            columns[1:] = whole[layout.EXTRA_ROWS], size >= 0, size, steady, steady - nested, gap
+            columns[1] += 1
+            columns[4:] /= NANO
+            history = self.history.plus(end, np.maximum(columns, 0, out=columns), keep.bins)
+        epochs = self.epochs
+        if keep.epochs:
             epochs = self._epochs_plus(new, first, start, latency, steady, gap)
         slow = []
-        for i in _longest(latency) if latencies.highest / NANO >= floor else ():
+        for i in _longest(latency) if latencies.highest / NANO >= keep.slow else ():
+            if latency[i] / NANO < keep.slow:
+                break
             began = first[: first.searchsorted(i, "right")]
             alone = 0 if flags[i] & layout.STARTUP else max(int(latency[i] - nested[i]), 0)
             position = i - int(began[-1]) if len(began) else self.position + i
@@ -138,8 +153,17 @@ class Totals(NamedTuple):
             return self.epochs.plus_one(passes - 1, passes - 1, sums) or self.epochs
         opens = np.zeros(len(start))
         opens[first] = 1
-        columns = opens, opens * start, None, (latency - steady) / NANO, steady / NANO, gap / NANO
-        return self.epochs.plus(np.maximum(passes - 1 + opens.cumsum(), 0), columns, _THREAD_BINS)
+        columns = (
+            opens,
+            opens * start,
+            np.ones(len(start)),
+            (latency - steady) / NANO,
+            steady / NANO,
+            gap / NANO,
+        )
+        return self.epochs.plus(
+            np.maximum(passes - 1 + opens.cumsum(), 0), np.array(columns), _THREAD_BINS
+        )
 
     def slowest(self, worker: str, shown: int | None) -> list[SlowElement]:
         """`shown` is the index of the lane's latest call, which tells whether positions hold."""
