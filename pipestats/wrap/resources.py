@@ -35,8 +35,9 @@ class _Process:
     readings: list[Reading] = field(default_factory=list)
     walk_due: float = 0.0
     walks: int = 0
-    shared: int = 0  # These two are in bytes, as of the last walk.
-    unexplained: int = 0
+    shared: int = 0  # These three are as of the last walk.
+    allocated: int = 0
+    faults: int = 0
 
 
 _own = _Process()
@@ -111,14 +112,19 @@ def _walk_pages(own: _Process, start: float, allocated: int) -> None:
     """Find what is still shared, which takes the kernel 10 ms or more."""
     # Copying a page takes a fault, and allocates nothing.
     faults = int(process.read_text("/proc/self/stat").rpartition(")")[2].split()[7])
-    unexplained = faults * mmap.PAGESIZE - allocated
-    if own.walks and unexplained - own.unexplained < _WORTH_A_WALK:
+    if not own.readings:
+        own.faults, own.allocated = faults, allocated
+    # The first walk is also wanted for growth, which is judged against the private memory.
+    grown = allocated - own.allocated if own.walks else 0
+    if (faults - own.faults) * mmap.PAGESIZE - grown < _WORTH_A_WALK:
         return
     cpu = cpu_now()
     with contextlib.suppress(OSError):  # Old kernels and sandboxes lack the file.
         words = process.read_text("/proc/self/smaps_rollup").split()
         own.shared = 1024 * int(words[words.index("Shared_Dirty:") + 1])
-    own.walks, own.unexplained = own.walks + 1, unexplained
+    if not own.walks:
+        own.readings = [one._replace(shared_bytes=own.shared) for one in own.readings]
+    own.walks, own.faults, own.allocated = own.walks + 1, faults, allocated
     own.walk_due = start + (cpu_now() - cpu) / (_BUDGET if own.walks > _EARLY else _EARLY_BUDGET)
 
 
