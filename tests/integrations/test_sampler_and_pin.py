@@ -37,7 +37,7 @@ def test_a_slow_sampler_is_the_bottleneck(agg, clock, mode):
     for _ in range(2):
         list(clock.paced(0.005, loader))
     report, stage = ps.report(agg), agg.snapshot()["t/sampler"]
-    assert (stage.elements, stage.rows, stage.self_seconds) == (60, 120, pytest.approx(1.8))
+    assert (stage.elements, stage.self_seconds) == (60, pytest.approx(1.8))
     assert (stage.lanes[0].passes, report.bottleneck) == (2, "t/sampler")
     assert (report.stages[0].elements_in, report.stages[0].rows_in) == (120, 120)
 

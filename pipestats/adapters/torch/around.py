@@ -47,7 +47,6 @@ class Sampler:
         if self._cursor is None:
             probe = _probe(self._fetch, Kind.SAMPLER)
             self._cursor = self._pipestats = Cursor(probe, None, self._ask, StopIteration)
-            self._cursor.count_rows = _count_indices
         return self._cursor
 
     def begin_pass(self, start: Callable[[], None]) -> None:
@@ -59,10 +58,6 @@ class Sampler:
     def next(self) -> Any:
         # A loader with workers goes on asking after the end.
         return measured_next(self) if _in_loader() and not self._stage().ended else self._ask()
-
-
-def _count_indices(indices: Any, position: int) -> int:
-    return len(indices) if type(indices) is list or getattr(indices, "ndim", None) else 1
 
 
 class Pin:
