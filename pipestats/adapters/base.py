@@ -105,6 +105,10 @@ class Adapter:
     def before_inspection(self, module: str) -> None:
         """Code in this module is asking for a wrapper's class. A compiler can be turned away."""
 
+    def is_capturing(self) -> bool | None:
+        """Whether this thread is recording a device's work as a graph."""
+        return None
+
     def is_fingerprinting(self, module: str, function: str) -> bool | None:
         """Whether the function pickles a value only to name a cache entry."""
         return None

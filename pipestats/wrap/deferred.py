@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from pipestats.hooks import ask
 from pipestats.measure import NonFinite, PendingScan
 from pipestats.store import before_read, this_thread, thread_local
 from pipestats.wrap.probe import Probe
@@ -51,6 +52,8 @@ def add(pending: PendingScan, probe: Probe | None, record: Callable[[NonFinite],
 def settle(wait: bool = True) -> None:
     """Record this thread's scans in order: all with `wait`, and otherwise those that are ready."""
     scans = _queues.get(_owner()) if _queues else None
+    if scans and ask("is_capturing"):  # Even asking about a scan would break the capture.
+        return
     while scans and (wait or len(scans) >= _MOST or scans[0].pending.ready()):
         scan = scans.popleft()
         if scan.probe:

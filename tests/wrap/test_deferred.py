@@ -56,6 +56,16 @@ def test_a_reader_on_another_thread_leaves_a_scan_alone(agg, stats, touches, sca
     assert touches == [threading.get_ident()] * 2
 
 
+def test_no_scan_is_touched_while_a_graph_is_captured(agg, watch, stats, touches, scan_nan):
+    scan_nan()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        list(watch(range(3), "layers"))
+        agg.snapshot()
+    assert not touches and stats().nan == 1
+
+
 def test_a_thread_reads_its_own_scans_as_it_ends(stats, touches, scan_nan):
     scan_nan()
     thread = in_thread(lambda: [scan_nan() for _ in range(40)])

@@ -72,6 +72,10 @@ class Torch(Adapter):
 
         return dataset.datasets, locate
 
+    def is_capturing(self) -> bool | None:
+        cuda = sys.modules.get("torch.cuda")
+        return (cuda and cuda.is_initialized() and cuda.is_current_stream_capturing()) or None
+
     def relays_errors(self, module: str) -> bool | None:
         return module == "torch._utils" or None
 
