@@ -72,7 +72,7 @@ def test_the_start_of_a_sorted_file_is_no_drift(flights, by):
 
 
 @pytest.mark.parametrize(
-    ("by", "field"), [("carrier", "dep_delay"), ("month", "arr_delay"), ("origin", "distance")]
+    ("by", "field"), [("hour", "dep_delay"), ("tailnum", "air_time"), ("origin", "distance")]
 )
 def test_a_file_may_be_sorted_by_something_outside_its_fields(flights, by, field):
     table = flights.sample(30_000, random_state=0).sort_values(by, kind="stable")[[field]]
