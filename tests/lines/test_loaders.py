@@ -10,6 +10,7 @@ import pipestats as ps
 from pipestats.integrations.torch import instrument
 from pipestats.stats.lines import Lines
 from tests.cli.conftest import PIPESTATS, execute
+from tests.lines.conftest import drive
 
 torch = pytest.importorskip("torch")
 
@@ -76,3 +77,14 @@ def test_run_prints_the_slow_line_of_a_monolithic_dataset():
     report = execute(*PIPESTATS, "run", EXAMPLE, "--samples", "160").stderr
     slow = r'in "loader/fetch":\n +\d+%  monolithic_dataset.py:\d+ in __getitem__\n.*MedianFilter'
     assert re.search(slow, report), report
+
+
+def test_it_steps_aside_for_compiled_code_but_not_for_an_optimizer(agg, stage):
+    graphs = []
+    compiled = torch.compile(lambda x: x.sin(), backend=lambda graph, _: graphs.append(0) or graph)
+    optimizer = torch.optim.SGD([torch.ones(2, requires_grad=True)], 0.1)
+    drive(stage(lambda _: (time.sleep(0.001), compiled(torch.ones(2))), "compiled"), 30)
+    drive(stage(lambda _: (time.sleep(0.001), optimizer.step()), "step"), 30)
+    calls = {tag: stats.section(Lines).calls for tag, stats in agg.snapshot().items()}
+    assert (len(graphs), calls["compiled"]) == (1, 0)
+    assert calls["step"] > 0 or torch.__version__ < "2.4"  # There optimizers use the same wrapper.

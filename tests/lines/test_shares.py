@@ -268,3 +268,13 @@ def test_snapshots_merge_and_subtract(agg, burn, stage, shares):
     assert (top.source, round(top.share, 1)) == ("burn(3)", 1)
     calls = [one["s"].section(Lines).calls for one in (early, window, early + window)]
     assert calls[0] + calls[1] == calls[2] == agg.snapshot()["s"].section(Lines).calls
+
+
+def test_a_slow_loops_own_work_shows_its_lines(agg, burn, stage, watch):
+    def write(number):
+        burn(5)
+
+    timed = stage(write, "write")
+    for number in watch(range(60), "read"):
+        timed(number)
+    assert 'in "write":\n  100%  test_shares.py' in str(ps.report(agg))

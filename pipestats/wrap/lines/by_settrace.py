@@ -28,6 +28,7 @@ _TURN_SECONDS, _CALL_SECONDS = 1e-6, 2e-6  # At most this much Python code goes 
 # Without tracing, Python code takes about these shares of its time: in a blind loop, in code full
 # of calls, and in a loop whose events all arrive. A guess is wrong by at most the last factor.
 _TRUE_BLIND, _TRUE_CALLS, _TRUE_WATCHED, _MOST_ERROR = 0.4, 0.18, 0.05, 5
+_MOST_CALLBACK_SECONDS = 100e-6  # A callback that takes longer has waited for a core.
 _DEBUGS = frozenset(("breakpoint", "set_trace"))
 _IDLE = ("LOAD_FAST", "LOAD_CONST", "STORE_FAST", "BUILD_", "RETURN_", "YIELD_", "POP_", "RESUME")
 # Python 3.10 copies a frame's locals into a dictionary before each event, and back after it.
@@ -86,7 +87,8 @@ class SettraceTrace(Trace):
 
     def charge(self, moment: float) -> float:
         cpu = super().charge(moment)
-        python = min(self._turns * _TURN_SECONDS + (self._calls + 1) * _CALL_SECONDS, cpu)
+        python = self._turns * _TURN_SECONDS + (self._calls + 1) * _CALL_SECONDS
+        python = python if python < cpu else cpu
         true = _TRUE_WATCHED if self._turns > self._calls else _TRUE_CALLS
         if self._is_blind or (self._is_deaf and self._turns <= _FEW_TURNS):
             python = cpu
@@ -115,10 +117,11 @@ class SettraceTrace(Trace):
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if self._global is None:  # The program has saved this function, and set it again.
             return sys.settrace(None)
+        moment = now()
         self._calls += 1
         if self._calls > _MOST_CALLS or self.muted:
             self._hear(False)
-        follows = self.enter(frame, now())
+        follows = self.enter(frame, moment)
         if _COPIES_LOCALS:
             code = frame.f_code
             generates = code.co_flags & inspect.CO_GENERATOR
@@ -126,7 +129,11 @@ class SettraceTrace(Trace):
                 self._generators.add(frame)
             if code.co_freevars or code.co_cellvars:
                 frame.f_locals  # noqa: B018 (another thread may have set one of these meanwhile)
-        return self._local if follows else None
+        if follows:
+            return self._local
+        if self.is_on and (spent := now() - moment) < _MOST_CALLBACK_SECONDS:
+            self.mark += spent
+        return None
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         muted = self.muted

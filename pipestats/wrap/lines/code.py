@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
 import re
@@ -20,20 +21,22 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
 # A debugger, a profiler, coverage or torch.compile is about to take over the running frames.
 _RIVALS = re.compile(
-    r"[/\\](?:(?:bdb|pdb|cProfile)\.py$|(?:coverage|debugpy|torch[/\\]_dynamo)[/\\])"
+    r"[/\\](?:(?:bdb|pdb|cProfile)\.py$|(?:coverage|debugpy)[/\\]|_dynamo[/\\]convert_frame)"
 )
 _OLD = time.time() - 600  # A file that is older can't have changed since the program loaded it.
 _MOST_CODES, _MOST_LINES, _MOST_COLUMNS = 20_000, 300, 200
 
 
 class Code:
-    __slots__ = ("code", "is_rival", "is_watched", "key", "last", "package", "source")
+    __slots__ = ("code", "first", "is_rival", "is_watched", "key", "last", "package", "source")
 
     def __init__(self, code: CodeType) -> None:
         self.code, file = code, code.co_filename
         self.package = _package(file)  # It is None for the user's own code.
         self.is_rival = bool(self.package and _RIVALS.search(file))
-        self.key, self.last = "", 0
+        # This is a compiled function's wrapper. Optimizers run other code of that module's.
+        self.is_rival |= file.endswith("eval_frame.py") and "callback" in code.co_freevars
+        self.key, self.first, self.last = "", code.co_firstlineno, 0
         # Whether `settrace` stays with its loops to their ends. False means that they are too long.
         self.is_watched: bool | None = None
         self.source: str | None = None
@@ -45,17 +48,17 @@ class Code:
         identity = f"{code.co_filename} {code.co_name} {code.co_firstlineno} {self.last}"
         self.key = f"{zlib.crc32(identity.encode(errors='replace')):x}"
 
-    def load_source(self) -> None:
+    def load_source(self, line: int) -> None:
+        """Of a long function, or of a script with a span in it, only the part around this line."""
         if self.source is None:
             code = self.code
-            lines = _source(code)[code.co_firstlineno - 1 : self.last][:_MOST_LINES]
-            self.source = "\n".join(line.rstrip()[:_MOST_COLUMNS] for line in lines)
+            self.first = max(code.co_firstlineno, line - _MOST_LINES // 2)
+            lines = _source(code)[self.first - 1 : self.last][:_MOST_LINES]
+            self.source = "\n".join(text.rstrip()[:_MOST_COLUMNS] for text in lines)
 
     def function(self) -> Function:
         code, is_library = self.code, self.package is not None
-        return Function(
-            code.co_filename, code.co_name, code.co_firstlineno, is_library, self.source or ""
-        )
+        return Function(code.co_filename, code.co_name, self.first, is_library, self.source or "")
 
 
 known: dict[int, Code] = {}  # The key is the code's id, since hashing code is slow.
@@ -81,9 +84,8 @@ def _source(code: CodeType) -> list[str]:
     file = code.co_filename
     try:
         if os.path.isfile(file):
-            with tokenize.open(file) as opened:
-                lines = opened.readlines()
-            if os.path.getmtime(file) < _OLD:
+            lines = _read(file, changed := os.path.getmtime(file))
+            if changed < _OLD:
                 return lines
         else:
             lines = linecache.cache[file][2]  # type: ignore[misc]
@@ -91,6 +93,12 @@ def _source(code: CodeType) -> list[str]:
     except (OSError, ValueError, SyntaxError, LookupError):
         return []
     return lines if _outline(code) in map(_outline, _nested(compiled)) else []
+
+
+@functools.lru_cache(4)
+def _read(file: str, changed: float) -> list[str]:
+    with tokenize.open(file) as opened:
+        return opened.readlines()
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

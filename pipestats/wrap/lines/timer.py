@@ -7,7 +7,7 @@ import statistics
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from types import CodeType
 
 from pipestats import process
@@ -24,12 +24,14 @@ from pipestats.wrap.lines.trace import Trace, running
 # A lane's first calls are timed ahead of the budget, so that a short run has lines too. The count
 # is kept in the store, since workers that start anew for each epoch mustn't repeat it.
 _EAGER_CALLS, _EAGER_SECONDS = 16, 0.05
-_NEEDED_SECONDS = 0.3  # The calls that a report needs at least may cost this much.
-_FIRST_COST = 2e-3  # A new worker waits until the budget has this much for a first trace.
+_EAGER_COST = 10  # Together they cost no more than so many of the stage's own calls.
+_NEEDED_SECONDS = 0.3  # But the few that a report needs may cost this much.
+_FIRST_COST = 10e-3  # A new worker waits until the budget has this much for a first trace.
 _CHANCE = 0.6  # The choice is random, so that it can't keep step with a pattern in the data.
 _LEAST_PLAIN, _KEPT_PLAIN = 2, 15  # Calls that aren't traced show what a call usually takes.
 _LEAST_SECONDS = 100e-6  # A stage with less time of its own in a call isn't worth timing.
 _FIRST_SEARCHES, _SEARCH_EVERY, _MOST_FOUND = 3, 4, 300
+_CHEAP_SHARE = 0.1  # Most events come from libraries, so a cheaper line is not followed into one.
 _SOURCE_SHARE = 0.01  # A function's source is kept once a line in it takes this much of a call.
 
 _timers: weakref.WeakKeyDictionary[LaneWriter, Timer] = weakref.WeakKeyDictionary()
@@ -48,6 +50,10 @@ class Timer:
         self._traces = self._written = 0
         self._pending: list[Lines] = []
         self._codes: dict[str, Code] = {}
+        self._seconds: defaultdict[str, float] = defaultdict(
+            float
+        )  # by each path to a line of the user's
+        self._cheap: set[str] = set()
         self._found: dict[int, CodeType] = {}
 
     @classmethod
@@ -75,8 +81,11 @@ class Timer:
         if not (MonitoringTrace if monitoring else SettraceTrace).is_free() or _is_compiling():
             self._eager = 0
             return None
-        if not monitoring:
-            return SettraceTrace()
+        trace = self._monitoring_trace() if monitoring else SettraceTrace()
+        trace.cheap = self._cheap
+        return trace
+
+    def _monitoring_trace(self) -> Trace:
         if len(self._found) > _MOST_FOUND:
             self._found.clear()
         often = self._traces < _FIRST_SEARCHES or not self._found
@@ -96,18 +105,30 @@ class Timer:
         self._codes |= trace.codes
         for path in [path for path, seconds in trace.seconds.items() if seconds >= least]:
             for step in path.split():
-                trace.codes[step.partition(":")[0]].load_source()
+                key, _, lines = step.partition(":")
+                trace.codes[key].load_source(int(lines.partition("-")[0]))
+
+    def _find_cheap(self, trace: Trace) -> None:
+        for path, seconds in trace.seconds.items():
+            while path and trace.codes[path.rpartition(" ")[2].partition(":")[0]].package:
+                path = path.rpartition(" ")[0]
+            self._seconds[path] += seconds
+        least = sum(self._seconds.values()) * _CHEAP_SHARE
+        cheap = {path for path, seconds in self._seconds.items() if path and seconds < least}
+        if cheap and not self._cheap:
+            self._found.clear()
+        self._cheap = cheap
 
     def add(self, trace: Trace, handles: list[StageHandle], latency: float, elements: int) -> None:
         """A traced call has given so many elements."""
         start, lane, seconds = cpu_now(), self._lane, trace.cost
         if elements and trace.is_settled and not trace.is_spoiled:
             self._note(trace, latency, elements)
+            self._find_cheap(trace)
         lane.count("traced", 1)
         self._traces, self._eager = self._traces + 1, self._eager - 1
-        allowed = (
-            _NEEDED_SECONDS if self._written + len(self._pending) < LEAST_CALLS else _EAGER_SECONDS
-        )
+        is_needed = self._written + len(self._pending) < LEAST_CALLS
+        allowed = _NEEDED_SECONDS if is_needed else min(_EAGER_SECONDS, _EAGER_COST * self._mean)
         if self._eager > 0 and self._spent + seconds > allowed:
             lane.count("traced", self._eager)
             self._eager = 0

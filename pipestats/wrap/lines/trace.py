@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections import defaultdict
+from collections.abc import Container
 from types import FrameType
 
 from pipestats.clock import CPU_CLOCK_IS_FINE, cpu_now, now, starved_seconds
@@ -65,6 +66,7 @@ class Trace:
         self._starved = 0.0  # `seconds` leaves out the waits for a core at first.
         self._starved_mark = self._cpu_mark = self._cpu_at = 0.0
         self.codes: dict[str, Code] = {}  # by their names in the paths
+        self.cheap: Container[str] = ()  # From these paths no library is entered.
         self.stack: list[Open] = []
         self.path, self.mark = "", 0.0  # Time since `mark` is this path's.
         self.muted: Open | None = None  # While this frame stays in its loop, nothing is timed.
@@ -137,7 +139,9 @@ class Trace:
 
     def charge(self, moment: float) -> float:
         """Give the time since the mark to the current path. Returns the CPU time in it."""
-        seconds = cpu = max(moment - self.mark, 0.0)
+        seconds = cpu = moment - self.mark
+        if seconds <= 0:
+            return 0.0
         if seconds > _LONG_SECONDS and CPU_CLOCK_IS_FINE:
             cpu = min(max(cpu_now() - self._cpu_mark - (self.mark - self._cpu_at), 0.0), seconds)
             if seconds - cpu > _LONG_SECONDS:
@@ -147,7 +151,7 @@ class Trace:
         self.seconds[self.path] += seconds
         self.cpu[self.path] += cpu
         self._window_seconds += seconds
-        self.mark += max(moment - self.mark, 0.0)
+        self.mark = moment
         return cpu
 
     def _set_mark(self) -> None:
@@ -202,9 +206,10 @@ class Trace:
         if code.package == OURS or len(self.stack) >= _DEEPEST:
             return False
         if code.package and self.stack:
-            top = self.stack[-1]
-            caller = known.get(id(frame.f_back and frame.f_back.f_code))
-            if self.events > _MANY_EVENTS or (caller and caller.package == OURS):
+            if self.path in self.cheap or self.events > _MANY_EVENTS:
+                return False
+            top, caller = self.stack[-1], known.get(id(frame.f_back and frame.f_back.f_code))
+            if caller and caller.package == OURS:
                 return False
             within = top.code.package == code.package and top.depth < _LIBRARY_DEPTH
             if top.code.package and not within:
