@@ -109,7 +109,7 @@ def errors(function, kinds):
     return worst, snapshot["timed"].latency_seconds.mean / snapshot["plain"].latency_seconds.mean
 
 
-def cost(function, seconds=4):
+def cost(function, seconds=3):
     """The share of the time that measuring takes with lines: in all, and after the first calls."""
     agg = ps.InMemoryAggregator()
     timed, marks = ps.stage(function, function.__name__, aggregator=agg, lines=True), []
@@ -127,7 +127,7 @@ if __name__ == "__main__":
         name = function.__name__
         points, skews = zip(*(errors(function, kinds) for _ in range(RUNS)), strict=True)
         first, later = cost(function)
-        print(f"  Measuring took {first * 1e3:.0f} ms in the first 4 s.")
+        print(f"  Measuring took {first * 1e3:.0f} ms in the first 3 s.")
         show(
             [
                 (f"{name}: the worst share's error in points", max(points), POINTS),

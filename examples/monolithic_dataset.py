@@ -37,6 +37,7 @@ def main():
     parser.add_argument("--samples", type=int, default=640)
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # The model is tiny, and the workers need the cores.
     loader = DataLoader(Photos(arguments.samples), 8, num_workers=arguments.workers)
     weights = torch.zeros(64 * 64 * 3, 8, requires_grad=True)
     for images, labels in loader:

@@ -74,7 +74,7 @@ def test_workers_that_start_anew_keep_to_the_budget(agg, monkeypatch):
 
 def test_run_prints_the_slow_line_of_a_monolithic_dataset():
     pytest.importorskip("PIL")
-    report = execute(*PIPESTATS, "run", EXAMPLE, "--samples", "160").stderr
+    report = execute(*PIPESTATS, "run", EXAMPLE, "--samples", "160", "--workers", "0").stderr
     slow = r'in "loader/fetch":\n +\d+%  monolithic_dataset.py:\d+ in __getitem__\n.*MedianFilter'
     assert re.search(slow, report), report
 
