@@ -27,7 +27,7 @@ _FOLDED = (  # These counters follow from a ring's records.
 # fmt: on
 _SCALARS = struct.Struct(f"q2dq{len(_FOLDED)}Q")
 _BINS = struct.Struct("2dI")
-_THREAD_BINS, _TINY_BINS = 32, 4  # A process may have thousands of threads, so theirs are fewer.
+_THREAD_BINS, _TINY_BINS = 32, 2  # A process may have thousands of threads, so theirs are fewer.
 _STREAMS = (Kind.ITERATOR, Kind.LOADER, Kind.PREFETCH)
 _OPENING = layout.FIRST | layout.STARTUP
 _HISTOGRAM = struct.Struct("q16sqqdHHB")
