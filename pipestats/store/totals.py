@@ -45,8 +45,10 @@ class Keep(NamedTuple):
     @classmethod
     def of(cls, lane: Name, capacity: int, spans: Container[str], slow: float) -> Keep:
         _, thread, kind, caller, consumer, _ = lane
+        if capacity == layout.TINY_RING:
+            return cls(_TINY_BINS, False, slow)
         if not thread.startswith("main#"):
-            return cls(_TINY_BINS if capacity == layout.TINY_RING else _THREAD_BINS, False, slow)
+            return cls(_THREAD_BINS, False, slow)
         is_outermost = consumer is None and (caller is None or caller in spans)
         return cls(MOST_BINS, is_outermost and kind in _STREAMS, slow)
 
