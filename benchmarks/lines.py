@@ -98,7 +98,7 @@ def errors(function, kinds):
             truth[kind].append(best({kind: KINDS[kind][0]}, 1)[kind])
     snapshot, found = agg.snapshot(), ps.report(agg).lines
     # A low quantile leaves out the waits for a core, which fall by chance.
-    truth = {kind: statistics.quantiles(times)[0] for kind, times in truth.items()}
+    truth = {kind: statistics.quantiles(times, n=20)[1] for kind, times in truth.items()}
     worst, cells = 0.0, []
     for kind in kinds:
         share = sum(a.share for a in found if any(word in a.source for word in KINDS[kind][1]))

@@ -278,3 +278,14 @@ def test_a_slow_loops_own_work_shows_its_lines(agg, burn, stage, watch):
     for number in watch(range(60), "read"):
         timed(number)
     assert 'in "write":\n  100%  test_shares.py' in str(ps.report(agg))
+
+
+def test_a_wait_for_a_core_is_spread_over_the_lines(clock, burn, stage, shares):
+    def work(number):
+        burn(3)
+        burn(1), state.update(time=clock.time + 0.02, starved=clock.starved + 0.02)
+
+    state = vars(clock)
+    drive(stage(work))
+    assert list(shares().values()) == [75, 25]
+    assert next(iter(shares())) == "burn(3)"

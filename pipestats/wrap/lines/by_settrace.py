@@ -24,7 +24,7 @@ _MOST_CALLS = 1000  # After so many calls in one line that aren't followed, the 
 # blindness has hidden the lines after the loop.
 _FEW_TURNS, _MANY_TURNS = 300, 100_000
 _MOST_PROFILED = 50  # After so many calls from inside the loop, only its return is awaited.
-_TURN_SECONDS, _CALL_SECONDS = 1e-6, 2e-6  # At most this much Python code goes with each event.
+_TURN_SECONDS, _CALL_SECONDS = 5e-6, 2e-6  # At most this much Python code goes with each event.
 # Without tracing, Python code takes about these shares of its time: in a blind loop, in code full
 # of calls, and in a loop whose events all arrive. A guess is wrong by at most the last factor.
 _TRUE_BLIND, _TRUE_CALLS, _TRUE_WATCHED, _MOST_ERROR = 0.4, 0.18, 0.05, 5
@@ -197,6 +197,7 @@ class SettraceTrace(Trace):
         self._is_blind, frame.f_trace_lines = False, True
         if sys.getprofile() == self._on_profile:
             sys.setprofile(None)
+        self._set_mark()
 
 
 def _only_returns(code: Code, lines: set[int]) -> bool:

@@ -157,12 +157,13 @@ class Trace:
     def _set_mark(self) -> None:
         """Leave out the time since the last charge. The CPU clock is too slow for each event."""
         moment = now()
-        if moment - self.mark > _WAIT_SECONDS:
-            self._starved_mark = starved_seconds() or 0.0
-        else:
-            self._window_ours += moment - self.mark
         if moment - self._cpu_at > _LONG_SECONDS:
             self._cpu_mark, self._cpu_at = cpu_now(), (moment := now())
+        if moment - self.mark > _WAIT_SECONDS:  # Any wait for a core that came in it was ours.
+            self._starved_mark = starved_seconds() or 0.0
+            self._cpu_mark, self._cpu_at = cpu_now(), (moment := now())
+        else:
+            self._window_ours += moment - self.mark
         self.mark = moment
 
     def settle(self, own: float, cpu: float, usual_cpu: float) -> float:
