@@ -26,13 +26,12 @@ class Adapter:
 
     def __init__(self) -> None:
         self.options: dict[str, Any] = {}  # for the wrappers that it makes
-        self.found: dict[str, str] = {}  # for each tag that it has given out, what that is
         self._undo = contextlib.ExitStack()
 
     def install(self, options: dict[str, Any]) -> None:
         """From now on, make stages of the library's pipelines."""
         self.uninstall()
-        self.options, self.found = options, {}
+        self.options = options
         for name in self.modules:
             self._undo.callback(after_import(name, self.patch))
 
@@ -46,6 +45,17 @@ class Adapter:
     def replace(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute until `uninstall`."""
         replace_until(self._undo, owner, name, value)
+
+    def describe(self, tag: str, what: str = "", **parts: str) -> None:
+        """Say in every report what the tag stands for. `Description` lists the parts.
+
+        Call it as each pass begins, since `reset` forgets it. A `note` needs no stage: its tag
+        may be "".
+        """
+        from pipestats.aggregators import default_aggregator
+        from pipestats.stats.description import Description
+
+        default_aggregator()._store.add(Description(what, **parts), tag)
 
     # Wrappers ask every adapter the following, installed or not. None leaves it to the next.
 

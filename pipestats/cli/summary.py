@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 
 from pipestats import render
 from pipestats.aggregators import default_aggregator
 from pipestats.cli import files
 from pipestats.cli.files import CommandError
-from pipestats.diagnosis import Report, diagnose
-from pipestats.hooks import adapters
+from pipestats.diagnosis import diagnose
 from pipestats.monitors.live import live_snapshot
 from pipestats.stats import Snapshot, text
 from pipestats.wrap import loop
@@ -33,8 +31,8 @@ def prepare(ending: BaseException | None) -> None:
 def write(root: str | None, rank: str | None, save: str | None, html: str | None) -> None:
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
-    found = {tag: what for adapter in adapters for tag, what in adapter.found.items()}
-    report = _report(found, root)
+    snapshot = _at_interrupt(live_snapshot(default_aggregator()))
+    report = diagnose(snapshot, root if root in snapshot else None)
     lines = (
         ["", render.as_text(report)]
         if report.snapshot
@@ -42,8 +40,8 @@ def write(root: str | None, rank: str | None, save: str | None, html: str | None
     )
     if rank:
         lines.insert(1, f"rank {rank}:")
-    for sentence in _remarks(report, found, root):
-        lines += text.wrap(text.printable(sentence), "  ")
+    if root is not None and root not in snapshot:
+        lines += text.wrap(f"--root names no stage: {text.quoted(root)}.", "  ")
     for path, form in ((save, report.snapshot.to_json), (html, report.to_html)):
         try:
             if path:
@@ -54,15 +52,6 @@ def write(root: str | None, rank: str | None, save: str | None, html: str | None
     with contextlib.suppress(OSError, ValueError):
         if sys.__stderr__:
             print(*lines, sep="\n", file=sys.__stderr__, flush=True)
-
-
-def _report(found: dict[str, str], root: str | None) -> Report:
-    snapshot = _at_interrupt(live_snapshot(default_aggregator()))
-    report = diagnose(snapshot, root if root in snapshot else None)
-    # Where the script reads on a thread, the diagnosis finds no root by itself.
-    if report.root is None and (read := [tag for tag in found if tag in snapshot]):
-        return diagnose(snapshot, max(read, key=lambda tag: snapshot[tag].latency_seconds.sum))
-    return report
 
 
 def _at_interrupt(snapshot: Snapshot) -> Snapshot:
@@ -76,16 +65,3 @@ def _at_interrupt(snapshot: Snapshot) -> Snapshot:
         )
     ]
     return replace(snapshot, in_flight=(*snapshot.in_flight, *calls))
-
-
-def _remarks(report: Report, found: dict[str, str], root: str | None) -> Iterator[str]:
-    if root is not None and root not in report.snapshot:
-        yield f"--root names no stage: {text.quoted(root)}."
-    merged = any(what[0].isdigit() for what in found.values())  # as in "300 loaders of Clips"
-    for tag, what in found.items() if len(found) > 1 or merged else ():
-        sentence = f"{text.quoted(tag)} is {what}."
-        if tag != report.root and tag in report.snapshot:
-            own = diagnose(replace(report.snapshot, in_flight=()), tag)
-            cause = f", at {text.quoted(own.bottleneck)}" if own.bottleneck else ""
-            sentence += "" if own.verdict == "unknown" else f" It is {own.verdict}{cause}."
-        yield sentence

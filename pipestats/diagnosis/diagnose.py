@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from pipestats.diagnosis import cost, origin, stalls
+from pipestats.diagnosis import cost, descriptions, origin, stalls
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.problems import problems
 from pipestats.diagnosis.problems.batches import last_batch
@@ -31,6 +31,8 @@ def diagnose(
     if root is None and (consumed := snapshot.get(snapshot.run.root or "")) and consumed.elements:
         root = snapshot.run.root
     graph, loop, loops = slowest_loop(snapshot, root)
+    if graph.root is None and (root := descriptions.busiest(snapshot)):
+        graph, loop, loops = slowest_loop(snapshot, root)
     wrong = problems(snapshot)
     short = too_short(snapshot, graph, loop)
     pace = short or pace_of(snapshot, graph, loop)
@@ -65,6 +67,7 @@ def diagnose(
     sentences += advice.unseen(snapshot)
     if graph.lanes:  # Too few elements give no advice on measuring either.
         sentences += list(cost.sentences(snapshot, graph, loop))[: 1 if short else None]
+    sentences += descriptions.sentences(snapshot, graph)
     return Report(
         root=graph.root,
         verdict=pace.verdict,

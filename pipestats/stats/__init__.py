@@ -1,6 +1,15 @@
 """Plain values: they merge, subtract, print and round-trip through JSON."""
 
-from pipestats.stats import history, incidents, lines, repeats, resources, settings, signs  # noqa: F401 (for their sections)
+from pipestats.stats import (  # noqa: F401 (for their sections)
+    description,
+    history,
+    incidents,
+    lines,
+    repeats,
+    resources,
+    settings,
+    signs,
+)
 from pipestats.stats.fields import FieldStats
 from pipestats.stats.histogram import Histogram
 from pipestats.stats.snapshot import Snapshot

@@ -123,5 +123,6 @@ def test_loaders_from_one_place_are_one_but_splits_are_not_and_sizes_are_sampled
         samples = [stage.elements for tag, stage in snapshot.items() if tag.endswith("fetch")]
         assert samples == [465, 210, 8, 4, 400]
         assert (snapshot["loader5/fetch"].unsized == 0) == all_sized
-        assert '"loader" is 30 loaders of range, first read at job.py:8' in done.stderr
+        said = " ".join(done.stderr.split())
+        assert '"loader" is make (job.py:5): 30 loaders of range, first read at job.py:8' in said
         assert "Warning" not in done.stderr

@@ -33,7 +33,7 @@ class Torch(Adapter):
         from pipestats.adapters.torch.loaders import Loaders
         from pipestats.adapters.torch.tags import Tags
 
-        self._tags = self._tags or Tags(self.found)
+        self._tags = self._tags or Tags(self.describe)
         Loaders(self, self._tags).patch(module, _LOADERS[module.__name__])
 
     def worker_number(self) -> int | None:

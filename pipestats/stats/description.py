@@ -1,0 +1,29 @@
+"""What a tag that an adapter gave out stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipestats.stats.sections import Section
+
+
+@dataclass(frozen=True)
+class Description(Section, name="description"):
+    """Each part is empty where it isn't known. A later value replaces an earlier one."""
+
+    what: str = ""  # such as "Images of 5,000"
+    source: str = ""  # the variable that holds it, or the function that returned it
+    place: str = ""  # where it was made, such as "train.py:12"
+    purpose: str = ""  # "training", "validation" or "test"
+    note: str = ""  # whole sentences, such as why it isn't measured in full
+
+    @classmethod
+    def merged(cls, parts: Sequence[Description]) -> Description:
+        return cls(**{name: text for part in parts for name, text in vars(part).items() if text})
+
+    def __str__(self) -> str:
+        if not self.source:
+            return self.what + (f" ({self.place})" if self.what and self.place else "")
+        details = ", ".join(filter(None, (self.purpose, self.place)))
+        return self.source + (details and f" ({details})") + (self.what and f": {self.what}")
