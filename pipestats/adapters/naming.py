@@ -43,9 +43,9 @@ def place_of(frame: FrameType) -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
-def users_line() -> str:
-    """The innermost line of the user's own code, such as "train.py:12"."""
-    return next((place_of(frame) for frame in frames() if is_users(frame)), "")
+def users_lines() -> tuple[str, ...]:
+    """The lines of the user's own code that led here, innermost first, such as "train.py:12"."""
+    return tuple(place_of(frame) for frame in frames() if is_users(frame))
 
 
 def purpose_of(name: str) -> str:

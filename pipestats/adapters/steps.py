@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 from pipestats.adapters.base import Adapter
-from pipestats.adapters.torch.tags import _place
+from pipestats.adapters.naming import users_lines
 from pipestats.aggregators import default_aggregator
 from pipestats.notices import printable, private_api
 from pipestats.stats import Kind
@@ -95,7 +94,7 @@ def tags_of(adapter: Adapter, pipeline: Any, word: str, names: Sequence[str]) ->
         for claim in claims if kind == alike else ():
             if claim.pipeline() is pipeline:
                 return claim.tags
-    place = () if prefix else _place()
+    place = () if prefix else users_lines()
     claims = given.claims.setdefault((alike, place), [])
     free = [claim for claim in claims if claim.pipeline() is None] or claims[_MOST_ALIKE - 1 :]
     if free:
@@ -105,8 +104,8 @@ def tags_of(adapter: Adapter, pipeline: Any, word: str, names: Sequence[str]) ->
     tags = Tags(whole, [given.number(f"{prefix or whole}/{name}", "#") for name in names])
     claims.append(_Claim(tags, weakref.ref(pipeline)))
     if whole:
-        read = "".join(f", first read at {os.path.basename(f)}:{n}" for f, n in place[:1])
-        adapter.found[whole] = f"{type(pipeline).__name__}{read}"
+        read = "".join(f", first read at {line}" for line in place[:1])
+        adapter.describe(whole, f"{type(pipeline).__name__}{read}")
     return tags
 
 

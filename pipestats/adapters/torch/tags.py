@@ -13,7 +13,7 @@ from pipestats.adapters import naming
 
 _MOST_SPLITS = 8  # So many loaders from one place may be a dataset's splits, if they live at once.
 
-Place = tuple[tuple[str, int], ...]  # The user's files and lines on the stack, innermost first.
+Place = tuple[str, ...]  # The user's files and lines on the stack, innermost first.
 
 
 @dataclass
@@ -40,8 +40,7 @@ class Tags:
     def made(self, loader: Any, named: bool = True) -> tuple[Place, dict[str, str]]:
         key = id(loader)
         if key not in self._made:
-            users = filter(naming.is_users, naming.frames())
-            place = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in users)
+            place = naming.users_lines()
             self._made[key] = place, naming.naming() if named else {}
             self._alive[place] += 1
             weakref.finalize(loader, self._forget, key).atexit = False
@@ -59,7 +58,7 @@ class Tags:
 
     def _choose(self, loader: Any) -> _Group:
         (place, names), kind = self.made(loader, named=False), loader.dataset.__class__.__name__
-        read = (line := naming.users_line()) and f", first read at {line}"
+        read = "".join(f", first read at {line}" for line in naming.users_lines()[:1])
         what = f"{kind}{_length(loader)}{read}"
         # Training and validation often share a line, but seldom a name or a kind of sampler.
         made = place, kind, type(getattr(loader, "sampler", None)), names.get("purpose")
