@@ -36,7 +36,8 @@ def sentences(snapshot: Snapshot, graph: Graph, loop: Loop) -> Iterator[str]:
 
 def _recurring(lane: Lane) -> int:
     """The costliest call is left out, since it set things up or met a garbage collection."""
-    return max(lane.measuring_ns - lane.measuring_peak_ns, 0)
+    # Timing lines costs most at first, and then keeps to its budget.
+    return max(lane.measuring_ns - lane.measuring_peak_ns - lane.tracing_ns, 0)
 
 
 def _delays(graph: Graph, loop: Loop, cost: Callable[[Lane], int]) -> Counter[str]:

@@ -61,7 +61,8 @@ _TABLE = [  # `StageStats` takes the first eight by position too, so new rows go
     Counter("process_cpu_ns", "lane", "CPU time of all the process's threads in `thread_ns`."),
     Counter("traced", "lane", "Turns at timing lines that are used up."),
     Counter("measuring_ns", "lane", "Time that pipestats itself took."),
-    Counter("measuring_peak_ns", "lane", "The most of that in one call.", gauge=True),
+    Counter("tracing_ns", "lane", "The part of `measuring_ns` in calls whose lines were timed."),
+    Counter("measuring_peak_ns", "lane", "The most `measuring_ns` in a call.", gauge=True),
 ]
 # fmt: on
 

@@ -264,8 +264,8 @@ class Call:
         state = self.state
         for _, slot in self.slots:
             slot.began[0] = 0.0
-        if self.trace:
-            self._end_trace(self.trace)
+        if trace := self.trace:
+            self._end_trace(trace)
         if self.end:
             self._promote()
         total = now() - self.entered  # The caller's self time leaves out our measuring too.
@@ -285,6 +285,8 @@ class Call:
         if self.end:
             for lane in self.lanes:
                 lane.measured(total - (self.end - self.start))
+                if trace:
+                    lane.count("tracing_ns", int((total - (self.end - self.start)) * NANO))
         self._resume_trace()
 
     def _end_trace(self, trace: Trace) -> None:

@@ -289,3 +289,12 @@ def test_a_wait_for_a_core_is_spread_over_the_lines(clock, burn, stage, shares):
     drive(stage(work))
     assert list(shares().values()) == [75, 25]
     assert next(iter(shares())) == "burn(3)"
+
+
+def test_the_cost_of_tracing_is_not_blamed_on_sizing(agg, burn, watch, monkeypatch):
+    count = Trace._count
+    monkeypatch.setattr(Trace, "_count", lambda trace: (burn(2), count(trace)))
+    list(watch(map(lambda number: burn(1), range(60)), lines=True))  # noqa: C417
+    report = ps.report(agg)
+    assert report.measuring_seconds > 0.04
+    assert "It cost most" not in str(report)
