@@ -217,6 +217,8 @@ def healthy_rules(rng):
     )
     sparse = [{key: row[key] for key in ("seats", "speed") if row[key]} for row in rows]
     yield Case("rules: a rare key", sparse, expect={"speed": ps.Expect(min=50)})
+    nearly_all = [{key: row[key] for key in ("seats", "year") if row[key]} for row in rows]
+    yield Case("rules: a key that 2% lack", nearly_all, expect={"year": ps.Expect(min=1900)})
 
 
 def healthy_images(rng):
