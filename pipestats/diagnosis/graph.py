@@ -123,13 +123,14 @@ class Graph:
     def _whole_start_ups(self) -> dict[int, Lane]:
         """Corrected lanes, by id. After the first pass, nested calls don't note their start-up.
 
-        They take the hot path by then, so their first pass is scaled up to their caller's total.
+        They take the hot path by then. What doesn't fit into their caller's steady time is moved.
         """
         corrected = {}
         for top in (a for a in self.lanes if a.passes > 1 and self.is_outermost(a)):
             nested = self.chain([top])[1:]
             noted = sum(lane.startup_self_ns for lane in nested)
-            factor = min((top.startup_ns - top.startup_self_ns) / (noted or 1), top.passes)
+            excess = sum(map(figures.steady_self, [top, *nested])) - figures.steady_busy(top)
+            factor = min(1 + excess / (noted or 1), top.passes)
             for lane in nested if noted and factor > 1 else ():
                 early = {
                     "startup_self_ns": min(int(lane.startup_self_ns * factor), lane.self_ns),
