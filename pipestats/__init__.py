@@ -46,6 +46,7 @@ def _is_command() -> bool:
 # But the wrappers load numpy, which a script under `pipestats run` has yet to configure.
 if not _is_command():
     _import_module("pipestats.wrap")
+    _import_module("pipestats.store").join_job()
 
 if "IPython" in _sys.modules:
     _import_module("pipestats.integrations._ipython").register_if_running()

@@ -112,6 +112,15 @@ def launched_rank() -> Rank | None:
     return Rank(number, _first_number(*local) or 0, True) if several or number else None
 
 
+def rank() -> int | None:
+    """This process's rank, if there are several. A worker has that of the process it works for."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and getattr(dist, "is_initialized", bool)():
+        return int(dist.get_rank()) if dist.get_world_size() > 1 else None
+    launched = launched_rank()
+    return launched.number if launched and launched.one_of_several else None
+
+
 def _first_number(*variables: str) -> int | None:
     values = (os.environ.get(name, "") for name in variables)
     return next((int(value) for value in values if value.isdecimal()), None)

@@ -131,11 +131,15 @@ def fresh_default() -> Iterator[InMemoryAggregator]:
 
 
 def steady(aggregator: StatsAggregator, whole: bool = False) -> StatsAggregator:
-    """The aggregator as no later `reset` changes it, and if `whole` as no earlier one has."""
+    """The aggregator as no later `reset` changes it, and if `whole` as no earlier one has.
+
+    It leaves out a job's other ranks, since each rank has monitors and exporters of its own.
+    """
     if not isinstance(aggregator, _Default):
         return aggregator
     twin = object.__new__(_Default)
-    vars(twin).update(vars(aggregator), _view=None if whole else aggregator._view)
+    view = (None if whole else aggregator._view) or View()
+    vars(twin).update(vars(aggregator), _view=replace(view, own_rank=True))
     return twin
 
 

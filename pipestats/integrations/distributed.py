@@ -8,7 +8,7 @@ import sys
 from typing import Any, NamedTuple
 
 from pipestats.aggregators import Aggregators, StatsAggregator, readable
-from pipestats.aggregators.memory import store_behind
+from pipestats.aggregators.memory import steady, store_behind
 from pipestats.diagnosis import Report
 from pipestats.monitors import ranks, report
 from pipestats.stats import Snapshot
@@ -55,8 +55,8 @@ def _describe(rank: int, store: Store | None) -> _Rank:
 def _share(source: StatsAggregator, me: _Rank, sharers: list[_Rank]) -> Snapshot:
     """This rank's part of the job's statistics. No two ranks' parts overlap."""
     store = store_behind(source)
-    if store is None or len(sharers) < 2:
-        return source.snapshot().on_host(socket.gethostname(), me.rank)
+    if store is None or len(sharers) < 2 or store.rank() is not None:
+        return steady(source).snapshot().on_host(socket.gethostname(), me.rank)
     # Ranks that one program spawned have one store. A worker's file may pass to a successor, so
     # only the first rank reads those files. It assigns each to the rank of the worker's parent.
     owners = {pid: one.rank for one in sharers for pid in one.pids}

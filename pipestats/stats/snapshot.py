@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +13,8 @@ from pipestats.stats.table import table
 from pipestats.stats.text import printable, quoted
 from pipestats.stats.values import InFlight, RunStats
 from pipestats.stats.worker import Worker
+
+_RANKED = re.compile(r"rank \d+/")  # Sections know a worker only by its name.
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,14 +72,18 @@ class Snapshot(Mapping[str, StageStats]):
         )
 
     def on_host(self, host: str, rank: int | None = None) -> Snapshot:
-        """The snapshot as that of one host or rank, to merge with the others'."""
+        """The snapshot as that of one host or rank, to merge with the others'.
+
+        Workers that have a rank keep it.
+        """
         origin = Worker(host, rank).origin
 
         def rename(worker: str) -> str:
-            return f"{origin}/{worker}"
+            return worker if _RANKED.match(worker) else f"{origin}/{worker}"
 
         def move(part: Any, **more: Any) -> Any:
-            owner = part.owner._replace(host=host, rank=rank)
+            known = part.owner.rank
+            owner = part.owner._replace(host=host, rank=rank if known is None else known)
             return replace(part, owner=owner, worker=rename(part.worker), **more)
 
         def moved(stage: StageStats) -> StageStats:
@@ -85,7 +92,9 @@ class Snapshot(Mapping[str, StageStats]):
 
         stages = {tag: moved(stage) for tag, stage in self.items()}
         # A pid means nothing on another host.
-        calls = tuple(move(call, pid=0, thread=0) for call in self.in_flight)
+        calls = tuple(
+            move(call, pid=0, thread=0) if host else move(call) for call in self.in_flight
+        )
         return replace(self, _stages=stages, in_flight=calls, program=moved(self.program))
 
     def __add__(self, other: Snapshot) -> Snapshot:

@@ -35,8 +35,8 @@ class Role(_Text):
 class Worker(NamedTuple):
     """One thread of one process. A finished one's successor takes over its ids."""
 
-    host: str = ""  # It is set, as is the rank, where the snapshots of several loops are merged.
-    rank: int | None = None
+    host: str = ""  # It is set where the snapshots of several loops are merged.
+    rank: int | None = None  # It is set there too, and in a job.
     process: str = ""
     thread: str = ""
     role: Role = Role.OTHER
@@ -49,4 +49,5 @@ class Worker(NamedTuple):
     @property
     def id(self) -> tuple[object, ...]:
         """What stays the same from one snapshot to the next. A successor's role may differ."""
-        return self[:-1]
+        # A process on this host may get its rank after its first element.
+        return self.host, self.rank if self.host else None, self.process, self.thread

@@ -3,11 +3,11 @@
 This is its whole front, and nothing outside imports its files. docs/architecture.md explains it.
 """
 
-from pipestats.store.directory import stores as store_directories
+from pipestats.disk.directory import stores as store_directories
 from pipestats.store.handle import StageHandle
 from pipestats.store.lane import LaneWriter, Slot, Where
 from pipestats.store.layout import FIRST, SIZE_OFF, SKIPPED, STARTUP, UNSIZED
-from pipestats.store.locate import attach, default_store
+from pipestats.store.locate import attach, default_store, join_job
 from pipestats.store.parse import Contents
 from pipestats.store.reader import Reader, assemble
 from pipestats.store.store import Store, before_read, on_restart
@@ -18,7 +18,7 @@ from pipestats.store.view import View
 __all__ = [
     "FIRST", "SIZE_OFF", "SKIPPED", "STARTUP", "UNSIZED", "Contents", "LaneWriter", "Reader",
     "Slot", "StageContext", "StageHandle", "Store", "ThreadState", "View", "Where", "assemble",
-    "attach", "before_read", "default_store", "on_restart", "store_directories", "this_thread",
-    "thread_local",
+    "attach", "before_read", "default_store", "join_job", "on_restart", "store_directories",
+    "this_thread", "thread_local",
 ]
 # fmt: on

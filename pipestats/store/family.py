@@ -11,10 +11,12 @@ import os
 import sys
 from typing import Any
 
+from pipestats import process
+from pipestats.disk import directory, job
 from pipestats.notices import private_api
-from pipestats.store import directory
 
 DEFAULT = "pipestats default"  # the key of the default store
+_RANK = "pipestats rank"  # the key of a rank, with the pid that first found it
 
 _numbers: dict[str, itertools.count[int]] = {}
 
@@ -28,7 +30,20 @@ def settings() -> dict[str, Any]:
 
 
 def default_path() -> str:
-    return settings().get(DEFAULT) or directory.family_path()
+    return settings().get(DEFAULT) or job.path() or directory.family_path()
+
+
+def rank() -> int | None:
+    """A spawned worker learns its rank from its parent, where no launcher's variables give it."""
+    if _RANK not in settings() and (number := process.rank()) is not None:
+        settings()[_RANK] = number, os.getpid()
+    return settings().get(_RANK, (None,))[0]  # type: ignore[no-any-return]
+
+
+def is_spawned_rank() -> bool:
+    """Whether this process runs a rank's loop, as one from `torch.multiprocessing.spawn` does."""
+    is_rank = job.path() and not process.launched_rank() and rank() is not None
+    return bool(is_rank and settings()[_RANK][1] == os.getpid())
 
 
 def new_key() -> str:

@@ -14,10 +14,11 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+from pipestats.disk import directory, system
 from pipestats.notices import pass_signal
 from pipestats.stats.counters import COUNTERS
 from pipestats.stats.sections import Section
-from pipestats.store import directory, layout, system
+from pipestats.store import layout
 from pipestats.store.layout import Name
 
 _CHUNK = 2**16  # a multiple of every system's mapping granularity
@@ -31,7 +32,7 @@ RETIRED = "retired-"  # With a file's token, it marks a file that no process may
 
 
 def _token(path: str) -> str:
-    return path.removesuffix(layout.SUFFIX).rpartition("-")[2]
+    return path.removesuffix(directory.SUFFIX).rpartition("-")[2]
 
 
 class File:
@@ -55,21 +56,22 @@ class File:
         self._life: system.Held | None = None
         self._descriptor: system.Held | None = None
 
-    def claim(self, folder: str, pool: str) -> None:
+    def claim(self, folder: str, pool: str, rank: int | None = None) -> None:
         """Take over a dead process's file and add to its counts, or else make a new file."""
         self._folder = folder
+        pool += "" if rank is None else f" of rank {rank}"
         prefix = f"{zlib.crc32(pool.encode(errors='replace')):08x}-"
         listed = set(os.listdir(folder))
         names = sorted(
-            a for a in listed if a.endswith(layout.SUFFIX) and RETIRED + _token(a) not in listed
+            a for a in listed if a.endswith(directory.SUFFIX) and RETIRED + _token(a) not in listed
         )
         others = [name for name in names if not name.startswith(prefix)]
         fitting = [name for name in names if name.startswith(prefix)]
         for name in fitting + (others if len(names) > _SPARE_FILES else []):
             try:
-                if self._adopt(os.path.join(folder, name)):
+                if self._adopt(os.path.join(folder, name), rank):
                     return
-            except Exception:  # The file is damaged or of another layout, and readers report that.
+            except Exception:  # It is another rank's, or has a fault that readers report.
                 self.chunks, self.blocks, self._notes = [], {}, {}
             self.close()
         draft = os.path.join(folder, self.token + ".new")
@@ -80,7 +82,7 @@ class File:
             self._life = system.Held(draft, os.O_RDWR)
             system.lock(self._life.fileno())
             self._start(self._extend(0, _CHUNK))
-            path = os.path.join(folder, prefix + self.token + layout.SUFFIX)
+            path = os.path.join(folder, prefix + self.token + directory.SUFFIX)
             os.rename(draft, path) if os.name == "posix" else os.link(draft, path)
             self.path = path
         except OSError:
@@ -90,7 +92,7 @@ class File:
                 os.unlink(draft)
             raise
 
-    def _adopt(self, path: str) -> bool:
+    def _adopt(self, path: str, rank: int | None) -> bool:
         self._life = system.Held(path, os.O_RDWR)
         if not system.lock(self._life.fileno()):
             return False
@@ -106,6 +108,8 @@ class File:
                 sequence = layout.read_note(chunk, start, end)[0]
                 if sequence > self._notes.get(name[2:], (0,))[0]:
                     self._notes[name[2:]] = sequence, self.blocks[name]
+        if self.read_json(("process",), {}).get("rank") != rank:
+            raise LookupError("its counts are another rank's")
         self.words = {name: at for at, name in enumerate(self.read_json(("counters",), []))}
         self.chunks, self.path = [chunk], path
         self._rings.update(name[1] for name in self.blocks if name[0] == "ring")

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pipestats.clock import now
+from pipestats.disk import directory
 from pipestats.stats import Kind
 from pipestats.stats.histogram import NANO
 from pipestats.stats.sections import Section
 from pipestats.stats.slowest import SlowElement, Slowest
 from pipestats.stats.stage import MAX_GROUPS, OTHER_GROUP
-from pipestats.store import directory, layout
+from pipestats.store import layout
 from pipestats.store.lane import LaneWriter, Where
 from pipestats.store.threads import StageContext, ThreadState
 
@@ -48,6 +49,7 @@ class StageHandle:
     def lane(self, thread: ThreadState, where: Where = (None, None, False)) -> LaneWriter:
         lane = self.lanes.get((thread, where))
         if lane is None or (lane.provisional and not self.store.file().provisional):
+            self.store.rank()
             self.declare(False)
             others = (name and self.prefix + name for name in where[:2])
             identity = (self.name, thread.id, self.kind, *others, where[2])

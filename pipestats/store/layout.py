@@ -27,7 +27,6 @@ from typing import Any
 VERSION = 3  # Raise it with any change to these bytes. Other versions' files are not read.
 _HEADING = b"pipestats store"
 MAGIC = _HEADING + bytes([VERSION])
-SUFFIX = ".stats"
 MAX_FILE_BYTES = 2**30
 
 Name = tuple[Any, ...]

@@ -13,9 +13,10 @@ import threading
 from typing import Any
 
 from pipestats import hooks, process
+from pipestats.disk import directory, job
 from pipestats.notices import pass_signal
 from pipestats.stats.text import printable
-from pipestats.store import directory, family, threads
+from pipestats.store import family, threads
 from pipestats.store.reader import Reader
 from pipestats.store.store import Store, borrowed, remove, stores
 
@@ -31,6 +32,13 @@ def default_store() -> Store:
             for hook in hooks.on_default_store:
                 hook()
     return _default[None]
+
+
+def join_job() -> None:
+    """Keep the job's counts from now on, though this process may never record any."""
+    with contextlib.suppress(OSError):  # The default store reports it.
+        if path := job.path():
+            job.join(path)
 
 
 def attach(
@@ -86,7 +94,7 @@ def _at_exit() -> None:
     if not _default and "multiprocessing.util" in sys.modules and process.is_main_process():
         if sys.modules["multiprocessing"].active_children():
             default_store()
-        elif os.path.isdir(path := family.default_path()):
+        elif os.path.isdir(path := family.default_path()) and path != job.path():
             remove(default_store, path)
 
 

@@ -58,6 +58,11 @@ class Contents:
     data: bytes = b""
     words_at: list[int] = field(default_factory=list)  # for all lanes, read or not
 
+    @property
+    def rank(self) -> int | None:
+        """The writer's rank, in a job's store."""
+        return rank if type(rank := self.process.get("rank")) is int else None
+
     def total(self, *counters: str) -> int:
         """The sum over all lanes of counters that no ring holds. It needs no snapshot."""
         wanted = [word for word, name in enumerate(self.counters) if name in counters]

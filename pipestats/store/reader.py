@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from pipestats.clock import EPOCH, now
+from pipestats.disk import directory, system
 from pipestats.stats import GroupStats, RunStats, Snapshot, StageStats
 from pipestats.stats.histogram import NANO
 from pipestats.stats.stage import MAX_GROUPS, OTHER_GROUP
-from pipestats.store import directory, layout, suspensions, system
+from pipestats.store import layout, suspensions
 from pipestats.store.file import File
 from pipestats.store.layout import DamagedError
 from pipestats.store.parse import Contents, Parser
@@ -75,7 +76,7 @@ class Reader:
             if not isinstance(error, FileNotFoundError):
                 self._complain("", f"{path} can't be read: {error.strerror}")
         for file in paths:
-            token = os.path.basename(file).removesuffix(layout.SUFFIX).rpartition("-")[2]
+            token = os.path.basename(file).removesuffix(directory.SUFFIX).rpartition("-")[2]
             if token not in found and not (own and token == own.token):
                 try:
                     found[token] = self._read_file(file, token, tags)
@@ -132,6 +133,7 @@ def assemble(files: list[Contents], start: float | None, tags: Tags = None) -> S
     parts: dict[str, list[StageStats]] = {
         tag: [] for _, tag, _ in declared if tags is None or tag in tags
     }
+    files = list(map(_with_rank, files))
     for contents in files:
         for tag, stage in contents.stages:
             parts.setdefault(tag, []).append(stage)
@@ -155,6 +157,13 @@ def assemble(files: list[Contents], start: float | None, tags: Tags = None) -> S
         _run(files),
         program,
     )
+
+
+def _with_rank(file: Contents) -> Contents:
+    if file.rank is None:
+        return file
+    own = Snapshot(dict(file.stages), in_flight=tuple(file.calls)).on_host("", file.rank)
+    return replace(file, stages=list(own.items()), calls=list(own.in_flight))
 
 
 def _groups(files: list[Contents]) -> dict[str, dict[str, GroupStats]]:

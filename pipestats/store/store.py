@@ -16,12 +16,13 @@ from typing import Any
 
 from pipestats import process
 from pipestats.clock import EPOCH, now
+from pipestats.disk import directory, job, system
 from pipestats.notices import pass_signal, warn
 from pipestats.stats import InFlight, Kind, Snapshot
 from pipestats.stats.settings import Cores
 from pipestats.stats.stage import S
 from pipestats.stats.text import printable, quoted
-from pipestats.store import directory, family, system, threads
+from pipestats.store import family, threads
 from pipestats.store.file import RETIRED, File
 from pipestats.store.handle import StageHandle
 from pipestats.store.parse import NO_THREAD, Contents, key_at, open_slots
@@ -48,7 +49,8 @@ class Store:
         self._relay: Any = None  # It is pickled with the store, and opens one on another host.
         self._owner, self._creates = owner, creates
         self._had_owner = owner  # It stays true in a forked child.
-        self._is_default = False
+        self._is_default = self._in_job = False
+        self._rank: int | None = None
         self._start = now() + EPOCH
         self._handles: dict[tuple[str, str, str], StageHandle] = {}
         self._tags: set[str] = set()
@@ -69,6 +71,7 @@ class Store:
             path = family.default_path() if default else directory.new_path()
             store = cls(path, process.is_main_process() or not inherits, creates=True)
             store._key, store._is_default = key, default
+            store._in_job = path == job.path()
             if store._owner:
                 _own(store, key)
         except OSError as error:  # with no descriptor left, not even a module can be imported
@@ -155,7 +158,20 @@ class Store:
         """Record from now on as a worker in `path`, which a remote source reads."""
         directory.ensure(path, create=True)
         self._path, self._key, self._relay, self._owner = path, None, relay, False
+        self._in_job = False
         self.file()
+
+    def rank(self) -> int | None:
+        """This process's rank in a job. It may get one late, and its file then says so."""
+        if self._in_job and self._rank is None:
+            self._rank = family.rank()
+            for file in filter(
+                None, (self._file, *self._retired) if self._rank is not None else ()
+            ):
+                file.write_json(
+                    ("process",), file.read_json(("process",), {}) | {"rank": self._rank}
+                )
+        return self._rank
 
     def cell(self, *name: str) -> memoryview:
         """Four words of this process's own, for a Run's figures."""
@@ -191,6 +207,7 @@ class Store:
         return None
 
     def handle(self, prefix: str, tag: str, kind: Kind) -> StageHandle:
+        self.rank()
         handle = self._handles.get((prefix, tag, kind))
         if handle is None:
             if tag not in self._tags and len(self._tags) >= MAX_TAGS and tag != OVERFLOW_TAG:
@@ -227,19 +244,22 @@ class Store:
         elif self.path:
             try:
                 self._open_directory()
-                file.claim(self.path, pool)
+                file.claim(self.path, pool, self.rank())
             except OSError as error:
                 self._unwritable(error)
         _record_deaths(file)
         stacks = system.offer_stacks(self.path) if worker and file.path and self.path else None
         ids = {"pid": os.getpid(), "parent": os.getppid(), "program": _program(), "stacks": stacks}
+        ids["rank"] = self.rank()
         file.write_json(("process",), {**ids, "worker": worker and bool(self.path)})
         return file
 
     def _open_directory(self) -> None:
         assert self.path
+        if self._in_job:
+            job.join(self.path)
         directory.ensure(self.path, self._creates)
-        if self._owner and os.name == "posix":
+        if self._owner and not self._in_job and os.name == "posix":
             # systemd-tmpfiles spares a directory that is locked.
             self._directory = system.Held(self.path)
             system.lock(self._directory.fileno(), shared=True)
@@ -295,7 +315,11 @@ class Store:
                 f"({printable(min(borrowed))}). To count them here, pickle the plain object "
                 "(pipestats.unwrap) and wrap it after loading.",
             )
+        rank = self.rank()
         files, others = self.read(tags), [source.read() for source in self.sources]
+        if view and view.own_rank and rank is not None:
+            # Rank 0 takes the processes without a rank, so that the ranks' parts add up.
+            files = [file for file in files if (file.rank or 0) == rank]
         return (view or View()).snapshot(files, others, self._start, tags)
 
     def address(self) -> tuple[Any, ...]:
@@ -308,7 +332,7 @@ class Store:
 
 
 stores: weakref.WeakSet[Store] = weakref.WeakSet()
-_sweep_once = functools.cache(directory.sweep)
+_sweep_once = functools.cache(job.sweep)
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:
@@ -319,7 +343,9 @@ def _weakly(method: Callable[..., None]) -> Callable[..., None]:
 
 def _is_familys(path: str | None) -> bool:
     """Whether a worker that is still starting can be sure that its parent reads this directory."""
-    return path == directory.family_path() and os.path.isdir(path)
+    return (
+        path is not None and path in (directory.family_path(), job.path()) and os.path.isdir(path)
+    )
 
 
 def _program() -> str:
@@ -351,6 +377,9 @@ def _own(store: Store, key: str) -> None:
     # Unlike atexit, this runs after the children have been joined, and never in one of them.
     Finalize(store, remove, (weakref.ref(store), store.path), exitpriority=-100)
     Finalize(store, settings.pop, (key, None))
+    if store._in_job:
+        with contextlib.suppress(OSError):  # The first write reports it.
+            store._open_directory()
 
 
 def remove(reference: Callable[[], Store | None], path: str) -> None:
@@ -358,6 +387,8 @@ def remove(reference: Callable[[], Store | None], path: str) -> None:
         store._said.add("store")
         store._creates = False
         store.read(tags=())
+        if store._in_job:  # Its last member removes it.
+            return
     if not directory.remove(path):  # Windows and NFS keep a file that is open.
         if store:
             store._path = None

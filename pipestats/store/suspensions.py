@@ -14,8 +14,8 @@ import threading
 import time
 
 from pipestats.clock import starved_seconds
+from pipestats.disk import system
 from pipestats.notices import pass_signal
-from pipestats.store import system
 
 _NAP = 0.1  # The start of a suspension is known to within this many seconds.
 _LEAST = 0.5  # A shorter one can't be told from a busy machine's delays.

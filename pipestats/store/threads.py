@@ -11,6 +11,7 @@ from typing import Any
 
 from pipestats import process
 from pipestats.stats import Kind, Role
+from pipestats.store import family
 
 _SPARE_STATES = 32  # Up to this many free states are reserved for threads of the same pool.
 _MOST_CONTEXTS = 10_000
@@ -92,9 +93,10 @@ class ThreadState:
         thread = threading.current_thread()
         main = thread is threading.main_thread()
         self.consumer: str | None = _process_consumer if main else None
-        name = process.process_name()
+        leads = process.is_main_process() or family.is_spawned_rank()
+        name = "main" if leads and process.loader_worker() is None else process.process_name()
         self.worker = name if main else f"{name}/{thread.name}".removeprefix("main/")
-        self.role = Role.MAIN if main and process.is_main_process() else Role.OTHER
+        self.role = Role.MAIN if main and leads else Role.OTHER
         if main and process.loader_worker() is not None:
             self.role = Role.LOADER
         self.thread = threading.get_native_id()

@@ -18,6 +18,7 @@ class View:
     hidden: frozenset[str] = frozenset()  # the tokens of files that are left out
     # Workers and remote sources that go on count from these snapshots. A source's key is its place.
     since: Mapping[str | int, Snapshot] = field(default_factory=dict)
+    own_rank: bool = False  # A job's other ranks are left out.
 
     def snapshot(
         self, files: list[Contents], others: Sequence[Snapshot], start: float, tags: Tags

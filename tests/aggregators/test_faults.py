@@ -12,7 +12,8 @@ import pytest
 import pipestats as ps
 from benchmarks import faults
 from benchmarks.faults import ELEMENT, checked, drain
-from pipestats.store import LaneWriter, directory, layout
+from pipestats.disk import directory
+from pipestats.store import LaneWriter, layout
 from tests.aggregators.test_workers import in_child
 
 

@@ -12,7 +12,8 @@ import pytest
 import pipestats as ps
 from benchmarks import faults
 from benchmarks.faults import checked, drain, fork
-from pipestats.store import directory, file, layout, system
+from pipestats.disk import directory, system
+from pipestats.store import file, layout
 from tests.aggregators.test_faults import watched
 from tests.aggregators.test_workers import hang_after, in_child
 from tests.conftest import eventually
@@ -105,7 +106,7 @@ LIKE_WINDOWS = """
     import atexit, glob, os, sys, types
     atexit.register(lambda: print(ps.snapshot()["x"].elements))
     import pipestats as ps
-    from pipestats.store import system
+    from pipestats.disk import system
 
     def unless_open(function):
         def refusing(path, *rest):

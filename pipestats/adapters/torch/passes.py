@@ -18,7 +18,7 @@ from pipestats.adapters.torch.batches import is_subset
 from pipestats.adapters.torch.orders import graph_nodes, order_of
 from pipestats.clock import EPOCH, now
 from pipestats.notices import private_api
-from pipestats.process import launched_rank
+from pipestats.process import rank
 from pipestats.stats.incidents import Batch
 from pipestats.stats.repeats import CHECKED_PASSES, Repeats
 from pipestats.store import this_thread
@@ -39,15 +39,6 @@ _ACCUMULATES = ("transformers.trainer", "get_batch_samples")
 Fill = Callable[[Batch], Batch | None]  # It gives a batch its samples, if they are known.
 
 _told: weakref.WeakSet[Any] = weakref.WeakSet()  # the samplers whose `set_epoch` was called
-
-
-def rank() -> int | None:
-    """This process's rank, if there are several."""
-    dist = sys.modules.get("torch.distributed")
-    if dist and getattr(dist, "is_initialized", bool)():
-        return int(dist.get_rank()) if dist.get_world_size() > 1 else None
-    launched = launched_rank()
-    return launched.number if launched and launched.one_of_several else None
 
 
 def intercept(replace: Callable[[Any, str, Any], None] = setattr) -> None:

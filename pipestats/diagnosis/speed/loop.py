@@ -102,6 +102,9 @@ def slowest_loop(snapshot: Snapshot, root: str | None) -> tuple[Graph, Loop, dic
     lanes = [figures.since(lane, snapshot.start) for lane in snapshot.lanes]
     sinks = {tag for tag, s in snapshot.items() if s.size_bytes.count and not s.size_bytes.sum}
     graphs = by_host(lanes, root, sinks) or {"": Graph([], root)}
+    # Beside ranks, a process without one only prepares or launches.
+    ranked = {h: g for h, g in graphs.items() if g.roots and g.roots[0].owner.rank is not None}
+    graphs = ranked or graphs
     loops = {host: Loop.of(graph) for host, graph in graphs.items()}
     host = max(loops, key=lambda host: loops[host].wait_fraction)
     return graphs[host], loops[host], loops

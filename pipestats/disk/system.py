@@ -59,7 +59,11 @@ def is_private_directory(path: str) -> bool:
     return mine and stat.S_ISDIR(status.st_mode)
 
 
-def lock(descriptor: int, shared: bool = False) -> bool:
+def locks_directories() -> bool:
+    return sys.platform != "win32"
+
+
+def lock(descriptor: int, shared: bool = False, wait: bool = False) -> bool:
     """Try to lock. A writer holds its file's lock until it ends, so success means it has ended.
 
     Without flock this always fails, and every writer counts as alive.
@@ -67,7 +71,8 @@ def lock(descriptor: int, shared: bool = False) -> bool:
     if sys.platform == "win32":
         return False
     try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
     except OSError:
         return False
     return True

@@ -6,21 +6,21 @@ import contextlib
 import errno
 import os
 import re
-import time
 import zlib
 
 # Not hmac or hashlib: they use OpenSSL, whose locks hang a child forked while a thread held one.
 from _blake2 import blake2b
 
-from pipestats.store import layout, system
+from pipestats.disk import system
 
 PREFIX = "pipestats-"
+SUFFIX = ".stats"
 _NAME = re.compile(PREFIX + "[0-9a-f]{24}")
 KEEP_SECONDS = 7 * 24 * 3600  # The store of a killed program stays readable for this long.
 ENDED = "ended"  # It marks a store that its program couldn't remove, so that the next one does.
 
 
-def _base() -> str:
+def base() -> str:
     """The temporary directory. tempfile skips a full one, so workers could disagree on it."""
     for chosen in map(os.environ.get, ("TMPDIR", "TEMP", "TMP")):
         if chosen and os.path.isdir(chosen):
@@ -29,7 +29,7 @@ def _base() -> str:
 
 
 def new_path() -> str:
-    return os.path.join(_base(), PREFIX + os.urandom(12).hex())
+    return os.path.join(base(), PREFIX + os.urandom(12).hex())
 
 
 def family_path() -> str:
@@ -40,7 +40,7 @@ def family_path() -> str:
     # A key that the user chose, unlike the 32 random bytes, may be another program's too.
     salt = b"" if len(key) == 32 or os.name != "posix" else b"%d" % os.getpgrp()
     token = blake2b(key + salt, digest_size=12, person=b"pipestats").hexdigest()
-    return os.path.join(_base(), PREFIX + token)
+    return os.path.join(base(), PREFIX + token)
 
 
 def ensure(path: str, create: bool) -> None:
@@ -51,13 +51,17 @@ def ensure(path: str, create: bool) -> None:
         raise PermissionError(errno.EACCES, "it is not a private directory of this user")
 
 
+def empty(path: str) -> None:
+    for name in os.listdir(path):
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(path, name))
+
+
 def remove(path: str) -> bool:
     """Returns whether the directory is gone."""
     with contextlib.suppress(OSError):
         ensure(path, create=False)
-        for name in os.listdir(path):
-            with contextlib.suppress(OSError):
-                os.unlink(os.path.join(path, name))
+        empty(path)
         os.rmdir(path)
     return not os.path.lexists(path)
 
@@ -65,7 +69,7 @@ def remove(path: str) -> bool:
 def stores() -> list[str]:
     """This user's store directories."""
     found = []
-    with contextlib.suppress(OSError), os.scandir(_base()) as entries:
+    with contextlib.suppress(OSError), os.scandir(base()) as entries:
         for entry in entries:
             with contextlib.suppress(OSError):
                 if _NAME.fullmatch(entry.name) and system.is_private_directory(entry.path):
@@ -74,7 +78,7 @@ def stores() -> list[str]:
 
 
 def files(path: str) -> list[str]:
-    return [os.path.join(path, name) for name in os.listdir(path) if name.endswith(layout.SUFFIX)]
+    return [os.path.join(path, name) for name in os.listdir(path) if name.endswith(SUFFIX)]
 
 
 def room(path: str, *shares: float) -> list[float]:
@@ -116,13 +120,3 @@ def has_writer(path: str) -> bool:
             if system.is_in_use(file):
                 return True
     return False
-
-
-def sweep() -> None:
-    """Remove the stores without a writer that have ended, or had no write for KEEP_SECONDS."""
-    horizon = time.time() - KEEP_SECONDS
-    for path in stores():
-        with contextlib.suppress(OSError):
-            stale = all(os.lstat(one).st_mtime < horizon for one in (path, *files(path)))
-            if (stale or marks(path, ENDED)) and not has_writer(path):
-                remove(path)

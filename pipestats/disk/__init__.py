@@ -1,0 +1,1 @@
+"""The stores' directories, and the locks on them. Nothing here imports numpy."""
