@@ -2,9 +2,11 @@
 
 from pipestats import hooks
 from pipestats.adapters.base import Adapter
+from pipestats.adapters.datasets import Datasets
 from pipestats.adapters.dynamo import Dynamo
-from pipestats.adapters.quirks import Arrow, Dask, Datasets, Grain, Pandas, WebDataset
+from pipestats.adapters.quirks import Arrow, Dask, Grain, Pandas
 from pipestats.adapters.torch import Torch
+from pipestats.adapters.webdataset import WebDataset
 
 __all__ = ["Adapter"]
 

@@ -88,6 +88,10 @@ class Adapter:
         """The datasets that it is made of, and what gives the part and the index for an index."""
         return None
 
+    def stages_itself(self, dataset: Any) -> bool | None:
+        """Whether the adapter makes stages of its steps, so that they aren't its transforms."""
+        return None
+
     def key_in(self, element: Any) -> str | None:
         """The name that the library has given the element."""
         return None

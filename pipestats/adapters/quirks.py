@@ -21,16 +21,6 @@ class Dask(Adapter):
         return (module in ("dask.base", "dask.tokenize") and function == "tokenize") or None
 
 
-class Datasets(Adapter):
-    def shards(self, stream: Any) -> int | None:
-        if isinstance(stream, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
-            return getattr(stream, "num_shards", None) or getattr(stream, "n_shards", None)
-        return None
-
-    def is_fingerprinting(self, module: str, function: str) -> bool | None:
-        return (module, function) == ("datasets.fingerprint", "hash") or None
-
-
 class Grain(Adapter):
     def composes(self, method: Any) -> bool | None:
         if getattr(method, "__module__", None) != "grain._src.python.dataset.dataset":
@@ -43,9 +33,3 @@ class Pandas(Adapter):
     def reads_callers_frame(self, method: Any) -> bool | None:
         """`query("a > @limit")` looks for `limit` there."""
         return str(method.__module__).startswith("pandas.") or None
-
-
-class WebDataset(Adapter):
-    def key_in(self, element: Any) -> str | None:
-        key = element.get("__key__") if type(element) is dict else None
-        return key if type(key) is str else None

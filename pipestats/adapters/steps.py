@@ -19,9 +19,11 @@ from typing import Any, NamedTuple
 from pipestats.adapters.base import Adapter
 from pipestats.adapters.naming import users_lines
 from pipestats.aggregators import default_aggregator
+from pipestats.hooks import adapters
 from pipestats.notices import printable, private_api
-from pipestats.stats import Kind
-from pipestats.store import this_thread
+from pipestats.store import open_stage, this_thread
+from pipestats.wrap import picklers
+from pipestats.wrap.probe import Probe
 from pipestats.wrap.wrapper import innermost
 
 _LONGEST_NAME = 100
@@ -51,6 +53,23 @@ def known_version(library: str) -> contextlib.AbstractContextManager[None]:
 def inner_options(options: dict[str, Any]) -> dict[str, Any]:
     """A step's options. Exact statistics after each step would cost more than the steps do."""
     return options | {"fields": "signs" if options.get("fields") else False}
+
+
+class Installing(Probe):
+    """A probe that takes the installed adapters along into a spawned worker, as a fork does."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        installed = {type(one): one.options for one in adapters if one.options}
+        if not (installed and picklers.is_starting_process()):
+            return super().__reduce__()
+        return _install, (installed, *super().__reduce__())
+
+
+def _install(installed: dict[type, Any], make: Callable[..., Probe], arguments: Any) -> Probe:
+    for adapter in adapters:
+        if type(adapter) in installed and not adapter.options:
+            adapter.install(installed[type(adapter)])
+    return make(*arguments)
 
 
 class Tags(NamedTuple):
@@ -111,6 +130,6 @@ def tags_of(adapter: Adapter, pipeline: Any, word: str, names: Sequence[str]) ->
 
 def _enclosing() -> str | None:
     """The prefix of the stage that this thread is in, or that it works for."""
-    state = this_thread()
-    tag = (state.context.kind != Kind.SPAN and state.context.tag) or state.consumer
+    this_thread()  # A new thread's state tells which stage its process works for.
+    tag = open_stage()
     return (tag.rpartition("/")[0] or tag) if tag else None

@@ -71,7 +71,8 @@ class Sighting:
 class Incident:
     """All the times that one thing went wrong in one stage."""
 
-    # A stage has "error", and "relayed error" for one from another process. The program has
+    # A stage has "error", and "relayed error" for one from another process. It has
+    # "skipped" and "stopped" for one that a library's error handler has hidden. The program has
     # "crash", "loss" and "logged loss". In "raised from", `field` is the type of the cause.
     kind: str
     cause: str  # such as an exception's type

@@ -6,19 +6,19 @@ This is its whole front, and nothing outside imports its files. docs/architectur
 from pipestats.disk.directory import stores as store_directories
 from pipestats.store.handle import StageHandle
 from pipestats.store.lane import LaneWriter, Slot, Where
-from pipestats.store.layout import FIRST, SIZE_OFF, SKIPPED, STARTUP, UNSIZED
+from pipestats.store.layout import FIRST, LATEST, SIZE_OFF, SKIPPED, STARTUP, UNSIZED
 from pipestats.store.locate import attach, default_store, join_job
 from pipestats.store.parse import Contents
 from pipestats.store.reader import Reader, assemble
 from pipestats.store.store import Store, before_read, on_restart
-from pipestats.store.threads import StageContext, ThreadState, this_thread, thread_local
+from pipestats.store.threads import StageContext, ThreadState, open_stage, this_thread, thread_local
 from pipestats.store.view import View
 
 # fmt: off
 __all__ = [
-    "FIRST", "SIZE_OFF", "SKIPPED", "STARTUP", "UNSIZED", "Contents", "LaneWriter", "Reader",
-    "Slot", "StageContext", "StageHandle", "Store", "ThreadState", "View", "Where", "assemble",
-    "attach", "before_read", "default_store", "join_job", "on_restart", "store_directories",
-    "this_thread", "thread_local",
+    "FIRST", "LATEST", "SIZE_OFF", "SKIPPED", "STARTUP", "UNSIZED", "Contents", "LaneWriter",
+    "Reader", "Slot", "StageContext", "StageHandle", "Store", "ThreadState", "View", "Where",
+    "assemble", "attach", "before_read", "default_store", "join_job", "on_restart", "open_stage",
+    "store_directories", "this_thread", "thread_local",
 ]
 # fmt: on

@@ -48,6 +48,7 @@ FLAG_BITS = 2  # The higher bits hold the nanoseconds that `LaneWriter.skip` too
 
 CELL_BYTES = 32
 KEY = struct.Struct("q504s")  # an index, and the end of its key
+LATEST = -2  # In place of that index, it makes the key that of whichever call is in flight.
 _CACHED_NAMES = 4096  # An ordinary file has fewer blocks than this.
 
 _BLOCK = struct.Struct("III")  # size, name length, name checksum

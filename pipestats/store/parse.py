@@ -72,7 +72,11 @@ class Contents:
 
 def key_at(block: memoryview | None, index: int) -> str | None:
     shown, key = layout.KEY.unpack_from(block) if block else (None, b"")
-    return key.rstrip(b"\0").decode(errors="ignore") if shown == index and any(key) else None
+    return (
+        key.rstrip(b"\0").decode(errors="ignore")
+        if shown in (index, layout.LATEST) and any(key)
+        else None
+    )
 
 
 def open_slots(name: Name, body: bytes | memoryview) -> Iterator[tuple[int, float, int]]:

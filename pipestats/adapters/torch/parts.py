@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from pipestats.adapters.steps import Installing
 from pipestats.adapters.torch import around, fetchers, passes
 from pipestats.adapters.torch.batches import is_subset
 from pipestats.adapters.torch.transforms import StagedTransforms
@@ -39,7 +40,7 @@ def staged_parts(
     # Otherwise each worker would import this in each epoch.
     importlib.import_module("pipestats.measure.libraries.torch")
     return {
-        "dataset": _dataset(dataset, Probe(f"{tag}/{_FETCH}", Kind.ITERATOR, samples)),
+        "dataset": _dataset(dataset, Installing(f"{tag}/{_FETCH}", Kind.ITERATOR, samples)),
         "collate_fn": stage(attributes["collate_fn"], f"{tag}/{_COLLATE}", **options),
     }
 

@@ -17,6 +17,7 @@ from types import MethodType
 from typing import Any
 
 from pipestats.adapters.call_patch import CallPatch, call_of
+from pipestats.hooks import ask
 from pipestats.notices import pass_signal
 from pipestats.process import loader_worker
 from pipestats.stats.text import printable
@@ -117,7 +118,7 @@ class _Plan:
         return not known
 
     def _dataset(self, dataset: object) -> None:
-        if not self._is_new(dataset):
+        if not self._is_new(dataset) or ask("stages_itself", dataset):
             return
         names = Counter(self._taken)  # by dataset, so that a concatenation's parts share tags
         attributes = _attributes(dataset)

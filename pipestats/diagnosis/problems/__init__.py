@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pipestats.diagnosis.problems import (
     data,
+    dropped,
     duplicates,
     errors,
     idle_workers,
@@ -20,7 +21,18 @@ from pipestats.stats import Snapshot
 __all__ = ["Problem", "problems"]
 
 # The gravest comes first.
-_KINDS = (errors, nonfinite, duplicates, randomness, data, slowdown, memory, idle_workers, threads)
+_KINDS = (
+    errors,
+    nonfinite,
+    duplicates,
+    randomness,
+    data,
+    dropped,
+    slowdown,
+    memory,
+    idle_workers,
+    threads,
+)
 
 
 def problems(snapshot: Snapshot) -> tuple[Problem, ...]:
