@@ -38,7 +38,7 @@ class _Finder:
             self._spec = spec = importlib.util.find_spec(name)
         finally:
             self._asking = False
-        if spec is not None:
+        if spec is not None and spec.loader is not None:  # A plain folder has no loader.
             self._loader, spec.loader = spec.loader, self  # type: ignore[assignment]
         return spec
 

@@ -10,14 +10,13 @@ from pipestats.adapters.base import Adapter
 
 
 class Datasets(Adapter):
-    modules = ("datasets",)
+    modules = ("datasets.iterable_dataset",)  # Many projects have a `datasets` of their own.
 
     def patch(self, module: ModuleType) -> None:
-        # Many projects have a module of their own with this name.
-        if streams := sys.modules.get("datasets.iterable_dataset"):
+        if hasattr(module, "IterableDataset"):
             from pipestats.adapters.datasets.passes import Passes
 
-            Passes(self, streams).patch()
+            Passes(self, module).patch()
 
     def shards(self, stream: Any) -> int | None:
         if isinstance(stream, getattr(sys.modules.get("datasets"), "IterableDataset", ())):

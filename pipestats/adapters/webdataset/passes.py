@@ -11,8 +11,8 @@ from typing import Any
 
 from pipestats.adapters import steps
 from pipestats.adapters.base import Adapter
-from pipestats.adapters.webdataset import is_shuffle
 from pipestats.adapters.webdataset.inputs import Inputs, is_librarys
+from pipestats.adapters.webdataset.shards import is_shuffle
 from pipestats.hooks import ask
 from pipestats.stats import Kind
 from pipestats.wrap.probe import Probe
@@ -22,10 +22,7 @@ _LIBRARY = "webdataset"
 _OPENERS = ("StreamingOpen", "FileCache", "url_opener", "cached_url_opener")
 _NO_SAMPLES = ("shards", "open")  # Their elements hold addresses and open files.
 # These work on one input at a time, and run code that may hang or fail on it.
-_ONE_BY_ONE = (
-    *("open", "tar_file_expander", "tarfile_samples", "decode", "xdecode", "select", "map"),
-    *("map_dict", "map_tuple", "associate"),
-)
+_ONE_BY_ONE = ("open", "tarfile_samples", "decode", "xdecode", "select", "map", "map_dict")
 
 
 @dataclass
@@ -80,9 +77,11 @@ class Passes:
             probe = Probe(tag, Kind.ITERATOR, self._options | unseen)
             with steps.known_version(_LIBRARY):
                 inputs, curried = Inputs(probe), self._wds.filters.FilterFunction
-                if len(args) == 1 and str(name[0]).partition("(")[0] in _ONE_BY_ONE:
-                    args = (inputs.follow(args[0]),) if self._is_own(f) else args
-                f = inputs.with_noted_handler(f, curried)
+                noted = inputs.with_noted_handler(f, curried)
+                follows = noted is not f or str(name[0]).partition("(")[0] in _ONE_BY_ONE
+                if name[0] and follows and len(args) == 1 and self._is_own(f):
+                    args = (inputs.follow(args[0]),)
+                f = noted
             output = original(pipeline, f, *args, **kwargs)
             return (
                 wrap_iterable(output, probe) if name[0] and isinstance(output, Iterator) else output
