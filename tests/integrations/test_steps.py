@@ -6,6 +6,7 @@ import pytest
 
 import pipestats as ps
 from pipestats.adapters import Adapter, steps
+from pipestats.stats.description import Description
 
 
 def is_english(example, secret=None):
@@ -62,6 +63,6 @@ def test_pipelines_keep_their_tags_and_leave_them_to_the_next_epochs():
         inside = ps.stage(tags, "loader/fetch")
         assert inside(train) == inside(train) == (None, ["loader/map", "loader/map#2"])
         assert inside(valid).steps == ["loader/map#3", "loader/map#4"]
-    assert "test_steps.py" in adapter.found["stream"]
+        assert "test_steps.py" in str(ps.snapshot()["stream"].section(Description))
     with ps.auto():
         assert tags(valid).whole == "stream"
