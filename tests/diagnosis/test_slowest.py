@@ -87,3 +87,9 @@ def test_one_outlier_is_an_element_and_no_straggler(agg, clock, is_outlier):
     report = ps.report(agg)
     assert (report.bottleneck, report.straggler) == ("decode", None if is_outlier else "b")
     assert ("2.00 s for element 20 (b)" in " ".join(report.advice)) == is_outlier
+
+
+def test_a_key_is_asked_for_only_where_an_element_is_among_the_slowest_so_far(watch, clock):
+    keyed, slow = [], dict.fromkeys(range(10, 15), 0.01) | {50: 0.005, 700: 0.02}
+    list(watch(paced(clock, 900, 0.0009, slow), key=keyed.append))
+    assert keyed == [10, 11, 12, 13, 14, 700]

@@ -47,8 +47,8 @@ def test_unsized_elements_warn_once_per_type(agg):
 
 
 @pytest.mark.parametrize("clean", [0, 700])
-def test_a_scan_counts_and_names_the_element(agg, clean):
-    keyed = []
+def test_a_scan_counts_and_names_the_element(agg, clock, clean):
+    keyed = []  # The clock stands still, so no element is named for being slow.
     bad = [
         {"id": "b", "meta": {"w": np.array([0, 1, 2, math.nan])}},
         {"id": "c", "x": [None, math.inf]},
