@@ -137,7 +137,7 @@ def test_a_pool_is_blamed_only_if_the_steps_follow_it(length, named):
 
 def loader_run(workers, make_ms, cpu, step_ms, step_cpu=0.0, cores=8, **settings):
     """100 batches from `workers` workers, of which as many as there are shards have work."""
-    reading = min(workers, settings.pop("reading", workers))
+    reading, starved = min(workers, settings.pop("reading", workers)), settings.pop("starved", 0)
     period = max(make_ms / reading, step_ms)
 
     def thread(cpu_ms):
@@ -148,6 +148,7 @@ def loader_run(workers, make_ms, cpu, step_ms, step_cpu=0.0, cores=8, **settings
     lanes = [lane("train", "main", wait, gap_ms=step_ms, kind="loader", **main)]
     for n in range(reading):
         busy = thread(each * cpu) | {"cpu": cpu, "consumer": "train", "gap_ms": period - each}
+        busy["thread_starved_ns"] = int(period * starved * MS)
         lanes.append(lane("train/fetch", f"worker {n}", each, **busy))
     snapshot = snapshot_of(*lanes)
     given = {"loader_settings": LoaderSettings(workers, **settings)}
@@ -182,6 +183,8 @@ def test_the_advice_gives_the_fewest_workers_that_reach_the_gain():
     ("run", "reason"),
     [
         ({"cpu": 1, "cores": 2}, "keeps its 2 cores busy"),
+        ({"cpu": 1, "cores": 1, "workers": 1}, "keeps its 1 core busy"),
+        ({"cpu": 0.1, "cores": 128, "starved": 0.4}, "leave the job 0.2 of its 128 cores"),
         ({"cpu": 0, "iterable": True, "shards": 2}, "only 2 shards"),
         ({"cpu": 0, "iterable": True, "workers": 4, "reading": 2}, "only 2 shards"),
         ({"cpu": 0, "iterable": True}, "If the stream can be split"),
@@ -238,3 +241,26 @@ def test_workers_cannot_help_a_slow_sampler(agg, clock):
     assert report.bottleneck == "t/sampler"
     assert report.speedup_with(workers=4) == pytest.approx(1, abs=0.02)
     assert "workers won't help" in said(report) and "wrap" not in said(report)
+
+
+@pytest.mark.parametrize(("during", "named"), [(True, "validate"), (False, "step")])
+def test_a_validation_is_the_loops_own_work_only_within_a_pass(agg, watch, clock, during, named):
+    def validate():
+        list(watch(clock.paced(0.02, range(10)), "validate"))
+
+    for _ in range(2):
+        for step in watch(clock.paced(0.001, range(100)), "train"):
+            with ps.span("step", aggregator=agg):
+                clock.sleep(0.004)
+            if during and step % 25 == 10:
+                validate()
+        validate()
+    report = ps.report(agg)
+    assert (report.root, report.loop_bottleneck) == ("train", named)
+    assert not during or 'Fixing "validate" gains at most 2.1x' in said(report)
+
+
+def test_a_lone_loop_has_one_gain_whatever_measuring_took(agg, watch, clock):
+    for _ in watch(clock.paced(0.01, range(10)), size=lambda _: clock.burn(0.001) or 1):
+        clock.sleep(0.001)
+    assert "gains at most" in said(ps.report(agg)) and "this loop)" not in said(ps.report(agg))

@@ -21,6 +21,7 @@ def own_work(graph: Graph, loop: Loop) -> Times:
     """By tag, in nanoseconds."""
     body = [lane for lane in graph.siblings if not any(lane is a for a in graph.inputs)]
     times, inside = _self_times(graph, body), graph.chain(body)
+    times.add(_inner_loops(graph, loop, inside))
     idle = loop.work - outside_cpu(graph, graph.inputs, loop.steady)
     for pool in graph.pools:
         callers = [lane for lane in inside if lane.tag == pool.consumer]
@@ -33,6 +34,21 @@ def own_work(graph: Graph, loop: Loop) -> Times:
             behind = _self_times(graph, pool.outermost)
             times.add(behind, min(waited, idle) / (behind.total or 1))
     return times
+
+
+def _inner_loops(graph: Graph, loop: Loop, counted: list[Lane]) -> Times:
+    """Streams that the body reads now and then, as for a validation every so many steps."""
+    owners, known = {a.owner for a in graph.roots}, {*map(id, graph.inputs + counted)}
+    streams = [
+        lane
+        for lane in graph.lanes
+        if lane.owner in owners and lane.kind in figures.STREAMS and id(lane) not in known
+        if graph.is_outermost(lane) and not lane.task
+    ]
+    times = _self_times(graph, streams)
+    # What doesn't fit between the loop's passes must have run during them.
+    inside = times.total - loop.outside if loop.passes else 0.0
+    return Times().add(times, inside / times.total) if inside > 0 else Times()
 
 
 def _self_times(graph: Graph, outermost: list[Lane]) -> Times:

@@ -36,7 +36,8 @@ def gain_of(loop: Loop, left: float, limit: str | None, elsewhere: float = 0.0) 
     """The loop's time shrinks to `left`, and the time outside it by `elsewhere`."""
     left = min(max(left, _LEAST_TIME * loop.total), loop.total)
     outside = max(loop.outside - elsewhere, 0.0)
-    return Gain(loop.whole / (left + outside), loop.total / left, limit)
+    measuring = min(loop.measuring, outside)
+    return Gain(loop.whole / (left + outside), (loop.total + measuring) / (left + measuring), limit)
 
 
 class Model:

@@ -46,12 +46,14 @@ class Loop:
     steps: int
     passes: int
     threads: int
+    measuring: float  # It is part of `outside`.
 
     @classmethod
     def of(cls, graph: Graph) -> Loop:
         roots, others = graph.roots, graph.inputs[len(graph.roots) :]
         work = sum(lane.gap_ns for lane in roots) - sum(lane.covered_ns for lane in others)
-        work = max(work - sum(lane.measuring_ns for lane in graph.inputs), 0)
+        measuring = sum(lane.measuring_ns for lane in graph.inputs)
+        work = max(work - measuring, 0)
         passes, owners = sum(lane.passes for lane in roots), {lane.owner for lane in roots}
         threads = by_owner(a for a in graph.lanes if a.owner in owners and a.elements)
         # A window that lies within one pass has nothing around it.
@@ -68,6 +70,7 @@ class Loop:
             elements(roots) - passes,
             passes,
             len(owners) or 1,
+            measuring,
         )
 
     @property

@@ -13,7 +13,7 @@ from pipestats.diagnosis.speed.blame import Blame
 from pipestats.diagnosis.speed.loop import Loop, edges
 from pipestats.diagnosis.speed.workers import IN_MAIN, Loader
 from pipestats.stats import Kind, Lane, Snapshot, text
-from pipestats.stats.settings import LoaderSettings
+from pipestats.stats.settings import Cores, LoaderSettings
 from pipestats.stats.text import percent, printable, quoted
 
 _MOSTLY = 0.5  # Above this share, a sentence may say that time goes mostly to something.
@@ -129,8 +129,14 @@ def _why_no_workers(
     best = loader.best() if loader else None
     if loader and best and best[0] > (loader.settings.workers or 0):
         return None
+    allowed = snapshot.program.section(Cores).count
+    its = f"its {allowed:g} core{'s' * (allowed != 1)}"
+    if 0 < full_cores < _FULL * allowed:
+        return (
+            f"Other programs leave the job {full_cores:.1f} of {its}, so more workers won't help."
+        )
     if full_cores:
-        return f"The job keeps its {full_cores:.2g} cores busy, so more workers won't help."
+        return f"The job keeps {its} busy, so more workers won't help."
     settings = loader.settings if loader else snapshot[graph.roots[0].tag].section(LoaderSettings)
     shards = loader.shards if loader else settings.shards
     if settings.iterable and shards and shards <= (settings.workers or 0):

@@ -72,7 +72,7 @@ class Loader:
         today = self.settings.workers or 0
         if self.settings.iterable and not self.shards and workers > max(today, 1):
             return None  # The stream may not split that many ways.
-        return self.time(today) / self.time(workers)
+        return float(self.time(today) / self.time(workers))
 
     def best(self) -> tuple[int, float] | None:
         """The number of workers to try, and its speed-up, if that is worth a try."""
