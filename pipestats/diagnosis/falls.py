@@ -135,5 +135,7 @@ def _described(
         onset, first, end = int(deep[0]), int(deep[0]), int(deep[-1]) + 1
     slow = float(np.median(pace[first:end]))
     ended = float(windows.edges[end]) if len(pace) - end >= _LEAST_WINDOWS else None
+    if not is_gradual and end - first >= _LEAST_WINDOWS:  # Its edges hold quick steps too.
+        first, end = first + 1, end - (end < len(pace))
     stretches = windows.stretch(before[0], min(before[1], onset)), windows.stretch(first, end)
     return Fall(*stretches, float(windows.edges[onset]), ended, usual, slow, is_gradual)

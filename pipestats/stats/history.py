@@ -133,6 +133,18 @@ class Epochs(Bins, Section, name="epochs"):
     COLUMNS = ("passes", "began", "elements", "startup", "wait", "gap")
 
 
+class Starvation(Bins, Section, name="starvation"):
+    """When the threads whose outermost stage this is waited for a core, in stages or not."""
+
+    COLUMNS = ("seconds",)
+
+    @classmethod
+    def over(cls, start: float, end: float, seconds: float) -> Starvation:
+        """So many seconds, spread evenly over a stretch."""
+        places = np.linspace(start, end, MOST_BINS)
+        return cls().plus(places, np.full((1, MOST_BINS), seconds / MOST_BINS), MOST_BINS)
+
+
 class Event(NamedTuple):
     time: float
     monitor: str

@@ -79,6 +79,7 @@ class ThreadState:
         self.nested_seconds = self.idle_seconds = 0.0
         # At the latest sample: the clock, the two CPU clocks, and the time waited for a core.
         self.mark: tuple[float, float, float, float | None] = (0.0, 0.0, 0.0, None)
+        self.starved = 0.0  # seconds without a core that no history holds yet
         self.starting = False  # inside the outermost stage's first element
         self.abandoned = False
         self.item: Any = None  # the open call into a map-style dataset

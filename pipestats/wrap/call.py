@@ -14,9 +14,10 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from pipestats.clock import CPU_CLOCK_IS_FINE, cpu_now, now, process_cpu_now, starved_seconds
+from pipestats.clock import CPU_CLOCK_IS_FINE, EPOCH, cpu_now, now, process_cpu_now, starved_seconds
 from pipestats.stats import Kind
 from pipestats.stats.histogram import NANO
+from pipestats.stats.history import Starvation
 from pipestats.store import FIRST, STARTUP, LaneWriter, Slot, StageContext, ThreadState, this_thread
 from pipestats.wrap import resources
 from pipestats.wrap.probe import Probe
@@ -25,6 +26,8 @@ from pipestats.wrap.record import Outcome, add
 if TYPE_CHECKING:
     from pipestats.wrap.lines.timer import Timer
     from pipestats.wrap.lines.trace import Trace
+
+_WORTH_A_NOTE = 0.2  # Seconds without a core are written down in lumps, since writing is costly.
 
 _suspendable: ContextVar[Call | None] = ContextVar("pipestats_call", default=None)
 awaiting: set[Call] = set()  # Open suspendable calls are kept so that their stacks can be shown.
@@ -214,8 +217,16 @@ class Call:
                 add(lanes, "thread_cpu_ns", int(max(cpu - cpu_before, 0.0) * NANO))
                 add(lanes, "process_cpu_ns", int(max(whole - whole_before, 0.0) * NANO))
                 if starved is not None and starved_before is not None:
-                    add(lanes, "thread_starved_ns", int(max(starved - starved_before, 0) * NANO))
+                    self._note_starved(state, wall_before, max(starved - starved_before, 0.0))
         self.end -= self.added
+
+    def _note_starved(self, state: ThreadState, since: float, seconds: float) -> None:
+        add(self.lanes, "thread_starved_ns", int(seconds * NANO))
+        state.starved += seconds
+        if state.starved >= _WORTH_A_NOTE:
+            stretch, state.starved = (since + EPOCH, self.end + EPOCH, state.starved), 0.0
+            for handle in self.probe.handles:
+                self.probe.guarded("measuring", handle.add, Starvation.over(*stretch))
 
     def produce(self, element: Any, rows: int | None = None) -> None:
         """Record the element. Raises only the NonFiniteError that the user asked for."""

@@ -110,3 +110,43 @@ def test_the_page_has_the_charts_the_events_and_the_epochs(agg, watch, clock):
     page = report._repr_html_()
     assert all(part in page for part in ("<h2>History", 'class="ps-fall"', "<td>slow</td>"))
     assert page.split("<h2>Epochs")[1].split("<h2>")[0].count("<td>100/s</td>") == 2
+
+
+def slowed(agg, watch, clock, usual, slow):
+    """Each pair is a read's seconds on a core, and its seconds without one."""
+
+    def source():
+        for cpu, starved in [usual] * 400 + [slow] * 300:
+            clock.burn(cpu)
+            clock.starve(starved)
+            yield b"x"
+
+    list(watch(source()))
+    (problem,) = ps.report(agg).problems
+    return problem.tag, problem.message
+
+
+def test_a_wait_for_a_core_is_not_blamed_on_a_stage(agg, watch, clock):
+    tag, message = slowed(agg, watch, clock, (0.01, 0), (0.01, 0.03))
+    assert tag is None
+    assert re.search(r"The cause is a wait for a free core, of (2[89]|30)\.\d ms more", message)
+
+
+def test_more_work_on_cores_that_were_always_short_is_the_stages(agg, watch, clock):
+    tag, message = slowed(agg, watch, clock, (0.003, 0.009), (0.012, 0.036))
+    assert (tag, "core" in message) == ("s", False)
+
+
+def test_more_work_that_makes_cores_short_is_the_stages_and_both_are_told(agg, watch, clock):
+    tag, message = slowed(agg, watch, clock, (0.01, 0), (0.03, 0.06))
+    assert (tag, "The wait for a free core grew too" in message) == ("s", True)
+
+
+def test_a_fall_with_a_new_epoch_has_that_epoch_and_the_slow_steps_time(agg, watch, clock):
+    write = ps.stage(clock.sleep, "write", aggregator=agg)
+    for count, seconds in ((203, 0.005), (30, 0.06)):
+        for _ in watch(range(count)):
+            write(seconds)
+    (problem,) = ps.report(agg).problems
+    assert "in epoch 2)" in problem.message
+    assert float(re.findall(r"([\d.]+) ms", problem.message)[1]) == pytest.approx(60, rel=0.05)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pipestats.diagnosis.falls import FACTOR, LEAST_STEPS, Fall, Stretch, fall_in
 from pipestats.diagnosis.graph import Graph, by_host
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Kind, Snapshot
-from pipestats.stats.history import Epochs, History
+from pipestats.stats.history import Epochs, History, Starvation
 from pipestats.stats.text import amount, duration, quoted
 
 _MOST_OF_IT = 0.5  # A stage is named if it explains this share of the rise,
@@ -43,9 +44,18 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
     tags = {lane.tag for lane in graphs[0].lanes}
     if fall.slow < FACTOR * fall.usual * _growth(snapshot, tags, root, fall):
         return
-    before, after = (_per_step(snapshot, root, "own", when) for when in (fall.before, fall.during))
+    before, after = (_per_step(snapshot, root, History, "own", when) for when in fall[:2])
     rise = _pace(history, fall.during) - _pace(history, fall.before)
     tag, cause = whose_time_rose(graphs[0], before, after, rise, len(graphs))
+    starved, explains = _lack_of_cores(snapshot, graphs[0], tag, fall, before, after)
+    if explains:
+        tag = None
+        cause = (
+            f"the cause is a wait for a free core, of {duration(starved)} more per step. Look for "
+            "other programs on the machine, or for too many threads"
+        )
+    elif starved:
+        cause += f". The wait for a free core grew too, by {duration(starved)} per step"
     message = f"{_when(snapshot, root, fall)}. {cause[0].upper()}{cause[1:]}."
     yield Problem("slowdown", message, tag, time=fall.began)
 
@@ -81,9 +91,31 @@ def whose_time_rose(
     return tag, f"the time in {quoted(tag)}{where} rose {times}"
 
 
-def _per_step(snapshot: Snapshot, root: str, column: str, when: Stretch) -> dict[str, float]:
+def _lack_of_cores(
+    snapshot: Snapshot, graph: Graph, tag: str | None, fall: Fall, *costs: Costs
+) -> tuple[float, bool]:
+    """How much longer a step of the slowed threads waited for a core, if that is most of the rise.
+
+    The second value tells that there would be no slowdown without those waits.
+    """
+    root, in_loop = graph.roots[0].tag, {lane.owner for lane in graph.roots}
+    owners = {lane.owner for lane in graph.lanes if lane.tag == tag} or in_loop
+    tags = {lane.tag for lane in graph.lanes if lane.owner in owners}
+    if owners & in_loop:
+        usual, slow = (_pace(snapshot[root].section(History), when) for when in fall[:2])
+    else:
+        usual, slow = (sum(one[tag] for tag in tags) for one in costs)
+    waits = [_per_step(snapshot, root, Starvation, "seconds", when) for when in fall[:2]]
+    before, during = (sum(one[tag] for tag in tags) for one in waits)
+    # Where cores were short all along, more work waits for them longer too.
+    if (during - before * slow / (usual or 1.0)) < _MOST_OF_IT * (slow - usual) or slow <= usual:
+        return 0.0, False
+    return during - before, slow - during < FACTOR * (usual - before)
+
+
+def _per_step(snapshot: Snapshot, root: str, kind: type[Any], column: str, when: Stretch) -> Costs:
     steps = snapshot[root].section(History).between("elements", *when) or 1.0
-    return {tag: s.section(History).between(column, *when) / steps for tag, s in snapshot.items()}
+    return {tag: s.section(kind).between(column, *when) / steps for tag, s in snapshot.items()}
 
 
 def _pace(history: History, when: Stretch) -> float:
@@ -109,7 +141,9 @@ def _when(snapshot: Snapshot, root: str, fall: Fall) -> str:
     )
     passes = epochs.column("passes")
     if len(passes) > 1 and epochs.width == 1:
-        begun = int((epochs.column("began") <= fall.began * passes).sum())
+        # The window in which a sudden fall began may also hold the end of the epoch before.
+        inside = fall.began if fall.is_gradual else fall.during[0]
+        begun = int((epochs.column("began") <= inside * passes).sum())
         moment += f", in epoch {int(epochs.start) + max(begun, 1)}"
     clock = time.strftime("%H:%M:%S", time.localtime(fall.began))
     how = "gradually, beginning about" if fall.is_gradual else "at"
