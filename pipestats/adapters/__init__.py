@@ -1,10 +1,12 @@
 """One adapter per library: what wrappers must know of it, and how `run` patches it."""
 
 from pipestats import hooks
+from pipestats.adapters.arrow import Arrow
 from pipestats.adapters.base import Adapter
 from pipestats.adapters.datasets import Datasets
 from pipestats.adapters.dynamo import Dynamo
-from pipestats.adapters.quirks import Arrow, Dask, Grain, Pandas
+from pipestats.adapters.pandas import Pandas
+from pipestats.adapters.quirks import Dask, Grain
 from pipestats.adapters.torch import Torch
 from pipestats.adapters.webdataset import WebDataset
 

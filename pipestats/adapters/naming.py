@@ -14,9 +14,11 @@ import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
+DISGUISE = "<pipestats>"  # the file of a function of ours that passes for a library's
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
 _STANDARD = os.path.dirname(os.__file__) + os.sep, "<frozen "
+_RUNNERS = "accelerate", "dask", "distributed", "pyspark", "ray", "torch"  # They run user code.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _PURPOSES = {
     "training": r"train(ing)?",
@@ -35,8 +37,14 @@ def frames() -> Iterator[FrameType]:
 
 
 def is_users(frame: FrameType) -> bool:
+    """A package that is run with `-m` is the user's, wherever it is installed."""
     file = frame.f_code.co_filename
-    return not (file.startswith(_STANDARD) or any(library in file for library in _LIBRARIES))
+    if file.startswith(_OURS) or file.endswith(DISGUISE):
+        return False
+    if any(library in file for library in _LIBRARIES):
+        main = str(getattr(sys.modules.get("__main__"), "__package__", None)).partition(".")[0]
+        return main not in _RUNNERS and f"-packages{os.sep}{main}{os.sep}" in file
+    return not file.startswith(_STANDARD)
 
 
 def place_of(frame: FrameType) -> str:

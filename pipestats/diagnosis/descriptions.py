@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import STREAMS
 from pipestats.diagnosis.speed.loop import slowest_loop
 from pipestats.diagnosis.speed.pace import pace_of, too_short
-from pipestats.stats import Snapshot
+from pipestats.stats import Kind, Snapshot
 from pipestats.stats.description import Description
 from pipestats.stats.text import plural, printable, quoted
 
 _MOST = 12  # Each verdict takes a diagnosis, and a longer list would bury the advice.
 
 
+def without_unused(snapshot: Snapshot) -> Snapshot:
+    """Without the spans that an adapter opened, and dropped as their loop was left at once."""
+    unused = {
+        tag
+        for tag, stage in snapshot.items()
+        if not (stage.elements or stage.errors) and str(stage.section(Description))
+        if {lane.kind for lane in stage.lanes} <= {Kind.SPAN}
+    } - {call.tag for call in snapshot.in_flight}
+    stages = {tag: stage for tag, stage in snapshot.items() if tag not in unused}
+    return replace(snapshot, _stages=stages) if unused else snapshot
+
+
 def busiest(snapshot: Snapshot) -> str | None:
     """The described stage that took longest. It is the root where a thread does the reading."""
     known = [tag for tag, stage in snapshot.items() if str(stage.section(Description))]
+    known = [tag for tag in known if any(a.kind in STREAMS for a in snapshot[tag].lanes)]
     return max(known, key=lambda tag: snapshot[tag].latency_seconds.sum, default=None)
 
 

@@ -25,6 +25,7 @@ def diagnose(
     snapshot: Snapshot, root: str | None = None, stall_after: float | None = None
 ) -> Report:
     """The report on a snapshot, a window or a saved file."""
+    snapshot = descriptions.without_unused(snapshot)
     if root is not None and root not in snapshot:
         tags = ", ".join(map(quoted, snapshot)) or "there are none"
         raise ValueError(f"root must be one of the snapshot's tags ({tags}), not {root!r}")

@@ -11,6 +11,7 @@ from pipestats.stats.histogram import NANO
 from pipestats.stats.lines import LEAST_CALLS, Lines, Site, band_of
 
 _LEAST_SHARE = 0.01
+_ENOUGH = 0.05  # Calls that cost much to time are few. So many seconds of them will do.
 _NOISE = 0.15  # The timed calls may fall this far short of the stage's time and still explain it.
 _INLINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 
@@ -74,7 +75,7 @@ def shares(stage: StageStats) -> dict[Path, float]:
     that was timed counts as rare, and the time of those that weren't goes to no line.
     """
     section = stage.section(Lines)
-    if section.calls < LEAST_CALLS:
+    if section.calls < LEAST_CALLS and sum(t for *_, t in section.paths()) < _ENOUGH * NANO:
         return {}
     weights, times = _weights(stage, section), defaultdict[Path, float](float)
     for band, path, nanoseconds in section.paths():

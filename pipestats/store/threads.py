@@ -87,6 +87,7 @@ class ThreadState:
         self.failure: tuple[object, str, float] = None, "", 0.0  # its latest error, stage and time
         self.failed_batch: Any = None  # the batch that a loader last failed to give
         self.trace: Any = None  # It times the lines of the innermost open call.
+        self.turn: Any = None  # the open run of a loop's body, if an adapter times it
         self.spans: list[Any] = []
         self.finished: deque[Any] | None = None  # A Run collects outermost calls' probes here.
         self._contexts: dict[tuple[str, str, str | None], StageContext] = {}

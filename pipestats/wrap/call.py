@@ -82,6 +82,8 @@ class Call:
     def begin(self, first: bool = False, suspends: bool = False) -> None:
         self.entered = now()
         probe, state = self.probe, this_thread()
+        if state.turn:
+            state.turn.drop_if_left()
         if paused := state.trace:
             self.state, self.paused, state.trace = state, paused, None
             paused.pause(self.entered)

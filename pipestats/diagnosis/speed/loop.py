@@ -9,7 +9,7 @@ from typing import Any
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph, Pool, by_host
 from pipestats.diagnosis.lanes import by_owner, by_tag, elements, steady_busy, steady_self
-from pipestats.stats import Lane, Snapshot
+from pipestats.stats import Kind, Lane, Snapshot
 from pipestats.stats.histogram import NANO
 
 
@@ -52,7 +52,8 @@ class Loop:
     def of(cls, graph: Graph) -> Loop:
         roots, others = graph.roots, graph.inputs[len(graph.roots) :]
         work = sum(lane.gap_ns for lane in roots) - sum(lane.covered_ns for lane in others)
-        measuring = sum(lane.measuring_ns for lane in graph.inputs)
+        spans = graph.chain(lane for lane in graph.siblings if lane.kind == Kind.SPAN)
+        measuring = sum(lane.measuring_ns for lane in graph.inputs + spans)
         work = max(work - measuring, 0)
         passes, owners = sum(lane.passes for lane in roots), {lane.owner for lane in roots}
         threads = by_owner(a for a in graph.lanes if a.owner in owners and a.elements)

@@ -67,6 +67,7 @@ class Trace:
         self._starved_mark = self._cpu_mark = self._cpu_at = 0.0
         self.codes: dict[str, Code] = {}  # by their names in the paths
         self.cheap: Container[str] = ()  # From these paths no library is entered.
+        self.within: Container[int] | None = None  # It ends if the first frame leaves these lines.
         self.stack: list[Open] = []
         self.path, self.mark = "", 0.0  # Time since `mark` is this path's.
         self.muted: Open | None = None  # While this frame stays in its loop, nothing is timed.
@@ -223,6 +224,8 @@ class Trace:
         """The innermost followed frame begins this line."""
         self.charge(moment)
         top = self.stack[-1]
+        if self.within and top is self.stack[0] and line not in self.within:
+            return self.spoil()
         if self.muted:
             self.unmute()
         top.line, self.path = line, f"{top.prefix}{line}"

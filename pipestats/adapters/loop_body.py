@@ -1,0 +1,115 @@
+"""The code between two reads of a loop, as a span that the program didn't have to write.
+
+Nothing tells of a `break`. So a turn counts only once the same loop reads again, it is never shown
+as a call in flight, and any stage that begins outside the loop drops it.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import linecache
+import sys
+import warnings
+from types import FrameType
+from typing import NamedTuple
+
+from pipestats.adapters import naming
+from pipestats.store import StageContext
+from pipestats.wrap.call import Call
+from pipestats.wrap.lines.by_monitoring import monitoring
+from pipestats.wrap.probe import Probe
+from pipestats.wrap.span import _unlink
+
+_LOOPS = ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp
+_LONG_TURN, _TURNS_BEFORE_LONG = 0.5, 30
+_AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Loop(NamedTuple):
+    frame: int  # This is an id, since the frame would keep its variables alive.
+    file: str
+    lines: range
+
+    def frames(self) -> list[FrameType]:
+        """The loop's frame and those inside it, outermost first, unless it has been left."""
+        frame: FrameType | None = sys._getframe(1)
+        found = []
+        while frame:
+            found.append(frame)
+            if id(frame) == self.frame and frame.f_code.co_filename == self.file:
+                return found[::-1] if frame.f_lineno in self.lines else []
+            frame = frame.f_back
+        return []
+
+
+def lines_of_loop(frame: FrameType) -> range | None:
+    """Those of the innermost loop that the frame is in."""
+    first, line = frame.f_code.co_firstlineno, frame.f_lineno
+    around = (one for one in _loops(frame.f_code.co_filename) if one.start >= first and line in one)
+    return min(around, key=len, default=None)
+
+
+@functools.lru_cache(maxsize=64)
+def _loops(file: str) -> list[range]:
+    try:
+        with warnings.catch_warnings():  # The program has had this file's warnings already.
+            warnings.simplefilter("ignore")
+            nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    return [range(n.lineno, (n.end_lineno or 0) + 1) for n in nodes if isinstance(n, _LOOPS)]
+
+
+def reading_loop() -> Loop | None:
+    """The user's loop that is reading now. A generator only passes the element on to it."""
+    users = [frame for frame in naming.frames() if naming.is_users(frame)]
+    users = [frame for frame in users if not frame.f_code.co_flags & inspect.CO_GENERATOR]
+    # Without a loop statement, one line does the looping, as in `concat(f(x) for x in reader)`.
+    for frame in [frame for frame in users if lines_of_loop(frame)][:1] or users[:1]:
+        if not frame.f_code.co_flags & _AWAITS:  # Other tasks would run in the middle of a turn.
+            lines = lines_of_loop(frame) or range(frame.f_lineno, frame.f_lineno + 1)
+            return Loop(id(frame), frame.f_code.co_filename, lines)
+    return None
+
+
+class Turn(Call):
+    """One run of a loop's body."""
+
+    def __init__(self, probe: Probe, loop: Loop, reader: int) -> None:
+        super().__init__(probe)
+        self.loop, self.reader = loop, reader
+
+    def _choose_trace(self, context: StageContext) -> None:
+        """`settrace` may double a turn's time, so a long turn waits until the run is long too."""
+        lane = self.lanes[0]
+        if monitoring or lane.spent < lane.seen * _LONG_TURN or lane.seen >= _TURNS_BEFORE_LONG:
+            super()._choose_trace(context)
+
+    def open(self) -> None:
+        self.begin()
+        self.state.turn = self
+        self.state.spans.append(self)
+        for _, slot in self.slots:
+            slot.began[0] = 0.0
+        if (trace := self.trace) and (frames := self.loop.frames()):
+            trace.within = self.loop.lines
+            self.start_trace(frames[0])
+            for frame in filter(naming.is_users, frames[1:]):
+                if trace.enter(frame, trace.mark):
+                    trace.follow(frame, trace.stack[-1].code)
+
+    def finish(self, counts: bool) -> None:
+        try:
+            if counts:
+                self.stop()
+                self.produce(None)
+        finally:
+            self.state.turn = None
+            _unlink(self)
+            self.close()
+
+    def drop_if_left(self) -> None:
+        if self.state.context is self.context and not self.loop.frames():
+            self.finish(counts=False)

@@ -1,0 +1,99 @@
+"""An adapter that only lists a library's readers and writers of tables.
+
+Only methods and functions are replaced, so the program and native code get the library's own
+objects. Only the user's calls are measured, and not those that a library makes for itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from pipestats.adapters import naming
+from pipestats.adapters.base import Adapter
+from pipestats.notices import pass_signal, private_api
+
+Names = tuple[tuple[str, str], ...]  # Each is a module, and a function or `Class.method` in it.
+
+_ROLES = "readers", "generators", "writers", "saves"
+_PASS_ON = "more_itertools", "rich", "toolz", "tqdm"  # These read on their caller's behalf.
+_TABLES = "pipestats.adapters.tables"
+
+
+class TableAdapter(Adapter):
+    library: str
+    readers: Names = ()  # methods that return a reader's next batch
+    generators: Names = ()  # functions that may return a generator of batches
+    writers: Names = ()  # methods that give a writer its next batch
+    saves: Names = ()  # functions that write a whole table
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._listed = [(role, *one) for role in _ROLES for one in getattr(self, role)]
+        self.modules = tuple(dict.fromkeys(module for _, module, _ in self._listed))
+
+    def reader_name(self, reader: Any) -> str:
+        """The reader's tag."""
+        raise NotImplementedError
+
+    def patch(self, module: ModuleType) -> None:
+        for role, home, path in self._listed:
+            if home == module.__name__:
+                with private_api(self.library, f"{path} isn't measured: use watch() or span()"):
+                    self._patch(role, module, *path.rpartition(".")[::2])
+
+    def _patch(self, role: str, module: ModuleType, cls: str, name: str) -> None:
+        function = getattr(getattr(module, cls) if cls else module, name)
+
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if (manager := self._measuring(role, name, args, kwargs)) is None:
+                return function(*args, **kwargs)
+            with manager as took:
+                return took(function(*args, **kwargs))
+
+        # Pickle refuses a function that is no longer where it was defined.
+        if cls:
+            owners: Any = [base for base in getattr(module, cls).__mro__ if name in vars(base)][:1]
+        else:
+            owners = {module, sys.modules[function.__module__]}
+        replacement = functools.wraps(function)(self.disguised(patched))
+        for owner in owners:
+            self.replace(owner, name, replacement)
+
+    def disguised(self, function: Any) -> Any:
+        """Our function, as if it lay in the library's folder.
+
+        pandas points a warning at the first frame outside its folder, which must stay the user's.
+        """
+        folder = os.path.dirname(sys.modules[self.library].__file__ or "")
+        code = function.__code__.replace(co_filename=os.path.join(folder, naming.DISGUISE))
+        return FunctionType(code, function.__globals__, closure=function.__closure__)
+
+    def _measuring(self, role: str, name: str, args: Any, kwargs: Any) -> Any:
+        """The context manager that measures this call, or None."""
+        try:
+            if not self.options:  # The program has kept the function from an `auto` block.
+                return None
+            user = _user(sys._getframe(1).f_back)
+            if user or (role == "readers" and _TABLES in sys.modules):
+                from pipestats.adapters import tables  # Most programs never need it.
+
+                return getattr(tables, role)(self, name, user, args, kwargs)
+        except Exception as error:
+            pass_signal(error)
+        return None
+
+    def uninstall(self) -> None:
+        if self.options and _TABLES in sys.modules:
+            sys.modules[_TABLES].forget()
+        super().uninstall()
+
+
+def _user(frame: FrameType | None) -> FrameType | None:
+    """The user's frame that made a call, unless a library made it for itself."""
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _PASS_ON:
+        frame = frame.f_back
+    return frame if frame and naming.is_users(frame) else None

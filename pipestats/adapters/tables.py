@@ -1,0 +1,247 @@
+"""Measures the calls that a `TableAdapter` lists. Each of its lists has a function here.
+
+Such a function returns a context manager for the call, or None to leave the call alone. Entering
+that gives a function, through which the call's result is passed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from types import FrameType
+from typing import Any
+
+from pipestats import measure
+from pipestats.adapters import naming, steps
+from pipestats.adapters.loop_body import Loop, Turn, lines_of_loop, reading_loop
+from pipestats.adapters.table_adapter import TableAdapter
+from pipestats.clock import now
+from pipestats.stats import Kind
+from pipestats.stats.text import quoted
+from pipestats.store import this_thread
+from pipestats.wrap import wrapper
+from pipestats.wrap.call import Call
+from pipestats.wrap.cursor import Cursor
+from pipestats.wrap.probe import Probe
+
+_MOST_PLACES = 16  # Further lines that use one method share a tag.
+_MANY_TURNS, _BRIEF_TURN = 200, 200e-6  # To go on timing a body this brief would slow its loop.
+
+Stage = tuple[Probe, str]  # The text is the line that it stands for, if it is to be described.
+
+_stages: dict[tuple[str, str], Stage] = {}  # by name and line
+_objects: dict[int, Any] = {}  # Each reader's `_Pass` and each writer's stage, by the object's id.
+_reading: weakref.WeakSet[_Pass] = weakref.WeakSet()  # Those outside any stage that haven't ended.
+_numbers = itertools.count(1)  # Readers are numbered in the order of their first reads.
+_brief: set[tuple[str, range]] = set()  # the loops whose bodies are no longer timed
+
+
+def forget() -> None:
+    """The adapter is being uninstalled."""
+    if turn := this_thread().turn:
+        turn.finish(counts=False)
+    for known in (_stages, _objects, _reading, _brief):
+        known.clear()
+
+
+def _keep(owner: object, value: Any) -> Any:
+    weakref.finalize(owner, _objects.pop, id(owner), None).atexit = False
+    return _objects.setdefault(id(owner), value)
+
+
+def _stage(name: str, place: str, kind: Kind, options: dict[str, Any]) -> Stage:
+    """Each line has a stage of its own, except inside another stage."""
+    if prefix := steps._enclosing():
+        name, place, options = f"{prefix}/{name}", "", steps.inner_options(options)
+    if (name, place) not in _stages:
+        number = min(1 + sum(known == name for known, _ in list(_stages)), _MOST_PLACES)
+        place = place if number < _MOST_PLACES else "several lines"
+        tag = f"{name}#{number}" if number > 1 else name
+        _stages.setdefault((name, place), (Probe(tag, kind, options), place))
+    return _stages[name, place]
+
+
+def _describe(adapter: TableAdapter, call: Call, what: str, place: str) -> None:
+    if place and call.lanes and call.lanes[0].fresh:
+        call.probe.guarded("its store", adapter.describe, call.probe.tag, f"{what} at {place}")
+
+
+class _Pass(Cursor):
+    """One reader's batches. As a context manager, it measures one read."""
+
+    def __init__(self, adapter: TableAdapter, name: str, user: FrameType) -> None:
+        options = adapter.options | {"lines": False}
+        probe, self._place = _stage(name, naming.place_of(user), Kind.ITERATOR, options)
+        super().__init__(probe, None, ends=StopIteration)
+        self._adapter, self._number = adapter, 0
+        self._loop: Loop | None = None
+        self._thread = this_thread()
+        self.open_calls: dict[object, Call] = {}  # by thread
+
+    def __enter__(self) -> Callable[[Any], Any]:
+        self._number = self._number or next(_numbers)
+        self.probe.guarded("measuring", self._end_turn)
+        call = self._call()
+        try:
+            call.begin(self.first)
+            self.open_calls[call.state] = call
+        except BaseException:
+            call.close()
+            raise
+        return functools.partial(self._took, call)
+
+    def _took(self, call: Call, element: Any) -> Any:
+        call.stop()
+        if self.first and self._place:
+            _reading.add(self)
+            _describe(self._adapter, call, "the reader", self._place)
+        self._produce(call, element)
+        return element
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        call = self.open_calls.pop(this_thread())
+        if error is not None:
+            self._abort(call, error)
+            if self.ended:
+                _reading.discard(self)
+        elif self._loop and self._adapter.options:
+            self.probe.guarded("measuring", self._begin_turn, self._loop)
+
+    def is_feeding(self) -> bool:
+        """Whether the running code may be working on its batches."""
+        if self._thread is not this_thread():
+            return True
+        return bool(self._loop.frames()) if self._loop else _is_in_loop()
+
+    def _end_turn(self) -> None:
+        """A read begins, so the loop's body has ended. This also finds the loop that reads."""
+        turn = this_thread().turn
+        if steps._enclosing():
+            self._loop = None
+            return
+        is_own = turn and turn.reader == self._number and turn.loop.frames()
+        # A reader that has been read often without a loop to time isn't searched for again.
+        if not is_own and (self._loop or self.index < _MANY_TURNS):
+            loop = reading_loop()
+            self._loop = None if loop is None or loop[1:] in _brief else loop
+        if turn:
+            # Of readers side by side, the earlier one ends a turn that the later one began.
+            follows = turn.loop == self._loop and self._number < turn.reader
+            turn.finish(counts=bool(is_own or follows))
+            for lane in turn.lanes[:1]:
+                if lane.seen >= _MANY_TURNS and lane.spent < lane.seen * _BRIEF_TURN:
+                    _brief.add(turn.loop[1:])
+                    self._loop = None
+                    note = f"{quoted(turn.probe.tag)} is so brief that only its first turns count."
+                    self._adapter.describe(turn.probe.tag, note=note)
+
+    def _begin_turn(self, loop: Loop) -> None:
+        place = f"{os.path.basename(loop.file)}:{loop.lines.start}"
+        options = {"size": None, "lines": self._adapter.options["lines"]}
+        probe, place = _stage("loop body", place, Kind.SPAN, options)
+        turn = Turn(probe, loop, self._number)
+        turn.open()
+        _describe(self._adapter, turn, "the code of the loop", place)
+
+
+class _Write(Call):
+    """One write. Its element is the table that is written."""
+
+    def __init__(self, adapter: TableAdapter, stage: Stage, table: Any) -> None:
+        super().__init__(stage[0])
+        self._adapter, self._place, self._table = adapter, stage[1], table
+
+    def __enter__(self) -> Callable[[Any], Any]:
+        try:
+            self.begin()
+        except BaseException:
+            self.close()
+            raise
+        return lambda result: result
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is None:
+                self.stop()
+                _describe(self._adapter, self, "the writer", self._place)
+                self.produce(self._table)
+            else:
+                self.abort(error)
+        finally:
+            self._table = None
+            self.close()
+
+
+def readers(adapter: TableAdapter, _: str, user: FrameType | None, args: Any, kwargs: Any) -> Any:
+    """Once the user has read from a reader, a library's reads from it count too."""
+    reader = args[0]
+    if known := _objects.get(id(reader)):
+        return None if this_thread() in known.open_calls else known
+    if not user or reader in wrapper.originals:  # What `watch` has made is a stage already.
+        return None
+    return _keep(reader, _Pass(adapter, adapter.reader_name(reader), user))
+
+
+def generators(adapter: TableAdapter, name: str, user: FrameType, args: Any, kwargs: Any) -> Any:
+    start = now()
+
+    def watched(result: Any) -> Any:
+        if type(result).__name__ != "generator":  # Cython has a class of its own.
+            return result
+        seconds = now() - start
+        one = _Pass(adapter, name, user)
+        one.carried = seconds  # A query runs before its first batch is asked for.
+        batches = adapter.disguised(_batches)(result, one)
+        batches.__name__, batches.__qualname__ = result.__name__, result.__qualname__
+        return batches
+
+    return contextlib.nullcontext(watched)
+
+
+def _batches(source: Generator[Any, None, None], one: _Pass) -> Iterator[Any]:
+    held = []  # The batch is taken out as it is yielded, so that the loop can free it.
+    try:
+        while True:
+            with one as took:
+                held.append(took(next(source)))
+            yield held.pop()
+    except StopIteration:
+        return
+    finally:
+        source.close()
+
+
+def writers(adapter: TableAdapter, _: str, user: FrameType, args: Any, kwargs: Any) -> Any:
+    """A writer is a stage if it is used in a loop, or while a reader is being read."""
+    writer, stage = args[0], _objects.get(id(args[0]))
+    if not stage and (_reading or _is_in_loop()):
+        stage = _keep(writer, _output(adapter, type(writer).__name__, user))
+    table = _table(args[1:], kwargs)
+    return _Write(adapter, stage, table) if stage and table is not None else None
+
+
+def saves(adapter: TableAdapter, name: str, user: FrameType, args: Any, kwargs: Any) -> Any:
+    """Programs also save results and logs, so this is a stage only while a reader is being read."""
+    if (table := _table(args, kwargs)) is None:
+        return None
+    is_known = (name, naming.place_of(user)) in _stages
+    if not (is_known or any(one.is_feeding() for one in list(_reading))):
+        return None
+    return _Write(adapter, _output(adapter, name, user), table)
+
+
+def _output(adapter: TableAdapter, name: str, user: FrameType) -> Stage:
+    return _stage(name, naming.place_of(user), Kind.SPAN, adapter.options | {"lines": False})
+
+
+def _table(args: Any, kwargs: Any) -> Any:
+    given = (*args, *kwargs.values())
+    return next((one for one in given if measure.table_rows(one) is not None), None)
+
+
+def _is_in_loop() -> bool:
+    return any(map(lines_of_loop, filter(naming.is_users, naming.frames())))

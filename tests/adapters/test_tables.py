@@ -1,0 +1,262 @@
+"""Arrow's and pandas' readers and writers under `auto`, and the code between them."""
+
+import contextlib
+import inspect
+import io
+import pickle
+import sqlite3
+import sys
+import time
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+import pytest
+from tqdm import tqdm
+
+import pipestats as ps
+from pipestats import notices
+
+pd = pytest.importorskip("pandas")
+
+TABLE = pa.table({"a": range(60), "b": [0.5] * 59 + [float("nan")]})
+FRAME = TABLE.to_pandas()
+
+
+def csv(**options):
+    return pd.read_csv(io.StringIO(FRAME.to_csv(index=False)), **{"chunksize": 10} | options)
+
+
+def parquet():
+    pq.write_table(TABLE, sink := io.BytesIO())
+    return pq.ParquetFile(sink)
+
+
+def ipc():
+    with pa.ipc.new_stream(sink := io.BytesIO(), TABLE.schema) as writer:
+        writer.write_table(TABLE, 10)
+    return sink.getvalue()
+
+
+def stata():
+    FRAME.to_stata(sink := io.BytesIO())
+    return io.BytesIO(sink.getvalue())
+
+
+@pytest.fixture
+def database():
+    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+        FRAME.to_sql("t", connection, index=False)
+        yield connection
+
+
+def counts(stats):
+    return {tag: (stage.elements, stage.rows) for tag, stage in stats.snapshot().items()}
+
+
+STREAM, SMALL = ipc(), pyarrow.csv.ReadOptions(block_size=100)
+READERS = [
+    ("read_csv", lambda _: csv()),
+    ("read_json", lambda _: pd.read_json(io.StringIO('{"a":1}\n' * 60), lines=True, chunksize=10)),
+    ("read_sql", lambda db: pd.read_sql("select * from t", db, chunksize=10)),
+    ("read_sql_query", lambda db: pd.read_sql_query("select * from t", db, chunksize=10)),
+    ("read_stata", lambda _: pd.read_stata(stata(), chunksize=10)),
+    ("iter_batches", lambda _: parquet().iter_batches(10)),
+    ("to_batches", lambda _: ds.dataset(TABLE).to_batches(batch_size=10)),
+    ("to_batches", lambda _: ds.dataset(TABLE).scanner(batch_size=10).to_batches()),
+    ("RecordBatchReader", lambda _: ds.dataset(TABLE).scanner(batch_size=10).to_reader()),
+    ("open_csv", lambda _: pyarrow.csv.open_csv(io.BytesIO(FRAME.to_csv().encode()), SMALL)),
+    ("open_stream", lambda _: pa.ipc.open_stream(STREAM)),
+]
+
+
+@pytest.mark.parametrize(("tag", "make"), READERS, ids=[tag for tag, _ in READERS])
+def test_a_reader_is_one_stage_and_gives_the_same_batches(tag, make, database):
+    plain, found = make(database), []
+    expected = list(map(str, plain))
+    with ps.auto(check=True) as stats:
+        reader = make(database)
+        for batch in tqdm(reader, disable=True):
+            found.append(str(batch))
+    assert found == expected
+    assert type(reader) is type(plain) or type(reader).__name__ == type(plain).__name__
+    assert counts(stats) == {tag: (len(found), 60), "loop body": (len(found), len(found))}
+    assert stats.snapshot()[tag].fields["a"].count == 60
+
+
+def test_writers_count_their_rows_and_no_inner_use(database, tmp_path):
+    classes = pq.ParquetWriter, pyarrow.csv.CSVWriter, pa.ipc.new_file, pa.ipc.new_stream
+    with ps.auto(check=True) as stats:
+        a, b, c, d = writers = [make(io.BytesIO(), TABLE.schema) for make in classes]
+        for batch in parquet().iter_batches(10):
+            half = batch.slice(5)
+            a.write(half), b.write(half), c.write_batch(half), d.write_table(pa.table(half))
+            frame = half.to_pandas()
+            frame.to_csv(io.StringIO()), frame.to_parquet(io.BytesIO()), frame.to_json()
+            frame.to_sql("out", database, if_exists="append")
+            pq.write_table(where=io.BytesIO(), table=pa.table(half))
+        a.write_table(TABLE)
+        frame.to_csv(tmp_path / "last.csv")
+        for writer in writers:
+            writer.close()
+    tags = "CSVWriter RecordBatchFileWriter RecordBatchStreamWriter write_table"
+    written = dict.fromkeys(f"{tags} to_csv to_parquet to_json to_sql".split(), (6, 30))
+    others = {"iter_batches": (6, 60), "loop body": (6, 6), "ParquetWriter": (7, 90)}
+    assert counts(stats) == written | others
+    assert stats.snapshot()["to_sql"].fields["b"].count == 30
+    assert ps.report(stats).nonfinite_origin.tag == "iter_batches"
+
+
+@pytest.mark.parametrize("slow", ["read_csv", "loop body", "to_csv"])
+def test_the_slow_step_is_named(slow, clock):
+    def wait(step):
+        clock.sleep(0.1 if step == slow else 0.001)
+
+    class Sink(io.StringIO):
+        def write(self, text):
+            return wait("to_csv")
+
+    with ps.auto() as stats:
+        for chunk in csv(converters={"a": lambda a: wait("read_csv")}, chunksize=2):
+            wait("loop body")
+            chunk.to_csv(Sink())
+    report = ps.report(stats)
+    assert (report.root, report.bottleneck or report.loop_bottleneck) == ("read_csv", slow)
+    assert report.verdict == ("input-bound" if slow == "read_csv" else "consumer-bound")
+
+
+def test_the_slow_line_is_found_in_a_generator_between_the_read_and_the_loop():
+    if sys.gettrace():
+        pytest.skip("a tracer is in use")
+
+    def cleaned(batches):
+        for batch in batches:
+            time.sleep(0.01)
+            yield batch
+
+    with ps.auto() as stats:
+        for _ in cleaned(parquet().iter_batches(3)):
+            pass
+    top = ps.report(stats).lines[0]
+    assert (top.tag, top.function, top.source) == ("loop body", "cleaned", "time.sleep(0.01)")
+
+
+@pytest.mark.parametrize("turns", range(8))
+def test_a_loop_that_is_left_leaves_nothing_behind(turns, clock):
+    tracer = sys.gettrace()
+    with ps.auto() as stats:
+        reader = parquet().iter_batches(2)
+        for number, _ in enumerate(reader):
+            clock.sleep(0.01)
+            if number == turns:
+                break
+        assert sys.gettrace() is tracer
+        clock.sleep(1000)
+        assert not stats.snapshot().in_flight
+        for _ in ps.watch(range(3), "train"):
+            FRAME.to_csv()
+    report = ps.report(stats)
+    rows = {row.tag: (row.elements, row.feeds) for row in report.stages}
+    body = {"loop body": (turns, None)} if turns else {}
+    assert rows == {"iter_batches": (turns + 1, None), "train": (3, None), **body}
+    assert "saw nothing" not in str(report)
+
+
+def test_readers_side_by_side_and_in_turn_share_one_loop():
+    with ps.auto() as stats:
+        for _ in range(2):
+            for _ in zip(csv(), parquet().iter_batches(10), strict=True):
+                pass
+        list(csv())
+    both = dict.fromkeys(("read_csv", "iter_batches"), (12, 120))
+    turns = {"loop body": (12, 12), "loop body#2": (6, 6)}
+    assert counts(stats) == both | turns | {"read_csv#2": (6, 60)}
+
+
+def test_a_brief_loop_stops_being_timed_but_its_reader_does_not(clock):
+    with ps.auto() as stats:
+        for _ in pa.table({"a": range(500)}).to_reader(1):
+            pass
+    assert counts(stats)["RecordBatchReader"] == (500, 500)
+    assert counts(stats)["loop body"][0] < 250
+    assert "only its first turns count" in str(ps.report(stats))
+
+
+def test_writes_in_a_pool_are_stages():
+    with ps.auto() as stats, ThreadPoolExecutor(1) as pool:
+        for chunk in csv():
+            pool.submit(lambda frame: frame.to_csv(), chunk).result()
+    assert counts(stats)["to_csv"] == (6, 60)
+
+
+def test_whole_tables_and_results_that_are_saved_make_no_stage():
+    with ps.auto() as stats:
+        for _ in range(3):
+            csv(chunksize=None).to_parquet(io.BytesIO())
+            parquet().read()
+        with pq.ParquetWriter(io.BytesIO(), TABLE.schema) as writer:
+            writer.write_table(TABLE)
+    assert not stats.snapshot()
+
+
+def test_a_reader_that_the_program_watches_is_not_measured_twice():
+    with ps.auto() as stats:
+        list(ps.watch(csv(), "frames"))
+        list(ps.watch(TABLE.to_reader(10), "batches"))
+    assert counts(stats) == {"frames": (6, 60), "batches": (6, 60)}
+
+
+def test_a_reader_inside_a_stage_is_part_of_it():
+    def rows():
+        for chunk in csv():
+            yield from chunk["a"]
+
+    with ps.auto() as stats:
+        list(ps.watch(rows(), "rows"))
+    assert counts(stats) == {"rows": (60, 60), "rows/read_csv": (6, 60)}
+
+
+def test_native_code_takes_the_readers(tmp_path):
+    with ps.auto() as stats:
+        reader = pa.ipc.open_stream(STREAM)
+        first = reader.read_next_batch()
+        assert len(first) + len(pa.table(reader)) == 60
+        ds.write_dataset(parquet().iter_batches(10), tmp_path, schema=TABLE.schema, format="csv")
+    assert ds.dataset(tmp_path, format="csv").count_rows() == 60
+    assert counts(stats)["iter_batches"] == (6, 60)
+
+
+def test_warnings_errors_pickles_and_lifetimes_are_as_without_it():
+    def functions():
+        return pq.write_table, pd.read_sql, pd.DataFrame.to_csv, pd.DataFrame.to_parquet
+
+    def methods():
+        return ds.Dataset.to_batches, pyarrow.csv.CSVWriter.write
+
+    before, pickled = functions() + methods(), pickle.dumps(functions())
+    with ps.auto() as stats:
+        assert pickle.dumps(functions()) == pickled
+        assert inspect.signature(pq.write_table) == inspect.signature(before[0])
+        with pytest.warns(pd.errors.ParserWarning) as caught:
+            list(pd.read_csv(io.StringIO("a\n1,2\n"), chunksize=1, index_col=False))
+        assert caught[0].filename == __file__
+        with pytest.raises(ValueError, match="convert"):
+            list(pd.read_csv(io.StringIO("a\n1\nx\n"), chunksize=1, dtype=float))
+        batches = parquet().iter_batches(10)
+        batch = weakref.ref(next(batches))
+        assert batch() is None
+    assert functions() + methods() == before
+    assert stats.snapshot()["read_csv#2"].errors == 1
+
+
+def test_an_unknown_version_is_left_alone_with_a_note(monkeypatch):
+    monkeypatch.setattr(notices, "_said", set())
+    monkeypatch.delattr(pq.ParquetFile, "iter_batches")
+    with warnings.catch_warnings(record=True) as caught, ps.auto() as stats:
+        list(csv())
+    assert "version of pyarrow, so ParquetFile.iter_batches isn't" in str(caught[0].message)
+    assert counts(stats)["read_csv"] == (6, 60)
