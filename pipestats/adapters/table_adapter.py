@@ -20,6 +20,8 @@ Names = tuple[tuple[str, str], ...]  # Each is a module, and a function or `Clas
 
 _ROLES = "readers", "generators", "writers", "saves"
 _PASS_ON = "more_itertools", "rich", "toolz", "tqdm"  # These read on their caller's behalf.
+# These are libraries also where they lie outside site-packages, as after `pip install --target`.
+_LIBRARIES = "dask", "datasets", "pandas", "polars", "pyarrow", "pyspark", "ray"
 _TABLES = "pipestats.adapters.tables"
 
 
@@ -94,6 +96,6 @@ class TableAdapter(Adapter):
 
 def _user(frame: FrameType | None) -> FrameType | None:
     """The user's frame that made a call, unless a library made it for itself."""
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _PASS_ON:
+    while frame and (package := str(frame.f_globals.get("__name__")).partition(".")[0]) in _PASS_ON:
         frame = frame.f_back
-    return frame if frame and naming.is_users(frame) else None
+    return frame if frame and package not in _LIBRARIES and naming.is_users(frame) else None

@@ -18,7 +18,6 @@ from typing import Any
 from pipestats import measure
 from pipestats.adapters import naming, steps
 from pipestats.adapters.loop_body import Loop, Turn, lines_of_loop, reading_loop
-from pipestats.adapters.table_adapter import TableAdapter
 from pipestats.clock import now
 from pipestats.stats import Kind
 from pipestats.stats.text import quoted
@@ -65,7 +64,7 @@ def _stage(name: str, place: str, kind: Kind, options: dict[str, Any]) -> Stage:
     return _stages[name, place]
 
 
-def _describe(adapter: TableAdapter, call: Call, what: str, place: str) -> None:
+def _describe(adapter: Any, call: Call, what: str, place: str) -> None:
     if place and call.lanes and call.lanes[0].fresh:
         call.probe.guarded("its store", adapter.describe, call.probe.tag, f"{what} at {place}")
 
@@ -73,7 +72,7 @@ def _describe(adapter: TableAdapter, call: Call, what: str, place: str) -> None:
 class _Pass(Cursor):
     """One reader's batches. As a context manager, it measures one read."""
 
-    def __init__(self, adapter: TableAdapter, name: str, user: FrameType) -> None:
+    def __init__(self, adapter: Any, name: str, user: FrameType) -> None:
         options = adapter.options | {"lines": False}
         probe, self._place = _stage(name, naming.place_of(user), Kind.ITERATOR, options)
         super().__init__(probe, None, ends=StopIteration)
@@ -151,7 +150,7 @@ class _Pass(Cursor):
 class _Write(Call):
     """One write. Its element is the table that is written."""
 
-    def __init__(self, adapter: TableAdapter, stage: Stage, table: Any) -> None:
+    def __init__(self, adapter: Any, stage: Stage, table: Any) -> None:
         super().__init__(stage[0])
         self._adapter, self._place, self._table = adapter, stage[1], table
 
@@ -176,7 +175,7 @@ class _Write(Call):
             self.close()
 
 
-def readers(adapter: TableAdapter, _: str, user: FrameType | None, args: Any, kwargs: Any) -> Any:
+def readers(adapter: Any, _: str, user: FrameType | None, args: Any, kwargs: Any) -> Any:
     """Once the user has read from a reader, a library's reads from it count too."""
     reader = args[0]
     if known := _objects.get(id(reader)):
@@ -186,7 +185,7 @@ def readers(adapter: TableAdapter, _: str, user: FrameType | None, args: Any, kw
     return _keep(reader, _Pass(adapter, adapter.reader_name(reader), user))
 
 
-def generators(adapter: TableAdapter, name: str, user: FrameType, args: Any, kwargs: Any) -> Any:
+def generators(adapter: Any, name: str, user: FrameType, args: Any, kwargs: Any) -> Any:
     start = now()
 
     def watched(result: Any) -> Any:
@@ -215,7 +214,7 @@ def _batches(source: Generator[Any, None, None], one: _Pass) -> Iterator[Any]:
         source.close()
 
 
-def writers(adapter: TableAdapter, _: str, user: FrameType, args: Any, kwargs: Any) -> Any:
+def writers(adapter: Any, _: str, user: FrameType, args: Any, kwargs: Any) -> Any:
     """A writer is a stage if it is used in a loop, or while a reader is being read."""
     writer, stage = args[0], _objects.get(id(args[0]))
     if not stage and (_reading or _is_in_loop()):
@@ -224,7 +223,7 @@ def writers(adapter: TableAdapter, _: str, user: FrameType, args: Any, kwargs: A
     return _Write(adapter, stage, table) if stage and table is not None else None
 
 
-def saves(adapter: TableAdapter, name: str, user: FrameType, args: Any, kwargs: Any) -> Any:
+def saves(adapter: Any, name: str, user: FrameType, args: Any, kwargs: Any) -> Any:
     """Programs also save results and logs, so this is a stage only while a reader is being read."""
     if (table := _table(args, kwargs)) is None:
         return None
@@ -234,7 +233,7 @@ def saves(adapter: TableAdapter, name: str, user: FrameType, args: Any, kwargs: 
     return _Write(adapter, _output(adapter, name, user), table)
 
 
-def _output(adapter: TableAdapter, name: str, user: FrameType) -> Stage:
+def _output(adapter: Any, name: str, user: FrameType) -> Stage:
     return _stage(name, naming.place_of(user), Kind.SPAN, adapter.options | {"lines": False})
 
 

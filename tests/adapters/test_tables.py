@@ -16,7 +16,7 @@ import pyarrow.csv
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
-from tqdm import tqdm
+from rich.progress import track
 
 import pipestats as ps
 from pipestats import notices
@@ -80,7 +80,7 @@ def test_a_reader_is_one_stage_and_gives_the_same_batches(tag, make, database):
     expected = list(map(str, plain))
     with ps.auto(check=True) as stats:
         reader = make(database)
-        for batch in tqdm(reader, disable=True):
+        for batch in track(reader, disable=True):
             found.append(str(batch))
     assert found == expected
     assert type(reader) is type(plain) or type(reader).__name__ == type(plain).__name__
