@@ -5,11 +5,15 @@ from pipestats.adapters.arrow import Arrow
 from pipestats.adapters.base import Adapter
 from pipestats.adapters.datasets import Datasets
 from pipestats.adapters.dynamo import Dynamo
+from pipestats.adapters.grain import Grain
+from pipestats.adapters.nodes import Nodes
 from pipestats.adapters.pandas import Pandas
-from pipestats.adapters.quirks import Dask, Grain
+from pipestats.adapters.quirks import Dask
+from pipestats.adapters.tensorflow import TensorFlow
 from pipestats.adapters.torch import Torch
 from pipestats.adapters.webdataset import WebDataset
 
 __all__ = ["Adapter"]
 
 hooks.adapters += [Torch(), Dynamo(), Arrow(), Dask(), Datasets(), Grain(), Pandas(), WebDataset()]
+hooks.adapters += [Nodes(), TensorFlow()]

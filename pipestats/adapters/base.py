@@ -39,6 +39,9 @@ class Adapter:
         self._undo.close()
         self.options = {}
 
+    def on_uninstall(self, function: Callable[[], object]) -> None:
+        self._undo.callback(function)
+
     def patch(self, module: ModuleType) -> None:
         """Change the module with `replace`."""
 
@@ -73,6 +76,9 @@ class Adapter:
 
     def settings(self, loader: Any) -> Any:
         """The `LoaderSettings` of a loader, or of the iterator of one."""
+
+    def tuning(self, source: Any) -> Any:
+        """The `Tuning` of a watched iterable."""
 
     def shards(self, stream: Any) -> int | None:
         """The most workers among which the stream can divide itself."""

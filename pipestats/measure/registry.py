@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
 from itertools import islice
@@ -21,6 +23,7 @@ _LIBRARIES = {
     "datasets.formatting": "huggingface",
     "google._upb": "protobuf",
     "google.protobuf": "protobuf",
+    "grain": "grain",
     "jax": "jax",
     "jaxlib": "jax",
     "numpy": "numpy",
@@ -49,6 +52,14 @@ LEAF_SIZES: dict[type, Callable[[Any], int]] = {}
 """The size rules that never give parts, of types met in containers. It is quicker than `RULES`."""
 
 _registered: dict[type, dict[str, Any]] = {}
+
+# A child that is forked while another thread imports a module waits for that module forever.
+_importing = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    _release = _importing.release
+    os.register_at_fork(
+        before=_importing.acquire, after_in_parent=_release, after_in_child=_release
+    )
 
 
 class _Rules(dict[type, Rule]):
@@ -83,7 +94,8 @@ def _library_rule(cls: type) -> Rule | None:
         name = _LIBRARIES.get(packages[0]) or _LIBRARIES.get(".".join(packages[:2]))
         if name is not None:
             try:
-                library = import_module(f"pipestats.measure.libraries.{name}")
+                with _importing:
+                    library = import_module(f"pipestats.measure.libraries.{name}")
                 rule: Rule | None = library.rule_for(cls)
             except Exception as error:
                 pass_signal(error)

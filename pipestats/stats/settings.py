@@ -28,6 +28,19 @@ class LoaderSettings(Section, name="loader_settings"):
 
 
 @dataclass(frozen=True)
+class Tuning(Section, name="tuning"):
+    """What a stage's library offers against its being slow, in whole sentences."""
+
+    waiting: str = ""  # how to add workers where the stage waits
+    computing: str = ""  # and where it is CPU-bound
+    instead: str = ""  # It replaces all other advice, where the work can't be seen.
+
+    @classmethod
+    def merged(cls, parts: Sequence[Tuning]) -> Tuning:
+        return parts[-1] if parts else cls()
+
+
+@dataclass(frozen=True)
 class Cores(Section, name="cores"):
     """The cores that the program may use on a host. Its processes share them. 0 is unknown."""
 

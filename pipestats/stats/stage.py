@@ -164,7 +164,8 @@ class StageStats(StageCounters):
     @property
     def buffer(self) -> Buffer | None:
         queue = Buffer(self.buffer_size, self.buffer_capacity, self.buffer_found, self.buffer_room)
-        prefetches = any(lane.kind == Kind.PREFETCH for lane in self.lanes)
+        # A library's own queue gives elements without telling how full it was.
+        prefetches = not self.elements and any(lane.kind == Kind.PREFETCH for lane in self.lanes)
         return queue if prefetches or queue != Buffer() else None
 
     @property

@@ -60,7 +60,7 @@ class Call:
     flags = 0
     start = end = inner = sizing = added = 0.0
     carried = carried_inner = 0.0  # time that `__iter__` took
-    cpu = -1.0
+    cpu = entered_cpu = inside_cpu = -1.0
     lanes: Sequence[LaneWriter] = ()
     slots: Sequence[tuple[LaneWriter, Slot]] = ()
     above: Call | None = None  # the suspendable call that this one is nested in
@@ -82,6 +82,8 @@ class Call:
     def begin(self, first: bool = False, suspends: bool = False) -> None:
         self.entered = now()
         probe, state = self.probe, this_thread()
+        if probe.sampled and CPU_CLOCK_IS_FINE:
+            self.entered_cpu = cpu_now()
         if state.turn:
             state.turn.drop_if_left()
         if paused := state.trace:
@@ -195,7 +197,8 @@ class Call:
     def _sample_cpu(self, state: ThreadState, cpu: float) -> None:
         """Nested calls were sampled too, except brief ones, whose time all counts as CPU time."""
         elapsed, lanes = self.end - self.start, self.lanes
-        idle = max(elapsed - (cpu - self.cpu), 0.0)
+        self.inside_cpu = cpu - self.cpu
+        idle = max(elapsed - self.inside_cpu, 0.0)
         own = elapsed - self.inner
         own_idle = min(max(idle - (state.idle_seconds - self.idle_seconds), 0.0), own)
         state.idle_seconds = self.idle_seconds + idle
@@ -296,8 +299,13 @@ class Call:
             if slot is not lane.slot:
                 lane.spare.append(slot)
         if self.end:
+            spent = total - (self.end - self.start)
+            # Among many threads, most of that is a wait for the GIL while the others work.
+            in_loop = self.outermost and state.consumer is None
+            if min(self.entered_cpu, self.inside_cpu) >= 0 and not in_loop:
+                spent = min(spent, cpu_now() - self.entered_cpu - self.inside_cpu + self.added)
             for lane in self.lanes:
-                lane.measured(total - (self.end - self.start))
+                lane.measured(spent)
                 if trace:
                     lane.count("tracing_ns", int((total - (self.end - self.start)) * NANO))
         self._resume_trace()

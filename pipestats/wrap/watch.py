@@ -35,7 +35,11 @@ def watch(iterable: T, tag: str, **options: Unpack[Options]) -> T:
     if disabled():
         check(tag, options)
         return iterable
-    return wrap_iterable(iterable, Probe(tag, kind_of(iterable), options))  # type: ignore[no-any-return]
+    probe = Probe(tag, kind_of(iterable), options)
+    if tuning := ask("tuning", wrapper.innermost(iterable)):
+        for handle in probe.handles:
+            probe.guarded("its store", handle.add, tuning)
+    return wrap_iterable(iterable, probe)  # type: ignore[no-any-return]
 
 
 def kind_of(iterable: object) -> Kind:

@@ -141,7 +141,7 @@ def other_loops(graph: Graph, loop: Loop) -> Iterator[str]:
 
 def buffers(snapshot: Snapshot) -> Iterator[str]:
     for tag, stage in snapshot.items():
-        if buffer := stage.buffer:
+        if (buffer := stage.buffer) and buffer.room:
             yield (
                 f"The buffer of {quoted(tag)} was {percent(buffer.utilization)} full on average "
                 f"({buffer.size} of {buffer.capacity} now)."

@@ -7,6 +7,7 @@ import numpy as np
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph, Pool
 from pipestats.diagnosis.lanes import by_tag, cpu_share, steady_busy, steady_self
+from pipestats.diagnosis.speed.contention import cpu_time, taking_turns
 from pipestats.diagnosis.speed.loop import Loop, Times
 from pipestats.stats import Lane
 from pipestats.stats.histogram import NANO
@@ -25,11 +26,23 @@ class Blame:
         self.shares = Times()  # of the wait
         self.unwrapped = Times()  # the part of a tag's share that no producer explains
         self.saturated: dict[str, Pool] = {}  # by consumer
+        self.under_gil = Times()  # the CPU time of the stages whose threads queue for the GIL
         self._pauses = _pauses(graph, loop)
         chain = graph.chain(graph.inputs)
         if total := sum(map(steady_self, chain)) + loop.filling.total:
             self._spread(chain, 1 / total, ())
+            self._spread_by_cpu(chain)
             self.shares.add(loop.filling, 1 / total)
+
+    def _spread_by_cpu(self, chain: list[Lane]) -> None:
+        """Under the GIL, a stage that lets go of it seems slow while one that holds it is."""
+        pools = [pool for pool in self.graph.pools if pool.consumer in self.shares]
+        lanes = self.graph.chain([*chain, *(lane for pool in pools for lane in pool.outermost)])
+        stages = by_tag(taking_turns(self.graph, [lane for lane in lanes if lane.elements]))
+        cpu = self.under_gil = Times({tag: cpu_time(own) for tag, own in stages.items()})
+        share = sum(self.shares[tag] for tag in cpu)
+        for tag, time in cpu.items():
+            self.shares[tag], self.unwrapped[tag] = share * time / cpu.total, 0.0
 
     def _spread(self, chain: list[Lane], weight: float, path: tuple[Pool, ...]) -> None:
         for tag, lanes in by_tag(chain).items():

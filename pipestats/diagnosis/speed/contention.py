@@ -18,6 +18,10 @@ _CPU_MARGIN = 1.1  # A stage's CPU share comes from samples, and may be this muc
 _BUSY = 0.2  # A stage that computes for a smaller share of the run slows no other stage.
 _COMPETES = 0.4  # A stage that wants more of a core than this competes with other threads.
 _CROWDED = 0.5  # Where threads wait this long for each second on a core, no core is free.
+ONE_CORE = 0.75, 1.15  # Threads whose CPU shares add up to this take turns on one core.
+_AT_ONCE = 2  # Threads queue for the GIL only if more than this many are at work on average,
+_STAGES_PART = 0.4  # and their stages are the cause only if they use this part of the CPU time.
+_MOST_STARVED = 1.5  # Threads that only wake also wait for a core, so no more than this counts.
 
 
 def cpu_time(lanes: list[Lane]) -> float:
@@ -65,6 +69,20 @@ def _processes(graph: Graph) -> list[Usage]:
     workers = [worker for pool in graph.pools if pool.consumer for worker in pool.workers]
     lanes = [*graph.roots, *(lane for worker in workers for lane in worker)]
     return [usage(graph, own) for own in grouped(lanes, lambda a: a.owner.process).values()]
+
+
+def taking_turns(graph: Graph, lanes: list[Lane]) -> list[Lane]:
+    """Of these lanes, those of the processes that the GIL limits."""
+    found = []
+    for own in grouped(lanes, lambda lane: lane.owner.process).values():
+        extent, threads = figures.extent(own) * NANO, len({lane.owner for lane in own})
+        busy = sum(steady_self(lane) for lane in own if not graph.pools_behind(lane.tag))
+        _, cpu, starved = usage(graph, own)
+        wanted = cpu + min(starved * threads, _MOST_STARVED * cpu)
+        in_stages = sum(map(cpu_time, by_tag(own).values())) > _STAGES_PART * cpu * extent
+        if in_stages and busy > _AT_ONCE * extent and wanted >= ONE_CORE[0] and cpu <= ONE_CORE[1]:
+            found += own
+    return found
 
 
 def busy_cores(graph: Graph) -> float:

@@ -68,6 +68,9 @@ class Model:
         limits = [(times.total, times.largest), *self._limits]
         if self._cores:
             limits.append((self._cpu.total / self._cores * loop.threads, self._cpu.largest))
+        if self._fixed in (turns := self._blame.under_gil):  # The rest still takes turns.
+            rest = Times({tag: time for tag, time in turns.items() if tag != self._fixed})
+            limits += [(loop.steady * rest.total / turns.total, rest.largest)] if rest else []
         steady, limit = max(limits, key=lambda entry: entry[0])
         paid = loop.startup + loop.closing - edges(graph, graph.inputs)[self._fixed]
         left = min(steady, loop.steady) + max(paid, 0.0)
@@ -82,7 +85,11 @@ class Model:
             waiting = own * waiting_share(lanes) if pools else 0.0
             if tag != self._fixed:
                 cpu, lengths = cpu_time(lanes), np.diff(figures.timeline(lanes)).ravel()
-                times[tag] += self._relief.least(lanes, own - waiting, cpu, lengths, span) / size
+                least = self._relief.least(lanes, own - waiting, cpu, lengths, span)
+                turns = self._blame.under_gil
+                times[tag] += (
+                    min(least, cpu) if tag in turns and self._fixed in turns else least
+                ) / size
                 self._cpu[tag] += cpu
             # A pool downstream of the saturated one only seems to be in step with the consumer.
             together, cause = [], self._blame.saturated.get(tag)

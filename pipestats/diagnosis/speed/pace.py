@@ -98,7 +98,8 @@ def pace_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace:
         pace.bottleneck, pace.max_speedup, pace.shares = tag, gain.whole, dict(blame.shares)
         pace.advice += [advice.gain(graph, tag, gain), *remedies.of(snapshot, blame, tag, loader)]
         pace.advice += outliers.sentences(tag, snapshot[tag])
-        if straggler := advice.straggling_worker(graph, tag, snapshot[tag]):
+        straggler = advice.straggling_worker(graph, tag, snapshot[tag])
+        if straggler and tag not in blame.under_gil:  # A thread may only have had fewer turns.
             pace.straggler = straggler[0]
             pace.advice.append(straggler[1])
         # The larger gain comes first, also where it lies in the loop's own work.

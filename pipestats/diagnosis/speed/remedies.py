@@ -13,11 +13,10 @@ from pipestats.diagnosis.speed.blame import Blame
 from pipestats.diagnosis.speed.loop import Loop, edges
 from pipestats.diagnosis.speed.workers import IN_MAIN, Loader
 from pipestats.stats import Kind, Lane, Snapshot, text
-from pipestats.stats.settings import Cores, LoaderSettings
+from pipestats.stats.settings import Cores, LoaderSettings, Tuning
 from pipestats.stats.text import percent, printable, quoted
 
 _MOSTLY = 0.5  # Above this share, a sentence may say that time goes mostly to something.
-_ONE_CORE = 0.75, 1.15  # Threads whose CPU shares add up to this take turns on one core.
 _STARVED = 0.25  # A stage is short of cores if it waits for one this share of its time,
 _WANTS_CPU = 0.6  # and that wait and its CPU time add up to this share.
 _CPU_BOUND, _WAITING = 0.7, 0.3  # Between these CPU shares, the cause isn't clear.
@@ -48,6 +47,9 @@ def of(snapshot: Snapshot, blame: Blame, tag: str, loader: Loader | None) -> Ite
     graph, stages = blame.graph, by_tag(blame.graph.lanes)
     lanes, instrumented = stages[tag], f"{tag}/collate" in stages
     is_loader, pools = lanes[0].kind == Kind.LOADER, graph.pools_behind(tag)
+    if instead := snapshot[tag].section(Tuning).instead:
+        yield printable(instead)
+        return
     if blame.unwrapped[tag] > blame.shares[tag] * _MOSTLY:
         busy = max(map(blame.utilization, blame.saturated[tag].workers))
         suspect = "collate_fn" if is_loader else "the code around those stages"
@@ -88,6 +90,7 @@ def _cpu(
     graph, tag = blame.graph, lanes[0].tag
     cpu, place = figures.cpu_share(lanes), printable(figures.where(lanes))
     threads, starved = figures.threads(lanes), contention.starved_share(graph, lanes)
+    tuning = snapshot[tag].section(Tuning)
     if lanes[0].task:
         yield "It is awaited: run more of its calls at once, or make each quicker."
         return
@@ -95,8 +98,10 @@ def _cpu(
         return
     cores = contention.cores(snapshot, graph)
     full = bool(cores) and contention.busy_cores(graph) >= _FULL * cores
-    if threads > 1 and _ONE_CORE[0] <= cpu * threads <= _ONE_CORE[1] and not full:
+    one_core = contention.ONE_CORE[0] <= cpu * threads <= contention.ONE_CORE[1]
+    if threads > 1 and (one_core or tag in blame.under_gil) and not full:
         yield f"Its {place} share one core's worth of CPU, as under the GIL: use processes."
+        yield from filter(None, [printable(tuning.computing)])
         return
     if starved >= _STARVED and cpu + starved >= _WANTS_CPU:
         yield (
@@ -118,7 +123,8 @@ def _cpu(
     reason = _why_no_workers(snapshot, graph, tag, loader, cores if full else 0)
     cure = cure if reason or (loader and tag in loader.movable) else general
     yield f"{evidence}: {cure}." if cure else f"{evidence}."
-    yield from filter(None, [reason])
+    setting = tuning.waiting if cpu <= _WAITING else tuning.computing if cpu >= _CPU_BOUND else ""
+    yield from filter(None, [reason or (cure == general and printable(setting))])
 
 
 def _why_no_workers(

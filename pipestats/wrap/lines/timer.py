@@ -25,6 +25,7 @@ from pipestats.wrap.lines.trace import Trace, running
 # is kept in the store, since workers that start anew for each epoch mustn't repeat it.
 _EAGER_CALLS, _EAGER_SECONDS = 16, 0.05
 _EAGER_COST = 10  # Together they cost no more than so many of the stage's own calls.
+_EAGER_LANES = 3  # The other threads of a large pool keep to the budget from the start.
 _NEEDED_SECONDS = 0.3  # But the few that a report needs may cost this much.
 _FIRST_COST = 10e-3  # A new worker waits until the budget has this much for a first trace.
 _CHANCE = 0.6  # The choice is random, so that it can't keep step with a pattern in the data.
@@ -43,6 +44,8 @@ class Timer:
 
     def __init__(self, lane: LaneWriter) -> None:
         self._tag, self._eager = lane.handle.tag, _EAGER_CALLS - lane.counted("traced")
+        if lane not in list(lane.handle.lanes.values())[:_EAGER_LANES]:
+            self._eager = 0
         self._due_at = now() + budget.wait_after(self._tag, _FIRST_COST) if self._eager <= 0 else 0
         self._lane = weakref.proxy(lane)
         self._plain: deque[float] = deque(maxlen=_KEPT_PLAIN)  # the CPU time of each
