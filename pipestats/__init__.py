@@ -5,9 +5,9 @@ import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from pipestats import adapters as _adapters  # noqa: F401 (importing it lists them)
 from pipestats import hooks as _hooks
 from pipestats import integrations as _integrations
+from pipestats.adapters.following import follow as _follow  # Importing it lists the adapters.
 
 __version__ = "0.1.0"
 
@@ -43,8 +43,8 @@ def _is_command() -> bool:
 
 
 # A process that has run out of descriptors can import nothing, and `watch` must still work there.
-# But the wrappers load numpy, which a script under `pipestats run` has yet to configure.
-if not _is_command():
+# But the wrappers load numpy, which a program under `pipestats run` has yet to configure.
+if not _is_command() and not _follow(__version__):
     _import_module("pipestats.wrap")
     _import_module("pipestats.store").join_job()
 

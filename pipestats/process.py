@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pipestats import hooks
 
@@ -37,6 +37,12 @@ def is_bootstrapping() -> bool:
     """Whether this is a spawned worker that is still importing and unpickling."""
     process = sys.modules.get("multiprocessing.process")
     return bool(process and getattr(process.current_process(), "_inheriting", False))
+
+
+def become_main() -> None:
+    """This forked child is the program's main process."""
+    global _IMPORTED_IN
+    _IMPORTED_IN = os.getpid()
 
 
 def is_main_process() -> bool:
@@ -112,10 +118,15 @@ def launched_rank() -> Rank | None:
     return Rank(number, _first_number(*local) or 0, True) if several or number else None
 
 
+def process_group() -> Any:
+    """torch.distributed, once the program has initialized it."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and getattr(dist, "is_initialized", bool)() else None
+
+
 def rank() -> int | None:
     """This process's rank, if there are several. A worker has that of the process it works for."""
-    dist = sys.modules.get("torch.distributed")
-    if dist and getattr(dist, "is_initialized", bool)():
+    if dist := process_group():
         return int(dist.get_rank()) if dist.get_world_size() > 1 else None
     launched = launched_rank()
     return launched.number if launched and launched.one_of_several else None

@@ -130,17 +130,26 @@ def fresh_default() -> Iterator[InMemoryAggregator]:
         inner._store.add_source(SimpleNamespace(read=lambda: taken), None)
 
 
-def steady(aggregator: StatsAggregator, whole: bool = False) -> StatsAggregator:
+def steady(
+    aggregator: StatsAggregator, whole: bool = False, own_rank: bool = True
+) -> StatsAggregator:
     """The aggregator as no later `reset` changes it, and if `whole` as no earlier one has.
 
-    It leaves out a job's other ranks, since each rank has monitors and exporters of its own.
+    With `own_rank` it leaves out a job's other ranks, which monitor and export themselves.
     """
     if not isinstance(aggregator, _Default):
         return aggregator
     twin = object.__new__(_Default)
     view = (None if whole else aggregator._view) or View()
-    vars(twin).update(vars(aggregator), _view=replace(view, own_rank=True))
+    vars(twin).update(vars(aggregator), _view=replace(view, own_rank=own_rank))
     return twin
+
+
+def outside(path: str) -> InMemoryAggregator:
+    """An aggregator for reading another program's store."""
+    aggregator = Accumulator()
+    aggregator._store = Store(path)
+    return aggregator
 
 
 def resolve(aggregator: Aggregators) -> list[StatsAggregator]:

@@ -11,13 +11,14 @@ from pipestats import __version__
 _EXAMPLES = """\
 examples:
   pipestats run train.py --epochs 1    find what a script's DataLoaders wait for
+  pipestats run torchrun ...           the same for any command, in one report
   pipestats top                        watch it from another terminal
   pipestats report 4242                see where a killed program died
   pipestats diff old.json new.json     compare two saved runs
 
 exit codes:
   0 done, 1 --fail-below or --fail-on-data failed, 2 bad arguments or input;
-  run exits as its script does"""
+  run exits as its program does"""
 
 
 def _number(text: str) -> float:
@@ -53,9 +54,9 @@ def parser() -> argparse.ArgumentParser:
 
     add = command(
         "run",
-        "run an unchanged script, and report on its torch DataLoaders",
-        "The report goes to standard error, also after an exception or Ctrl-C.",
-        usage="pipestats run [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]",
+        "run an unchanged script or command, and report on its pipelines",
+        "It follows Python children. The report goes to standard error, however the program ends.",
+        usage="pipestats run [OPTIONS] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]",
     )
     add("--save", metavar="FILE", help="save the snapshot, for report and diff")
     add("--html", metavar="FILE", help="write the report as a web page")
@@ -66,7 +67,7 @@ def parser() -> argparse.ArgumentParser:
     add("--watchdog", metavar="SECONDS", type=_number, help="log a stage blocked for this long")
     add("--root", metavar="TAG", help="the loader that the verdict is about (default: the busiest)")
     add("-m", dest="module", action="store_true", help="run a module, as python -m does")
-    add("program", metavar="SCRIPT ARGS", nargs=argparse.REMAINDER, help="as given to python")
+    add("program", metavar="PROGRAM ARGS", nargs=argparse.REMAINDER, help="as without pipestats")
 
     add = command(
         "top",
@@ -80,10 +81,10 @@ def parser() -> argparse.ArgumentParser:
 
     add = command(
         "report",
-        "report on a saved snapshot, or on a running or killed program",
+        "report on saved snapshots, or on a running or killed program",
         "Without an argument, list the programs.",
     )
-    add("source", metavar="FILE|PID", nargs="?", help="- is standard input")
+    add("sources", metavar="FILE|PID", nargs="*", help="several are merged; - is standard input")
     add("--html", metavar="FILE", help="write the report as a web page")
     add("--trace", metavar="FILE", help="write the latest elements as a trace for Perfetto")
     add("--save", metavar="FILE", help="save the snapshot")

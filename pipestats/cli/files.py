@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pipestats.notices import printable
 
@@ -18,6 +19,17 @@ _LARGEST = 2**28  # a checkpoint given by mistake must not fill the memory
 
 class CommandError(Exception):
     """Ends the command with its message and exit code 2."""
+
+
+class Request(NamedTuple):
+    """The report that `run` is to give."""
+
+    folder: str  # the job's store
+    root: str | None
+    rank: str | None
+    own_rank: bool  # The store's other ranks are left out.
+    save: str | None
+    html: str | None
 
 
 def say(message: str) -> None:
@@ -42,9 +54,9 @@ def load(path: str) -> Snapshot:
         raise CommandError(f"{'standard input' if path == '-' else path}: {error}") from None
 
 
-def outputs(*paths: str | None, source: str | None = None) -> list[str | None]:
+def outputs(*paths: str | None, sources: Sequence[str] = ()) -> list[str | None]:
     """The paths made absolute, once it is clear that they can be written and spoil nothing."""
-    taken = {os.path.realpath(source)} if source else set()
+    taken = set(map(os.path.realpath, sources))
     for path in (path for path in paths if path is not None):
         real = os.path.realpath(path)
         folder = os.path.dirname(real)

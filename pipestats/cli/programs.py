@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pipestats.cli.files import CommandError, say
+from pipestats.disk import job
 from pipestats.stats import Snapshot, text
 from pipestats.store import Reader, assemble, store_directories
 
@@ -24,14 +25,17 @@ class ProgramStore:
         files = self._reader.read(self.path)
         known = [file for file in files if file.process]
         owners = [file for file in known if not file.process.get("worker")]
+        owners.sort(key=lambda file: (not file.cells, file.rank or 0))
+        launchers = job.launchers(self.path)
         # Where only workers have recorded, their parent stands for the program.
         process = (owners or known)[0].process if known else {}
         self.pid: int = process.get("pid" if owners else "parent", 0)
-        self.pids = {self.pid, *(file.process.get("pid") for file in known)}
+        self.pids = {self.pid, *launchers, *(file.process.get("pid") for file in known)}
         self.name = text.printable(str(process.get("program") or "python"))
-        self.alive = any(file.alive for file in owners or known)
+        self.alive = any(file.alive for file in owners or known) or any(launchers.values())
         if known and not owners and not self.alive:  # it may be between two sets of workers
             self.alive = _exists(self.pid)
+        self.pid_of = {file.token: file.process.get("pid", 0) for file in known if file.alive}
         self.snapshot = assemble(files, None)
         if not self.alive:
             self.snapshot = _ended(self.snapshot)

@@ -6,25 +6,40 @@ import json
 import os
 import time
 from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
 
+from pipestats.aggregators.memory import outside
 from pipestats.cli import files, programs
 from pipestats.cli.files import CommandError, say
 from pipestats.diagnosis import diagnose
-from pipestats.stats import InFlight, Snapshot, text
+from pipestats.diagnosis.lanes import by_owner
+from pipestats.diagnosis.stalls import time_limit
+from pipestats.monitors.live import with_stacks
+from pipestats.stats import InFlight, Role, Snapshot, text
+from pipestats.stats.histogram import NANO
+from pipestats.wrap.stacks import stack_of
+
+# A loop that is only between two steps is sent no signal.
+_LEAST_REST_SECONDS, _REST_STEPS = 2.0, 10
+_STACK_LINES = 24
 
 
 def main(arguments: Namespace) -> int:
-    source, paths = arguments.source, (arguments.html, arguments.trace, arguments.save)
-    if source is None:
+    sources, paths = arguments.sources, (arguments.html, arguments.trace, arguments.save)
+    if not sources:
         if any(paths) or arguments.root:
             raise CommandError("report needs a FILE or PID for that option")
         return _list(arguments.json)
-    html, trace, save = files.outputs(*paths, source=source)
-    heading = None
-    if source.isdecimal() and not os.path.isfile(source):
-        heading, snapshot = _program(int(source), arguments.aggregator)
-    else:
-        snapshot = files.load(source)
+    html, trace, save = files.outputs(*paths, sources=sources)
+    lines: list[str] = []
+    parts = []
+    for source in sources:
+        if source.isdecimal() and not os.path.isfile(source):
+            parts.append(_program(int(source), arguments.aggregator, lines))
+        else:
+            parts.append(files.load(source))
+    snapshot = _merged(sources, parts) if parts[1:] else parts[0]
     try:
         report = diagnose(snapshot, arguments.root)
     except ValueError as error:
@@ -33,14 +48,33 @@ def main(arguments: Namespace) -> int:
     for path, render in forms:
         if path:
             files.write(path, render())
-    if heading and not arguments.json:
-        print(*text.wrap(heading, "  "), sep="\n")
+    if lines and not arguments.json:
+        print(*lines, sep="\n")
     print(report.to_json() if arguments.json else report)
     return 0
 
 
-def _program(pid: int, number: int | None) -> tuple[str, Snapshot]:
-    """A sentence on the program's state, and its snapshot."""
+def _merged(names: list[str], parts: list[Snapshot]) -> Snapshot:
+    """Each part is a host, named after its file, unless it names its own hosts."""
+    holders: dict[object, int] = {}
+    for at, part in enumerate(parts):
+        for lane in part.lanes:
+            if (first := holders.setdefault(lane.owner.process, at)) != at:
+                raise CommandError(
+                    f"{names[first]} and {names[at]} hold the same process, which would count twice"
+                )
+    return Snapshot.merged(
+        [
+            part
+            if any(a.owner.host for a in part.lanes)
+            else part.on_host(name.removesuffix(".json"))
+            for name, part in zip(names, parts, strict=True)
+        ]
+    )
+
+
+def _program(pid: int, number: int | None, lines: list[str]) -> Snapshot:
+    """Its snapshot. What there is to say of the program's state is added to `lines`."""
     found = programs.of_program(pid)
     if number is None:
         number = 1 + found.index(max(found, key=lambda source: len(source.snapshot)))
@@ -53,7 +87,9 @@ def _program(pid: int, number: int | None) -> tuple[str, Snapshot]:
         say(f"counts are missing, since {problem}")
     snapshot = source.snapshot
     if source.alive:
-        return f"{source} is running.", snapshot
+        lines += [*text.wrap(f"{source} is running.", "  "), *_resting_loops(source)]
+        limit = partial(time_limit, snapshot, None)
+        return with_stacks(snapshot, limit, partial(stack_of, aggregator=outside(source.path)))
     calls = [call for one in found for call in one.snapshot.in_flight if call.pid == source.pid]
     # A stage that was only waiting for another thread is not where the program died.
     waiting = {tag for one in found for _, tag in one.snapshot.feeds}
@@ -63,7 +99,23 @@ def _program(pid: int, number: int | None) -> tuple[str, Snapshot]:
         last = max(calls, key=lambda call: call.started)
         place = f"in {text.quoted(last.tag)}{_waiting_for(snapshot, last)}"
     age = text.duration(max(time.time() - snapshot.end, 0))
-    return f"{source} died {place}. It last recorded {age} ago.", snapshot
+    lines += text.wrap(f"{source} died {place}. It last recorded {age} ago.", "  ")
+    return snapshot
+
+
+def _resting_loops(source: programs.ProgramStore) -> Iterator[str]:
+    """The stack of each loop that has long been outside any stage, as in a hung collective."""
+    snapshot, busy = source.snapshot, {call.owner for call in source.snapshot.in_flight}
+    mains = [lane for lane in snapshot.lanes if lane.owner.role == Role.MAIN and lane.elements]
+    for lanes in by_owner(lane for lane in mains if lane.owner not in busy):
+        last, pid = max(lanes, key=lambda a: a.last), source.pid_of.get(lanes[0].owner.process)
+        rest, step = snapshot.end - last.last, max(a.gap_ns / a.elements for a in lanes) / NANO
+        if pid and rest > max(_LEAST_REST_SECONDS, _REST_STEPS * step):
+            call = InFlight("", "", last.owner, None, 0.0, 0.0, None, None, False, pid, pid)
+            if stack := stack_of(call, outside(source.path)):
+                name = text.printable(last.worker)
+                yield f"{name} has been outside any stage for {text.duration(rest)}, and is at:"
+                yield from map(text.printable, stack.splitlines()[-_STACK_LINES:])
 
 
 def _waiting_for(snapshot: Snapshot, consumer: InFlight) -> str:

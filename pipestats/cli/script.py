@@ -5,7 +5,9 @@ from __future__ import annotations
 import builtins
 import contextlib
 import os
+import re
 import runpy
+import shutil
 import sys
 import zipfile
 from collections.abc import Callable, Iterator
@@ -15,7 +17,23 @@ from types import ModuleType, TracebackType
 from pipestats.cli.files import CommandError
 from pipestats.notices import private_api
 
+_HEAD_BYTES = 256
+_NOT_FOR_THIS_PYTHON = re.compile(rb"#!(?!\S*env .*python)|[^\0]*\0")  # an interpreter, or a binary
+
 _folders: list[str] = []  # It gets the folder that the script imports from first.
+
+
+def is_command(name: str) -> bool:
+    """Whether the system runs it. Python runs a script, a folder with `__main__.py` or a zip."""
+    if name.endswith((".py", ".pyc", ".pyz")) or os.path.isfile(os.path.join(name, "__main__.py")):
+        return False
+    if not os.path.isfile(name):
+        return shutil.which(name) is not None
+    if name.endswith(".sh") or not os.access(name, os.X_OK) or zipfile.is_zipfile(name):
+        return name.endswith(".sh")
+    with contextlib.suppress(OSError), open(name, "rb") as file:
+        return bool(_NOT_FOR_THIS_PYTHON.match(file.read(_HEAD_BYTES)))
+    return True
 
 
 def prepare(argv: list[str], is_module: bool) -> Callable[[], None]:
@@ -89,8 +107,7 @@ def _read(path: str) -> bytes:
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:
-        hint = '; leave out "python"' if os.path.basename(path).startswith("python") else ""
-        raise CommandError(f"can't read {path}: {error.strerror}{hint}") from None
+        raise CommandError(f"can't read {path}: {error.strerror}") from None
 
 
 def _start_traceback_at(start: TracebackType | None) -> None:

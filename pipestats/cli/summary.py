@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pipestats import render
 from pipestats.aggregators import default_aggregator
+from pipestats.aggregators.memory import outside, steady
 from pipestats.cli import files
-from pipestats.cli.files import CommandError
+from pipestats.cli.files import CommandError, Request
+from pipestats.cli.supervisor import Ending
 from pipestats.diagnosis import diagnose
 from pipestats.monitors.live import live_snapshot
-from pipestats.stats import Snapshot, text
+from pipestats.stats import Role, Snapshot, text
+from pipestats.stats.incidents import Incidents
+from pipestats.store import Store, assemble
 from pipestats.wrap import loop
 
+_OUTLIVED_SECONDS = 1.0  # A worker that the program outlived by this long died by itself.
+
 _NOTHING = (
-    "nothing was measured: the script read no torch DataLoader in its own process. "
+    "nothing was measured: no Python that has pipestats read a pipeline that it knows. "
     "Wrap any other iterable with pipestats.watch()."
 )
 
@@ -28,10 +36,50 @@ def prepare(ending: BaseException | None) -> None:
         loop.note_crash([store], ending)
 
 
-def write(root: str | None, rank: str | None, save: str | None, html: str | None) -> None:
+def write(request: Request) -> None:
+    """In the script's own process."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
-    snapshot = _at_interrupt(live_snapshot(default_aggregator()))
+    source = steady(default_aggregator(), own_rank=request.own_rank)
+    _show(request, _at_interrupt(live_snapshot(source), default_aggregator()._store))
+
+
+def write_after(request: Request, ending: Ending) -> None:
+    """From outside, once the program has ended."""
+    source = outside(request.folder)
+    found = source._store.read()
+    if request.own_rank:
+        found = [file for file in found if str(file.rank or 0) == request.rank]
+    snapshot = _at_ending(assemble(found, None), ending)
+    notes = []
+    if ending.code < 0 and ending.code != -signal.SIGINT:
+        name = next((a.name for a in signal.Signals if a == -ending.code), "a signal")
+        cause = ", as when memory runs out" if name == "SIGKILL" else ""
+        notes = [f"pipestats: the program was ended by {name}{cause}."]
+    _show(request, _at_interrupt(snapshot, source._store), notes)
+
+
+def _at_ending(snapshot: Snapshot, ending: Ending) -> Snapshot:
+    """The program's end cuts off the calls that were under way, which is no fault of theirs."""
+    was_stopped = ending.was_asked or ending.code < 0
+    has_crashed = bool(snapshot.program.section(Incidents).of("crash"))
+    # Without such a cause, a launcher may have failed because a rank was killed.
+    is_explained = not ending.is_sudden and (was_stopped or has_crashed or not ending.code)
+    last = max((lane.last for lane in snapshot.lanes), default=0.0)
+    calls = []
+    for call in snapshot.in_flight:
+        age = max(min(call.seconds, ending.time - call.started), 0.0)
+        if not (call.dead and is_explained):
+            calls.append(replace(call, seconds=age))
+        elif was_stopped:
+            calls.append(replace(call, seconds=age, dead=False))
+        elif last - call.started > _OUTLIVED_SECONDS and call.owner.role == Role.LOADER:
+            calls.append(call)
+    return replace(snapshot, in_flight=tuple(calls))
+
+
+def _show(request: Request, snapshot: Snapshot, notes: Sequence[str] = ()) -> None:
+    _, root, rank, _, save, html = request
     report = diagnose(snapshot, root if root in snapshot else None)
     lines = (
         ["", render.as_text(report)]
@@ -51,14 +99,14 @@ def write(root: str | None, rank: str | None, save: str | None, html: str | None
     # The script may have redirected or closed sys.stderr.
     with contextlib.suppress(OSError, ValueError):
         if sys.__stderr__:
-            print(*lines, sep="\n", file=sys.__stderr__, flush=True)
+            print(*notes, *lines, sep="\n", file=sys.__stderr__, flush=True)
 
 
-def _at_interrupt(snapshot: Snapshot) -> Snapshot:
+def _at_interrupt(snapshot: Snapshot, store: Store) -> Snapshot:
     """With the calls that Ctrl-C ended in flight again, unless their threads went on."""
     calls = [
         call
-        for file in default_aggregator()._store.read(tags=())
+        for file in store.read(tags=())
         for call in file.interrupted
         if all(
             a.last < call.started + call.seconds for a in snapshot.lanes if a.owner == call.owner

@@ -20,6 +20,7 @@ from pipestats.disk import directory, system
 NAME = "PIPESTATS_JOB"
 FOLDER = "_PIPESTATS_FOLDER"  # `pipestats run` sets it, since its program may change TMPDIR.
 _KEEPER = "keeper-"  # It marks a process that is part of the job, but may not hold its lock.
+_LAUNCHER = "launcher-"  # It marks a process whose pid stands for the job.
 _FORKED_WITHOUT_EXEC = 0x40  # This is Linux's PF_FORKNOEXEC.
 _STATE, _FLAGS, _START = 0, 6, 19  # These are fields of /proc/PID/stat, after the name.
 
@@ -77,6 +78,17 @@ def leave(folder: str) -> None:
     if held := _held.pop(folder, None):
         held.close()
         _remove_if_over(folder)
+
+
+def note_launchers(folder: str, *pids: int) -> None:
+    for pid in map(str, pids):
+        directory.mark(folder, _LAUNCHER + (_identity(pid) or pid))
+
+
+def launchers(folder: str) -> dict[int, bool]:
+    """The pids of `pipestats run` and of its command, and whether each is known to be running."""
+    marks = {one: one.partition("-")[0] for one in directory.marks(folder, _LAUNCHER)}
+    return {int(pid): one == _identity(pid) for one, pid in marks.items() if pid.isdecimal()}
 
 
 def sweep() -> None:

@@ -16,7 +16,7 @@ from pipestats.disk import directory, job
 from pipestats.notices import private_api
 
 DEFAULT = "pipestats default"  # the key of the default store
-_RANK = "pipestats rank"  # the key of a rank, with the pid that first found it
+_RANK = "pipestats rank"  # the key of a rank, the pid that found it, and whether it is final
 
 _numbers: dict[str, itertools.count[int]] = {}
 
@@ -35,9 +35,13 @@ def default_path() -> str:
 
 def rank() -> int | None:
     """A spawned worker learns its rank from its parent, where no launcher's variables give it."""
-    if _RANK not in settings() and (number := process.rank()) is not None:
-        settings()[_RANK] = number, os.getpid()
-    return settings().get(_RANK, (None,))[0]  # type: ignore[no-any-return]
+    noted: tuple[int | None, int, bool] = settings().get(_RANK, (None, 0, False))
+    known, _, is_final = noted
+    # Lightning's variables give only the rank on this host, until the process group exists.
+    if is_final or (number := process.rank()) is None:
+        return known
+    settings()[_RANK] = number, os.getpid(), bool(process.process_group())
+    return number
 
 
 def is_spawned_rank() -> bool:

@@ -87,7 +87,7 @@ class Reader:
             if token not in found:
                 self._complain(token, f"a file in {path} has been removed")
                 found[token] = earlier.remembered(tags)
-        return _unless_suspended(list(found.values()))
+        return _unless_suspended(list(map(_with_rank, found.values())))
 
     def _file(self, token: str) -> _KnownFile:
         return self._files.get(token) or self._files.setdefault(token, _KnownFile(token, self._log))
@@ -133,7 +133,6 @@ def assemble(files: list[Contents], start: float | None, tags: Tags = None) -> S
     parts: dict[str, list[StageStats]] = {
         tag: [] for _, tag, _ in declared if tags is None or tag in tags
     }
-    files = list(map(_with_rank, files))
     for contents in files:
         for tag, stage in contents.stages:
             parts.setdefault(tag, []).append(stage)
@@ -162,8 +161,10 @@ def assemble(files: list[Contents], start: float | None, tags: Tags = None) -> S
 def _with_rank(file: Contents) -> Contents:
     if file.rank is None:
         return file
-    own = Snapshot(dict(file.stages), in_flight=tuple(file.calls)).on_host("", file.rank)
-    return replace(file, stages=list(own.items()), calls=list(own.in_flight))
+    own = Snapshot(dict(file.stages), in_flight=(*file.calls, *file.interrupted))
+    own, count = own.on_host("", file.rank), len(file.calls)
+    calls = list(own.in_flight)
+    return replace(file, stages=list(own.items()), calls=calls[:count], interrupted=calls[count:])
 
 
 def _groups(files: list[Contents]) -> dict[str, dict[str, GroupStats]]:

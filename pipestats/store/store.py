@@ -163,11 +163,9 @@ class Store:
 
     def rank(self) -> int | None:
         """This process's rank in a job. It may get one late, and its file then says so."""
-        if self._in_job and self._rank is None:
-            self._rank = family.rank()
-            for file in filter(
-                None, (self._file, *self._retired) if self._rank is not None else ()
-            ):
+        if self._in_job and (rank := family.rank()) != self._rank:
+            self._rank = rank
+            for file in filter(None, (self._file, *self._retired)):
                 file.write_json(
                     ("process",), file.read_json(("process",), {}) | {"rank": self._rank}
                 )
@@ -248,7 +246,7 @@ class Store:
             except OSError as error:
                 self._unwritable(error)
         _record_deaths(file)
-        stacks = system.offer_stacks(self.path) if worker and file.path and self.path else None
+        stacks = system.offer_stacks(self.path) if file.path and self.path else None
         ids = {"pid": os.getpid(), "parent": os.getppid(), "program": _program(), "stacks": stacks}
         ids["rank"] = self.rank()
         file.write_json(("process",), {**ids, "worker": worker and bool(self.path)})

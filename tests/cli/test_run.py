@@ -140,7 +140,7 @@ def test_the_off_switch_runs_the_script_alone(home):
     [
         ((), "needs a script"),
         (("absent.py",), "No such file"),
-        (("python", "job.py"), 'leave out "python"'),
+        (("no-such-command", "job.py"), "No such file"),
         (("--save", "nowhere/run.json", "job.py"), "can't write nowhere/run.json"),
         (("--html", "tmp", "job.py"), "Is a directory"),
         (("--save", "job.py", "job.py"), "uses that file already"),
