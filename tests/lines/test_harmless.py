@@ -6,6 +6,7 @@ import io
 import pdb
 import sys
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -188,3 +189,17 @@ def test_a_debugger_can_start_in_a_timed_call(burn, stage, turns):
 
     drive(stage(work), 20)
     assert '-> marker = "after"' in output.getvalue()
+
+
+@pytest.mark.parametrize("action", ["always", "error"])
+def test_a_files_syntax_warnings_do_not_come_again(burn, stage, shares, tmp_path, action):
+    source = "def load(n):\n    burn(5)\n    return n is 1\n"
+    (file := tmp_path / "loading.py").write_text(source)
+    with pytest.warns(SyntaxWarning):
+        exec(compile(source, str(file), "exec"), scope := {"burn": burn})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter(action)
+        before = list(warnings.filters)
+        drive(stage(scope["load"]))
+        assert (caught, warnings.filters) == ([], before)
+    assert shares() == {"burn(5)": 100}

@@ -8,9 +8,11 @@ import os
 import re
 import time
 import tokenize
+import warnings
 import zlib
 from collections.abc import Iterator
 from types import CodeType
+from typing import Any
 
 from pipestats.stats.lines import Function
 
@@ -24,6 +26,8 @@ _RIVALS = re.compile(
     r"[/\\](?:(?:bdb|pdb|cProfile)\.py$|(?:coverage|debugpy)[/\\]|_dynamo[/\\]convert_frame)"
 )
 _OLD = time.time() - 600  # A file that is older can't have changed since the program loaded it.
+_COPY = "<pipestats>"  # This is the file's name when it is compiled again.
+_QUIET = ("ignore", None, Warning, re.compile(_COPY), 0)
 _MOST_CODES, _MOST_LINES, _MOST_COLUMNS = 20_000, 300, 200
 
 
@@ -89,10 +93,21 @@ def _source(code: CodeType) -> list[str]:
                 return lines
         else:
             lines = linecache.cache[file][2]  # type: ignore[misc]
-        compiled = compile("".join(lines), file, "exec", dont_inherit=True)
+        compiled = _compile_quietly("".join(lines))
     except (OSError, ValueError, SyntaxError, LookupError):
         return []
     return lines if _outline(code) in map(_outline, _nested(compiled)) else []
+
+
+def _compile_quietly(source: str) -> CodeType:
+    """The program has had its file's warnings once, and must not get them again."""
+    # `catch_warnings` would affect other threads, and repeat warnings that were shown once.
+    filters: Any = warnings.filters
+    filters.insert(0, _QUIET)
+    try:
+        return compile(source, _COPY, "exec", dont_inherit=True)
+    finally:
+        filters.remove(_QUIET)
 
 
 @functools.lru_cache(4)
