@@ -112,11 +112,11 @@ def test_the_page_has_the_charts_the_events_and_the_epochs(agg, watch, clock):
     assert page.split("<h2>Epochs")[1].split("<h2>")[0].count("<td>100/s</td>") == 2
 
 
-def slowed(agg, watch, clock, usual, slow):
+def slowed(agg, watch, clock, usual, slow, steps=300):
     """Each pair is a read's seconds on a core, and its seconds without one."""
 
     def source():
-        for cpu, starved in [usual] * 400 + [slow] * 300:
+        for cpu, starved in [usual] * 400 + [slow] * steps:
             clock.burn(cpu)
             clock.starve(starved)
             yield b"x"
@@ -130,6 +130,12 @@ def test_a_wait_for_a_core_is_not_blamed_on_a_stage(agg, watch, clock):
     tag, message = slowed(agg, watch, clock, (0.01, 0), (0.01, 0.03))
     assert tag is None
     assert re.search(r"The cause is a wait for a free core, of (2[89]|30)\.\d ms more", message)
+
+
+@pytest.mark.parametrize("steps", [60, 75, 90, 300])
+def test_a_machine_that_gets_busier_still_is_the_cause_too(agg, watch, clock, steps):
+    tag, message = slowed(agg, watch, clock, (0.003, 0.004), (0.003, 0.05), steps)
+    assert (tag, "The cause is a wait for a free core" in message) == (None, True)
 
 
 def test_more_work_on_cores_that_were_always_short_is_the_stages(agg, watch, clock):

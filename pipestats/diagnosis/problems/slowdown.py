@@ -15,6 +15,9 @@ from pipestats.stats.text import amount, duration, quoted
 
 _MOST_OF_IT = 0.5  # A stage is named if it explains this share of the rise,
 _SLOWER = 1.2  # and its own time grew by this factor.
+_KNOWN = 0.25  # The waits for a core in this share of a fall stand for the rest of it.
+_NOISE = 0.15  # They are known to within this share of a step.
+_SCARCER = 1.5  # Cores became scarce if each second of work takes this many times as long.
 _BUFFER_LASTS = 4  # A full buffer may hide a slow producer for this many times its capacity.
 
 Costs = Mapping[str, float]  # By tag, self time for each step of the loop.
@@ -47,7 +50,7 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
     before, after = (_per_step(snapshot, root, History, "own", when) for when in fall[:2])
     rise = _pace(history, fall.during) - _pace(history, fall.before)
     tag, cause = whose_time_rose(graphs[0], before, after, rise, len(graphs))
-    starved, explains = _lack_of_cores(snapshot, graphs[0], tag, fall, before, after)
+    starved, explains = _lack_of_cores(snapshot, graphs[0], tag, fall)
     if explains:
         tag = None
         cause = (
@@ -92,25 +95,31 @@ def whose_time_rose(
 
 
 def _lack_of_cores(
-    snapshot: Snapshot, graph: Graph, tag: str | None, fall: Fall, *costs: Costs
+    snapshot: Snapshot, graph: Graph, tag: str | None, fall: Fall
 ) -> tuple[float, bool]:
     """How much longer a step of the slowed threads waited for a core, if that is most of the rise.
 
-    The second value tells that there would be no slowdown without those waits.
+    The second value tells that their work alone would have made no slowdown.
     """
     root, in_loop = graph.roots[0].tag, {lane.owner for lane in graph.roots}
     owners = {lane.owner for lane in graph.lanes if lane.tag == tag} or in_loop
     tags = {lane.tag for lane in graph.lanes if lane.owner in owners}
-    if owners & in_loop:
-        usual, slow = (_pace(snapshot[root].section(History), when) for when in fall[:2])
-    else:
-        usual, slow = (sum(one[tag] for tag in tags) for one in costs)
-    waits = [_per_step(snapshot, root, Starvation, "seconds", when) for when in fall[:2]]
-    before, during = (sum(one[tag] for tag in tags) for one in waits)
-    # Where cores were short all along, more work waits for them longer too.
-    if (during - before * slow / (usual or 1.0)) < _MOST_OF_IT * (slow - usual) or slow <= usual:
+
+    def step(when: Stretch) -> tuple[float, float]:
+        own = sum(map(_per_step(snapshot, root, History, "own", when).__getitem__, tags))
+        starved = sum(map(_per_step(snapshot, root, Starvation, "seconds", when).__getitem__, tags))
+        return _pace(snapshot[root].section(History), when) if owners & in_loop else own, starved
+
+    # The waits are read now and then, so those of the run's last steps are unknown.
+    (start, end), read = fall.during, max(snapshot[one].section(Starvation).end for one in tags)
+    end = read if start + _KNOWN * (end - start) < read < end else end
+    (usual, before), (slow, during) = step(fall.before), step((start, end))
+    work, usual_work = slow - during, usual - before
+    # Where cores were short all along, more work waits for them longer in proportion.
+    is_scarcer = slow * usual_work > _SCARCER * work * usual
+    if not (is_scarcer and during - before >= _MOST_OF_IT * (slow - usual) > 0):
         return 0.0, False
-    return during - before, slow - during < FACTOR * (usual - before)
+    return during - before, work < max(FACTOR * usual_work, usual_work + _NOISE * slow)
 
 
 def _per_step(snapshot: Snapshot, root: str, kind: type[Any], column: str, when: Stretch) -> Costs:
