@@ -44,8 +44,8 @@ def place(line: Line) -> str:
 def unseen(stage: StageStats) -> str:
     rest = 1 - sum(shares(stage).values())
     sentence = (
-        f"No line is known for {text.percent(rest)} of its time, which went to first or rare slow "
-        "calls, or to native code."
+        f"No line is known for {text.percent(rest)} of its time, which went to calls unlike the "
+        "timed ones, such as first or slower calls, or to native code."
     )
     return sentence if rest >= _MUCH_UNSEEN else ""
 

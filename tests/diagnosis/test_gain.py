@@ -184,7 +184,10 @@ def test_the_advice_gives_the_fewest_workers_that_reach_the_gain():
     [
         ({"cpu": 1, "cores": 2}, "keeps its 2 cores busy"),
         ({"cpu": 1, "cores": 1, "workers": 1}, "keeps its 1 core busy"),
-        ({"cpu": 0.1, "cores": 128, "starved": 0.4}, "leave the job 0.2 of its 128 cores"),
+        (
+            {"cpu": 0.1, "cores": 128, "starved": 0.2, "workers": 4},
+            "leave the job 0.4 of its 128 cores",
+        ),
         ({"cpu": 0, "iterable": True, "shards": 2}, "only 2 shards"),
         ({"cpu": 0, "iterable": True, "workers": 4, "reading": 2}, "only 2 shards"),
         ({"cpu": 0, "iterable": True}, "If the stream can be split"),
@@ -193,6 +196,10 @@ def test_the_advice_gives_the_fewest_workers_that_reach_the_gain():
 def test_no_workers_are_advised_that_could_not_help(run, reason):
     advice = said(loader_run(**{"workers": 2, "make_ms": 60, "step_ms": 10, **run}))
     assert reason in advice and "num_workers" not in advice and "add workers" not in advice
+
+
+def test_workers_that_mostly_sleep_are_not_short_of_cores_for_waking_late():
+    assert "won't help" not in said(loader_run(2, 60, 0.03, 10, cores=2, starved=0.3))
 
 
 def test_what_one_run_cannot_tell_is_not_predicted(agg, clock):
@@ -264,3 +271,10 @@ def test_a_lone_loop_has_one_gain_whatever_measuring_took(agg, watch, clock):
     for _ in watch(clock.paced(0.01, range(10)), size=lambda _: clock.burn(0.001) or 1):
         clock.sleep(0.001)
     assert "gains at most" in said(ps.report(agg)) and "this loop)" not in said(ps.report(agg))
+
+
+def test_the_headline_does_not_leave_a_slow_write_that_returns_a_count_to_the_read(agg, clock):
+    write = sleeper(agg, clock, "write", 0.01, len)
+    for row in ps.watch(clock.paced(0.001, ["row"] * 50), "read", aggregator=agg):
+        write(row)
+    assert ps.report(agg).headline.endswith('mostly in "write", which runs between its elements')

@@ -93,7 +93,9 @@ def cores(snapshot: Snapshot, graph: Graph) -> float:
     """The cores that the loop and its workers can get, beside other programs. 0 is unknown."""
     allowed, processes = snapshot.program.section(Cores).count, _processes(graph)
     busy, starved = busy_cores(graph), sum(one.starved for one in processes)
-    return min(allowed, busy) if starved > _CROWDED * max(busy, 1) else allowed
+    # Threads that together want less than one core only wake late, and more of them would get more.
+    is_crowded = starved > _CROWDED * max(busy, 1) and busy + starved >= 1
+    return min(allowed, busy) if is_crowded else allowed
 
 
 def starved_share(graph: Graph, lanes: list[Lane]) -> float:

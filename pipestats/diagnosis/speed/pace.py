@@ -28,6 +28,7 @@ _EACH_EPOCH, _ONCE = 0.5, 0.75  # Start-up that takes these shares of the time s
 _CLEAR_GAIN = NO_GAIN**2  # A stage with a smaller share must gain this to be the bottleneck.
 _CANDIDATES, _LEAST_SHARE = 3, 0.1  # Only the largest three shares, from 10% up, are tried.
 _LARGE_PART = 0.3  # A stage with this share of the loop's own work is worth naming.
+_MOSTLY = 0.5  # Above this share, the headline may say that the wait is mostly a stage's.
 _MORE = "Let the loop run for more elements in one pass."
 
 
@@ -102,6 +103,9 @@ def pace_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace:
         if straggler and tag not in blame.under_gil:  # A thread may only have had fewer turns.
             pace.straggler = straggler[0]
             pace.advice.append(straggler[1])
+        beside = any(a.tag == tag and a.kind == Kind.CALL for a in graph.inputs[len(graph.roots) :])
+        if beside and blame.shares[tag] > _MOSTLY:
+            pace.headline += f", mostly in {quoted(tag)}, which runs between its elements"
         # The larger gain comes first, also where it lies in the loop's own work.
         if own and part > loop.wait + loop.filling.total:
             name, share = quoted(parts.largest), percent(part / (loop.steady + loop.filling.total))
