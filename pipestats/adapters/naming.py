@@ -37,8 +37,11 @@ def frames() -> Iterator[FrameType]:
 
 
 def is_users(frame: FrameType) -> bool:
+    return is_users_file(frame.f_code.co_filename)
+
+
+def is_users_file(file: str) -> bool:
     """A package that is run with `-m` is the user's, wherever it is installed."""
-    file = frame.f_code.co_filename
     if file.startswith(_OURS) or file.endswith(DISGUISE):
         return False
     if any(library in file for library in _LIBRARIES):

@@ -17,12 +17,16 @@ _MOST = 12  # Each verdict takes a diagnosis, and a longer list would bury the a
 
 
 def without_unused(snapshot: Snapshot) -> Snapshot:
-    """Without the spans that an adapter opened, and dropped as their loop was left at once."""
+    """Without the stages that an adapter made in case they were needed.
+
+    Those are the body of a loop that was left at once, and a transform on a branch not taken.
+    """
+    described = {tag for tag, stage in snapshot.items() if str(stage.section(Description))}
     unused = {
         tag
         for tag, stage in snapshot.items()
-        if not (stage.elements or stage.errors) and str(stage.section(Description))
-        if {lane.kind for lane in stage.lanes} <= {Kind.SPAN}
+        if not (stage.elements or stage.errors) and all(a.kind == Kind.SPAN for a in stage.lanes)
+        if tag.partition("/")[0] in described
     } - {call.tag for call in snapshot.in_flight}
     stages = {tag: stage for tag, stage in snapshot.items() if tag not in unused}
     return replace(snapshot, _stages=stages) if unused else snapshot

@@ -46,3 +46,16 @@ def test_a_row_or_batch_is_measured_and_left_as_it_was(agg, stats, data, batched
     assert (found.nan, found.inf, found.nulls, found.unscanned, found.unsized) == (2, 1, 1, 0, 0)
     assert [finding.path for finding in found.findings] == paths
     assert found.size_bytes.sum == 16 + 12 + 2 + 16 + 18 + 16
+
+
+def test_a_compose_that_set_transforms_function_uses_is_found():
+    from torch.utils.data import DataLoader
+
+    from tests.adapters.test_global_transforms import prepare
+
+    rows = datasets.Dataset.from_dict({"x": [0, 1, 2, 3]})
+    rows.set_transform(lambda batch: {"x": prepare(batch["x"])})
+    with ps.auto() as stats:
+        (batch,) = DataLoader(rows, 4)
+    assert batch["x"].tolist() == [0, -2, -4, -6]
+    assert stats.snapshot()["loader/Double"].elements == 4

@@ -8,6 +8,7 @@ place. Only functions and native objects, whose `__call__` can't be patched, are
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 import sys
 from collections import Counter
@@ -17,6 +18,7 @@ from types import MethodType
 from typing import Any
 
 from pipestats.adapters.call_patch import CallPatch, call_of
+from pipestats.adapters.torch.referred import referred
 from pipestats.hooks import ask
 from pipestats.notices import pass_signal
 from pipestats.process import loader_worker
@@ -24,6 +26,7 @@ from pipestats.stats.text import printable
 from pipestats.wrap.wrapper import is_wrapper, unwrap
 
 _TRANSFORM = re.compile("transform|augment|preprocess|pipeline|tfm|^_?augs?$", re.IGNORECASE)
+_READS = "__getitem__", "__getitems__", "__iter__", "__next__"
 _MOST_PLACES = 4096  # Each is checked for every batch.
 _MOST_MISSES = 8  # a dataset that makes new transforms for each sample can't be followed
 
@@ -132,6 +135,19 @@ class _Plan:
                     if len(self._seen) > _MOST_PLACES:
                         break
                     self._dataset(member)
+        cls = type(unwrap(dataset) if is_wrapper(dataset) else dataset)
+        for method in _READS:
+            self._used_by(inspect.getattr_static(cls, method, None), names, cls)
+        if type(formatting := attributes.get("_format_kwargs")) is dict:  # from `set_transform`
+            self._places.append((attributes, "_format_kwargs", formatting))
+            self._used_by(formatting.get("transform"), names)
+
+    def _used_by(self, function: object, names: Counter[str], cls: type | None = None) -> None:
+        """The Composes that a function uses without being given them, as a module's own."""
+        if self._is_new(function):
+            for space, name in referred(function, cls):
+                if _is_compose(space[name]):
+                    self._transform(space, name, names)
 
     def _transform(self, holder: Any, key: Any, names: Counter[str]) -> None:
         value = holder[key]
@@ -158,6 +174,7 @@ class _Plan:
                 self.stages[id(value)] = self._make_stage(function, label)
             if function is value:
                 self.swaps.append((holder, key, value, self.stages[id(value)]))
+                self._used_by(value, names)
 
     def _members(self, holder: Any, key: Any, names: Counter[str]) -> None:
         group = holder[key]
