@@ -1,5 +1,6 @@
 """The gain of a fix and of other workers, and the loop's own work, mostly under a fake clock."""
 
+import asyncio
 import dataclasses
 import itertools
 import random
@@ -185,7 +186,7 @@ def test_the_advice_gives_the_fewest_workers_that_reach_the_gain():
         ({"cpu": 1, "cores": 2}, "keeps its 2 cores busy"),
         ({"cpu": 1, "cores": 1, "workers": 1}, "keeps its 1 core busy"),
         (
-            {"cpu": 0.1, "cores": 128, "starved": 0.2, "workers": 4},
+            {"cpu": 0.1, "cores": 128, "starved": 0.22, "workers": 4},
             "leave the job 0.4 of its 128 cores",
         ),
         ({"cpu": 0, "iterable": True, "shards": 2}, "only 2 shards"),
@@ -200,6 +201,7 @@ def test_no_workers_are_advised_that_could_not_help(run, reason):
 
 def test_workers_that_mostly_sleep_are_not_short_of_cores_for_waking_late():
     assert "won't help" not in said(loader_run(2, 60, 0.03, 10, cores=2, starved=0.3))
+    assert "won't help" not in said(loader_run(8, 240, 0.02, 10, cores=2, starved=0.2))
 
 
 def test_what_one_run_cannot_tell_is_not_predicted(agg, clock):
@@ -278,3 +280,20 @@ def test_the_headline_does_not_leave_a_slow_write_that_returns_a_count_to_the_re
     for row in ps.watch(clock.paced(0.001, ["row"] * 50), "read", aggregator=agg):
         write(row)
     assert ps.report(agg).headline.endswith('mostly in "write", which runs between its elements')
+
+
+def test_an_async_loops_body_is_not_taken_for_a_producer(agg, watch, clock):
+    async def source():
+        for number in range(40):
+            clock.sleep(0.005)
+            yield number
+
+    async def main():
+        async for _ in watch(source()):
+            with ps.span("body", aggregator=agg):
+                clock.sleep(0.01)
+            clock.sleep(1e-6)
+
+    asyncio.run(main())
+    report = ps.report(agg)
+    assert (report.bottleneck, "meanwhile" in said(report)) == ("s", False)

@@ -93,3 +93,10 @@ def test_a_key_is_asked_for_only_where_an_element_is_among_the_slowest_so_far(wa
     keyed, slow = [], dict.fromkeys(range(10, 15), 0.01) | {50: 0.005, 700: 0.02}
     list(watch(paced(clock, 900, 0.0009, slow), key=keyed.append))
     assert keyed == [10, 11, 12, 13, 14, 700]
+
+
+def test_an_outlier_in_the_loops_body_is_named(agg, watch, clock):
+    save = ps.stage(lambda n: clock.sleep(0.8 if n == 40 else 0.002), "save", aggregator=agg)
+    for number in watch(paced(clock, 100, 0.0005, {})):
+        save(number)
+    assert '"save" took 800 ms for element 40' in " ".join(ps.report(agg).advice)

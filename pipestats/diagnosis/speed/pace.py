@@ -88,6 +88,8 @@ def pace_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace:
     if parts and (part := min(parts[parts.largest], loop.work)) > _LARGE_PART * loop.work:
         tag = pace.loop_bottleneck = parts.largest
         own = advice.own_work(tag, part / loop.work, Model(blame, tag, cores).gain(part))
+        if all(lane.kind != Kind.SPAN for lane in snapshot[tag].lanes):  # A span has no elements.
+            own += outliers.sentences(tag, snapshot[tag])
     if verdict == "consumer-bound":
         # What a pool hands back to the loop is input, as it would be without the pool.
         fetched = sum(time for tag, time in parts.items() if graph.is_pooled_source(tag))

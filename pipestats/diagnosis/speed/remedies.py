@@ -22,6 +22,7 @@ _WANTS_CPU = 0.6  # and that wait and its CPU time add up to this share.
 _CPU_BOUND, _WAITING = 0.7, 0.3  # Between these CPU shares, the cause isn't clear.
 _FULL = 0.8  # Cores that are busy for this share of the time leave no room for another worker.
 _COSTLY_STARTUP = 0.1  # Start-up that takes this share of the time is worth a remedy.
+_MEANWHILE = 0.1  # Work and waits go on at once if they share this much of the shorter one.
 
 _MORE_WORKERS = re.compile(
     r": (?:add workers|move it to worker processes)(, or )?| or workers(?=\.$)"
@@ -75,13 +76,19 @@ def of(snapshot: Snapshot, blame: Blame, tag: str, loader: Loader | None) -> Ite
     elif lanes[0].kind == Kind.PREFETCH and not pools:
         yield f"This is a wait for what {quoted(tag)} reads: wrap that with watch() to look inside."
     for pool in graph.pools:
-        if not pool.consumer and figures.overlap(pool.outermost, lanes) > 0:
+        if not pool.consumer and _works_during(pool.outermost, lanes):
             beside = pool.outermost[0].tag
             if beside != tag and max(map(blame.utilization, pool.workers)) > _MOSTLY:
                 yield (
                     f"{quoted(beside)} is busy meanwhile, but doesn't seem to feed it. If it does, "
                     "wrap the reading end of their queue."
                 )
+
+
+def _works_during(workers: list[Lane], lanes: list[Lane]) -> bool:
+    """A span in an async loop's body looks like a worker, but rests while the loop waits."""
+    work, waits = (figures.union(figures.timeline(one)) for one in (workers, lanes))
+    return figures.common(work, waits) > _MEANWHILE * min(map(figures.length, (work, waits)))
 
 
 def _cpu(
@@ -120,6 +127,8 @@ def _cpu(
     else:
         evidence = f"It is on the CPU {percent(cpu)} of its time"
         cure = general = "it also waits for I/O, or competes for the GIL or for cores"
+    # Other programs don't keep a stage that hardly needs a core from gaining by more workers.
+    full &= cpu + starved > _WAITING or cores >= _FULL * snapshot.program.section(Cores).count
     reason = _why_no_workers(snapshot, graph, tag, loader, cores if full else 0)
     cure = cure if reason or (loader and tag in loader.movable) else general
     yield f"{evidence}: {cure}." if cure else f"{evidence}."
