@@ -33,11 +33,12 @@ class Loop(NamedTuple):
     lines: range
 
     def frames(self) -> list[FrameType]:
-        """The loop's frame and those inside it, outermost first, unless it has been left."""
+        """The loop's frame and the user's inside it, outermost first, unless it has been left."""
         frame: FrameType | None = sys._getframe(1)
         found = []
         while frame:
-            found.append(frame)
+            if naming.is_users(frame):  # The caller's frame would hold itself, and all the others.
+                found.append(frame)
             if id(frame) == self.frame and frame.f_code.co_filename == self.file:
                 return found[::-1] if frame.f_lineno in self.lines else []
             frame = frame.f_back
@@ -96,7 +97,7 @@ class Turn(Call):
         if (trace := self.trace) and (frames := self.loop.frames()):
             trace.within = self.loop.lines
             self.start_trace(frames[0])
-            for frame in filter(naming.is_users, frames[1:]):
+            for frame in frames[1:]:
                 if trace.enter(frame, trace.mark):
                     trace.follow(frame, trace.stack[-1].code)
 

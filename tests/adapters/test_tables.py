@@ -1,6 +1,7 @@
 """Arrow's and pandas' readers and writers under `auto`, and the code between them."""
 
 import contextlib
+import gc
 import inspect
 import io
 import pickle
@@ -260,3 +261,19 @@ def test_an_unknown_version_is_left_alone_with_a_note(monkeypatch):
         list(csv())
     assert "version of pyarrow, so ParquetFile.iter_batches isn't" in str(caught[0].message)
     assert counts(stats)["read_csv"] == (6, 60)
+
+
+def test_no_batch_is_kept_by_the_frame_that_read_it():
+    def read(reader):
+        batch = reader.read_next_batch()
+        return weakref.ref(batch)
+
+    gc.disable()
+    try:
+        with ps.auto():
+            reader, kept = pa.ipc.open_stream(STREAM), []
+            for _ in range(6):
+                kept.append(read(reader)())
+    finally:
+        gc.enable()
+    assert kept == [None] * 6
