@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator
 from pipestats import __version__, process
 from pipestats.adapters import following
 from pipestats.adapters.block import stage_options
-from pipestats.cli import files, live, script
+from pipestats.cli import files, live, nothing, script
 from pipestats.cli.files import CommandError, Request, say
 from pipestats.cli.supervisor import Ending, Supervisor, end_as
 from pipestats.disk import directory, job
@@ -77,7 +77,8 @@ def main(arguments: Namespace) -> int:
     assert supervisor
     job.note_launchers(folder, os.getpid(), supervisor.pid)
     code = _AFTER_KILL.format(path=list(map(os.path.abspath, sys.path)), request=request)
-    ending = supervisor.wait(f"{job.NAME}= exec {shlex.join([sys.executable, '-c', code])}")
+    with nothing.said_early(folder):
+        ending = supervisor.wait(f"{job.NAME}= exec {shlex.join([sys.executable, '-c', code])}")
     return _finish(request, ending, bool(is_reported[0]))
 
 

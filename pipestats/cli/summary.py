@@ -11,7 +11,7 @@ from dataclasses import replace
 from pipestats import render
 from pipestats.aggregators import default_aggregator
 from pipestats.aggregators.memory import outside, steady
-from pipestats.cli import files
+from pipestats.cli import files, nothing
 from pipestats.cli.files import CommandError, Request
 from pipestats.cli.supervisor import Ending
 from pipestats.diagnosis import diagnose
@@ -22,11 +22,6 @@ from pipestats.store import Store, assemble
 from pipestats.wrap import loop
 
 _OUTLIVED_SECONDS = 1.0  # A worker that the program outlived by this long died by itself.
-
-_NOTHING = (
-    "nothing was measured: no Python that has pipestats read a pipeline that it knows. "
-    "Wrap any other iterable with pipestats.watch()."
-)
 
 
 def prepare(ending: BaseException | None) -> None:
@@ -81,12 +76,8 @@ def _at_ending(snapshot: Snapshot, ending: Ending) -> Snapshot:
 def _show(request: Request, snapshot: Snapshot, notes: Sequence[str] = ()) -> None:
     _, root, rank, _, save, html = request
     report = diagnose(snapshot, root if root in snapshot else None)
-    lines = (
-        ["", render.as_text(report)]
-        if report.snapshot
-        else text.wrap(f"pipestats: {_NOTHING}", "  ")
-    )
-    if rank:
+    lines = ["", render.as_text(report)] if report.snapshot else nothing.at_end(request.folder)
+    if rank and lines:
         lines.insert(1, f"rank {rank}:")
     if root is not None and root not in snapshot:
         lines += text.wrap(f"--root names no stage: {text.quoted(root)}.", "  ")
@@ -98,7 +89,7 @@ def _show(request: Request, snapshot: Snapshot, notes: Sequence[str] = ()) -> No
             lines.append(f"pipestats: {text.printable(str(error))}")
     # The script may have redirected or closed sys.stderr.
     with contextlib.suppress(OSError, ValueError):
-        if sys.__stderr__:
+        if sys.__stderr__ and (notes or lines):
             print(*notes, *lines, sep="\n", file=sys.__stderr__, flush=True)
 
 
