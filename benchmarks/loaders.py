@@ -1,10 +1,11 @@
-"""Six ordinary loaders, for benchmarks/run_cost.py. This file doesn't import pipestats.
+"""Ordinary loaders, for benchmarks/run_cost.py. This file doesn't import pipestats.
 
 It runs one epoch for each line on standard input, and prints the epoch's seconds.
 """
 
 import io
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -94,6 +95,29 @@ def tokens():
     return Samples(1024, lambda n: ids[n % 7 :], *steps, finish=lambda s: np.array(s["input_ids"]))
 
 
+def rows(count):
+    yield from ({"text": "word " * 100, "label": n} for n in range(count))
+
+
+def hugging_face():
+    import datasets
+
+    stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"count": 8192})
+    stream = stream.filter(lambda s: s["label"] % 8).map(lambda s: {"length": len(s["text"])})
+    return stream.shuffle(0, buffer_size=100, max_buffer_input_shards=1)
+
+
+def tar_samples():
+    import webdataset as wds
+
+    file = tempfile.NamedTemporaryFile(suffix=".tar")  # noqa: SIM115 (the pipeline keeps it)
+    with wds.TarWriter(file.name) as tar:
+        for row in rows(1024):
+            tar.write({"__key__": str(row["label"]), "txt": row["text"], "cls": row["label"]})
+    stream = wds.WebDataset(file.name, shardshuffle=False).shuffle(100).decode()
+    return stream.select(lambda _: file).to_tuple("txt", "cls")
+
+
 # Each has its dataset and its number of workers.
 LOADERS = {
     "JPEG": lambda: (images(0), 2),
@@ -102,6 +126,8 @@ LOADERS = {
     "tiny tensors": lambda: (TensorDataset(torch.rand(16384, 64), torch.rand(16384)), 0),
     "ConcatDataset": lambda: (ConcatDataset([small(128) for _ in range(40)]), 0),
     "a stream": lambda: (Stream(small(4096)), 0),
+    "Hugging Face": lambda: (hugging_face(), 0),
+    "webdataset": lambda: (tar_samples(), 0),
 }
 
 if __name__ == "__main__":

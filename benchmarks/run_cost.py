@@ -1,4 +1,4 @@
-"""What `pipestats run` costs on six loaders, and whether its report says so.
+"""What `pipestats run` costs on ordinary loaders, and whether its report says so.
 
 A plain process and one under `run` take turns at short epochs, since a shared machine's speed
 drifts by more than their difference. Pass loaders' names to run only those.

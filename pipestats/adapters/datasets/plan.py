@@ -102,7 +102,10 @@ def _new_step(node: Any) -> Step | None:
         builder = getattr(read, "__self__", None)
         generator = getattr(getattr(builder, "config", None), "generator", None)
         return Step(step_name("source", builder if generator is None else generator))
-    if (operation := _operation(node)) not in ("map", "filter"):
+    operation = _operation(node)
+    if operation == FORMAT and not node.formatting and not node.ex_iterable.iter_arrow:
+        return None if node.ex_iterable.is_typed else Step(FORMAT)  # It has nothing to convert.
+    if operation not in ("map", "filter"):
         return Step(operation) if operation else None
     function = attributes.get("mask_function", node.function)
     module = str(getattr(getattr(function, "func", function), "__module__", ""))

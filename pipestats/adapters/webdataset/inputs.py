@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
-import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
@@ -43,10 +41,10 @@ class Inputs:
     def with_noted_handler(self, step: Any, curried: Any) -> Any:
         """A copy of one of the library's steps whose error handler is noted, if it has one."""
         if type(step) is curried and is_librarys(step.f):
-            with contextlib.suppress(TypeError):  # The library will raise it too.
-                bound = inspect.signature(step.f).bind(None, *step.args, **step.kw)
-                if self._replace(bound.arguments):
-                    return curried(step.f, *bound.args[1:], **bound.kwargs)
+            if self._replace(named := named_arguments(step)):
+                args = [named[name] for name in named if name not in step.kw]
+                args += step.args[len(args) :]
+                return curried(step.f, *args, **{name: named[name] for name in step.kw})
         elif type(step) is functools.partial and is_librarys(step.func):
             if self._replace(keywords := dict(step.keywords)):
                 return functools.partial(step, **keywords)
@@ -69,6 +67,12 @@ class Inputs:
 
 def is_librarys(function: Any) -> bool:
     return type(function) is FunctionType and str(function.__module__).startswith("webdataset.")
+
+
+def named_arguments(step: Any) -> dict[str, Any]:
+    """Those of one of the library's curried functions, but for its input and its `*args`."""
+    names = step.f.__code__.co_varnames[1 : step.f.__code__.co_argcount]
+    return {**dict(zip(names, step.args, strict=False)), **step.kw}
 
 
 def _shard(element: Any) -> str | None:

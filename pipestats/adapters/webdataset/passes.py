@@ -11,7 +11,7 @@ from typing import Any
 
 from pipestats.adapters import steps
 from pipestats.adapters.base import Adapter
-from pipestats.adapters.webdataset.inputs import Inputs, is_librarys
+from pipestats.adapters.webdataset.inputs import Inputs, is_librarys, named_arguments
 from pipestats.adapters.webdataset.shards import is_shuffle
 from pipestats.hooks import ask
 from pipestats.stats import Kind
@@ -121,6 +121,6 @@ class Passes:
         given = [] if function is step else [*step.args, *step.kw.values()]
         if name == "map" and any(type(one) is self._wds.Decoder for one in given):
             return "decode"
-        handler = function is not step and step.kw.get("handler")
+        handler = given and is_librarys(function) and named_arguments(step).get("handler")
         users = [one for one in given if callable(one) and one is not handler]
         return steps.step_name(name, *(one for one in users if not self._is_own(one)))
