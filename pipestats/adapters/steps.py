@@ -55,6 +55,15 @@ def inner_options(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"fields": "signs" if options.get("fields") else False}
 
 
+def light_options(options: dict[str, Any], sized: bool) -> dict[str, Any]:
+    """A step's options where samples are small and quick, and a size costs as much as a step.
+
+    Fields are checked only at the pipeline's end, since a filter may be there to drop odd samples.
+    """
+    unsized = options.get("size") == "sampled" and not sized
+    return options | {"fields": False} | ({"size": None} if unsized else {})
+
+
 class Installing(Probe):
     """A probe that takes the installed adapters along into a spawned worker, as a fork does."""
 

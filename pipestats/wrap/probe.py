@@ -7,6 +7,7 @@ import numbers
 import operator
 import os
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -59,7 +60,9 @@ class Probe:
         self.looks = self.scans or self.fields  # The hot path then calls `record.look` too.
         asks = self.raises or self.key or options["expect"]
         if not (self.listeners or (self.looks and asks)):
-            if self.size is None:
+            if self.size is None and self.rows:  # Not even a table is asked for its rows.
+                self.sizes = defaultdict(lambda: _size_off)
+            elif self.size is None:
                 self.sizes = _SIZES_OFF
             elif self.sampled:
                 self.sizes = self.sampled.table

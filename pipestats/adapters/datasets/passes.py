@@ -33,9 +33,7 @@ class Passes:
         # A node's place is kept for each stage that reads it, since streams share their nodes.
         self._places: weakref.WeakKeyDictionary[Any, dict[str | None, Place]]
         self._places = weakref.WeakKeyDictionary()
-        self._whole = adapter.options
-        # A filter may be there to drop odd examples, so fields are checked only at the end.
-        self._options = adapter.options | {"fields": False}
+        self._options = adapter.options
 
     def patch(self) -> None:
         with steps.known_version(_LIBRARY):
@@ -73,7 +71,7 @@ class Passes:
             tags = steps.tags_of(self._adapter, stream, "stream", [step.name for step in found])
             for step, tag in zip(found, tags.steps, strict=True):
                 step.tag = tag
-            return watch(examples, tags.whole, **self._whole) if tags.whole else examples
+            return watch(examples, tags.whole, **self._options) if tags.whole else examples
 
         return read
 
@@ -94,9 +92,12 @@ class Passes:
                 step = place and place.step(node)
             if place is None or self._thread.peeks:
                 return original(node, *args, **kwargs)
-            twin = _with_staged_function(node, step, self._options)
+            options = steps.light_options(self._options, sized=not (step and step.sources))
+            twin = _with_staged_function(node, step, options)
+            if original.__name__ == "_iter_arrow":
+                options["rows"] = len
             pairs, note = original(twin, *args, **kwargs), lambda: self._note(node, place, step)
-            pairs = _staged(pairs, note, step, self._options) if step else _noting(pairs, note)
+            pairs = _staged(pairs, note, step, options) if step else _noting(pairs, note)
             return _pooled(pairs, open_stage(), place.branch) if place.pooled else pairs
 
         return read

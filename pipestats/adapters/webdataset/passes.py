@@ -20,6 +20,7 @@ from pipestats.wrap.watch import watch, wrap_iterable
 
 _LIBRARY = "webdataset"
 _OPENERS = ("StreamingOpen", "FileCache", "url_opener", "cached_url_opener")
+_SOURCES = ("group_by_keys", "tarfile_samples")
 _NO_SAMPLES = ("shards", "open")  # Their elements hold addresses and open files.
 # These work on one input at a time, and run code that may hang or fail on it.
 _ONE_BY_ONE = ("open", "tarfile_samples", "decode", "xdecode", "select", "map", "map_dict")
@@ -35,9 +36,7 @@ class _Plan:
 
 class Passes:
     def __init__(self, adapter: Adapter, module: ModuleType) -> None:
-        self._adapter, self._wds, self._whole = adapter, module, adapter.options
-        # A later step may be there to drop odd samples, so fields are checked only at the end.
-        self._options = adapter.options | {"fields": False}
+        self._adapter, self._wds, self._options = adapter, module, adapter.options
         self._plans: dict[int, _Plan] = {}  # by the pipeline's id, since it may have no hash
 
     def patch(self) -> None:
@@ -60,7 +59,7 @@ class Passes:
             left = iter(tags.steps)
             self._plans[id(pipeline)] = _Plan(ids, names, [name and next(left) for name in names])
             samples = original(pipeline)
-            return watch(samples, tags.whole, **self._whole) if tags.whole else samples
+            return watch(samples, tags.whole, **self._options) if tags.whole else samples
 
         return read
 
@@ -74,7 +73,8 @@ class Passes:
             if plan.ids[at : at + 1] != [id(f)] or tag is None:
                 return original(pipeline, f, *args, **kwargs)
             unseen = {"size": None, "on_nonfinite": "off"} if name[0] in _NO_SAMPLES else {}
-            probe = Probe(tag, Kind.ITERATOR, self._options | unseen)
+            options = steps.light_options(self._options, sized=name[0] in _SOURCES)
+            probe = Probe(tag, Kind.ITERATOR, options | unseen)
             with steps.known_version(_LIBRARY):
                 inputs, curried = Inputs(probe), self._wds.filters.FilterFunction
                 noted = inputs.with_noted_handler(f, curried)
