@@ -31,16 +31,7 @@ def as_text(report: Report) -> str:
         stack = (stall.stack or "").splitlines()[-_STACK_LINES:]
         lines += [text.clip(text.printable(line), text.COLUMNS) for line in stack]
     if report.stages:
-        table: list[tuple[str, ...]] = [(*HEADINGS, "")]
-        marks = {report.loop_bottleneck: "<- loop", report.bottleneck: "<-"}
-        for row in report.stages:
-            name, *figures = cells(row)
-            mark = marks.get(row.tag, "")
-            indent = "  " * min(row.depth, 6)
-            table.append((indent + name, *figures, mark))
-            if counts := row_counts(row):
-                table.append(("", "(rows)", *counts, *[""] * 5))
-        for line in text.columns(table, left=2):
+        for line in _table(report):
             fits = line.endswith(("<-", "<- loop")) and text.width(line) + 11 <= text.COLUMNS
             lines.append(line + " bottleneck" if fits else line)
     lines += costly_lines(report)
@@ -48,6 +39,24 @@ def as_text(report: Report) -> str:
     for sentence in further_advice(report):
         lines += text.wrap(sentence, "  ")
     return "\n".join(lines)
+
+
+def _table(report: Report, short: bool = False) -> list[str]:
+    """Where a name would be cut, each tag leaves out the prefix that the one above it has."""
+    table: list[tuple[str, ...]] = [(*HEADINGS, "")]
+    marks = {report.loop_bottleneck: "<- loop", report.bottleneck: "<-"}
+    for row in report.stages:
+        name, *figures = cells(row)
+        prefix = row.tag.rpartition("/")[0]
+        if short and prefix and f"{row.feeds}/".startswith(f"{prefix}/"):
+            name = name[name.rindex("/") :]
+        indent = " " * min(row.depth, 9) if short else "  " * min(row.depth, 6)
+        table.append((indent + name, *figures, marks.get(row.tag, "")))
+        if counts := row_counts(row):
+            table.append(("", "(rows)", *counts, *[""] * 5))
+    lines = text.columns(table, left=2)
+    fits = all(line.startswith(row[0]) for line, row in zip(lines, table, strict=True))
+    return lines if fits or short else _table(report, short=True)
 
 
 def further_advice(report: Report) -> list[str]:

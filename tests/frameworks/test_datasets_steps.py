@@ -220,7 +220,8 @@ def test_an_unknown_version_is_one_stage(monkeypatch):
 
 def test_run_names_the_examples_slow_step(tmp_path):
     example = ROOT / "examples" / "llm_stream.py"
-    run_python(["-m", "pipestats", "run", "--save", "run.json", example], tmp_path)
+    done = run_python(["-m", "pipestats", "run", "--save", "run.json", example], tmp_path)
     report = ps.diagnosis.diagnose(ps.Snapshot.from_json((tmp_path / "run.json").read_text()))
     assert (report.bottleneck, report.problems) == ("loader/filter(is_clean)", ())
     assert "BLOCKED" in report.lines[0].source
+    assert " /filter(is_clean) " in done.stderr  # The table has room for the whole name.

@@ -79,7 +79,12 @@ class Passes:
                 inputs, curried = Inputs(probe), self._wds.filters.FilterFunction
                 noted = inputs.with_noted_handler(f, curried)
                 follows = noted is not f or str(name[0]).partition("(")[0] in _ONE_BY_ONE
-                if name[0] and follows and len(args) == 1 and self._is_own(f):
+                if (
+                    name[0] not in (None, "group_by_keys")
+                    and follows
+                    and len(args) == 1
+                    and self._is_own(f)
+                ):
                     args = (inputs.follow(args[0]),)
                 f = noted
             output = original(pipeline, f, *args, **kwargs)
