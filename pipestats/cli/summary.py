@@ -15,13 +15,12 @@ from pipestats.cli import files, nothing
 from pipestats.cli.files import CommandError, Request
 from pipestats.cli.supervisor import Ending
 from pipestats.diagnosis import diagnose
+from pipestats.diagnosis.stalls import time_limit
 from pipestats.monitors.live import live_snapshot
-from pipestats.stats import Role, Snapshot, text
+from pipestats.stats import Snapshot, text
 from pipestats.stats.incidents import Incidents
 from pipestats.store import Store, assemble
 from pipestats.wrap import loop
-
-_OUTLIVED_SECONDS = 1.0  # A worker that the program outlived by this long died by itself.
 
 
 def prepare(ending: BaseException | None) -> None:
@@ -68,7 +67,8 @@ def _at_ending(snapshot: Snapshot, ending: Ending) -> Snapshot:
             calls.append(replace(call, seconds=age))
         elif was_stopped:
             calls.append(replace(call, seconds=age, dead=False))
-        elif last - call.started > _OUTLIVED_SECONDS and call.owner.role == Role.LOADER:
+        # The program went on for long without this process. A daemon thread may just have waited.
+        elif call.thread == call.pid and last - call.started > time_limit(snapshot, None, call):
             calls.append(call)
     return replace(snapshot, in_flight=tuple(calls))
 

@@ -78,14 +78,16 @@ class Supervisor:
         stop, is_stopped = None, False
         to_group: set[int] = set()
         while True:
-            number = signal.sigwait(self._signals)
+            number, sender = self._next_signal()
             if number not in harmless:
                 earlier, sentinel = sentinel, self._sentinel(if_killed)
                 time.sleep(_SETTLE_SECONDS)
                 to_group |= {earlier()} & {number, *signal.sigpending()}
             if number != signal.SIGCHLD and not (number in to_group and self._is_in_group()):
+                # What the program sends to its parent is meant for the one that started us.
+                target = os.getppid() if sender == self.pid else self.pid
                 with contextlib.suppress(OSError):
-                    os.kill(self.pid, number)
+                    os.kill(target, number) if target else None
             to_group.discard(number)
             was_asked |= number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
             stop = number if number in stops else None if number == signal.SIGCONT else stop
@@ -97,6 +99,13 @@ class Supervisor:
             if stop and is_stopped:  # The shell waits for this process to stop.
                 _take(stop)
                 stop = None
+
+    def _next_signal(self) -> tuple[int, int]:
+        """Its number, and the sender's pid where the system tells."""
+        if sys.platform == "darwin":
+            return signal.sigwait(self._signals), 0
+        received = signal.sigwaitinfo(self._signals)
+        return received.si_signo, received.si_pid
 
     def _is_in_group(self) -> bool:
         with contextlib.suppress(OSError):

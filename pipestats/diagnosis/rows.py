@@ -26,7 +26,7 @@ class StageRow:
     cpu_share: float | None = None  # near 1 it computes; near 0 it waits, or wants the GIL
     share: float | None = None  # of the loop's wait, where the loop is input-bound
     rows_in: int | None = None  # None also where a stage that feeds it feeds others too
-    rows: int = 0
+    rows: int | None = 0  # None where other ranks or hosts run it too, since rows have one total
 
 
 def rows(
@@ -65,7 +65,7 @@ def rows(
                 figures.cpu_share(everywhere),
                 shares.get(tag),
                 _rows(snapshot, inputs),
-                snapshot[tag].rows,
+                snapshot[tag].rows if len({a.host for a in snapshot[tag].lanes}) < 2 else None,
             )
             ordered = by_tag(sorted(producers, key=lambda lane: -lane.first)).values()
             pending += [(producer, tag, depth + 1, seconds) for producer in ordered]

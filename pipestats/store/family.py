@@ -36,17 +36,17 @@ def default_path() -> str:
 def rank() -> int | None:
     """A spawned worker learns its rank from its parent, where no launcher's variables give it."""
     noted: tuple[int | None, int, bool] = settings().get(_RANK, (None, 0, False))
-    known, _, is_final = noted
+    known, pid, is_final = noted
     # Lightning's variables give only the rank on this host, until the process group exists.
     if is_final or (number := process.rank()) is None:
         return known
-    settings()[_RANK] = number, os.getpid(), bool(process.process_group())
+    settings()[_RANK] = number, pid if number == known else os.getpid(), bool(process.process_group())
     return number
 
 
 def is_spawned_rank() -> bool:
     """Whether this process runs a rank's loop, as one from `torch.multiprocessing.spawn` does."""
-    is_rank = job.path() and not process.launched_rank() and rank() is not None
+    is_rank = job.path() and process.process_group() and rank() is not None
     return bool(is_rank and settings()[_RANK][1] == os.getpid())
 
 

@@ -103,6 +103,8 @@ def _before_fork() -> None:
     with contextlib.suppress(OSError):
         importlib.import_module("multiprocessing.util")
         family.settings()[family.DEFAULT] = family.default_path()
+        if job.path():
+            family.rank()  # Otherwise the child would take itself for the rank's own process.
 
 
 def _after_fork() -> None:

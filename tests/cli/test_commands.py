@@ -83,10 +83,10 @@ def launch(home):
 def test_a_shell_scripts_ranks_give_one_report_by_the_slowest(home):
     write(home / "job.py", RANK)
     line = f"WORLD_SIZE=2 RANK=$n TMPDIR=. {sys.executable} job.py"
-    write(home / "go", f"#!/bin/sh\nfor n in 0 1; do {line} & done; wait; exit 5\n")
-    (home / "go").chmod(0o755)
+    write(home / "ranks", f"#!/bin/sh\nfor n in 0 1; do {line} & done; wait; exit 5\n")
+    (home / "ranks").chmod(0o755)
     done = execute(
-        *PIPESTATS, "run", "--save", "a.json", "--html", "a.html", "--root", "train", "go"
+        *PIPESTATS, "run", "--save", "a.json", "--html", "a.html", "--root", "train", "ranks"
     )
     assert (done.returncode, done.stderr.count("-BOUND")) == (5, 1), done.stderr
     report = ps.report(loaded(home / "a.json"))
@@ -95,7 +95,7 @@ def test_a_shell_scripts_ranks_give_one_report_by_the_slowest(home):
         "rank 1",
         "read",
     )
-    assert report.snapshot["train"].elements == 24
+    assert report.snapshot["train"].elements == 24 and "(rows)" not in done.stderr
     assert (home / "a.html").exists() and not list((home / "tmp").iterdir())
 
 
@@ -191,6 +191,34 @@ def test_each_signal_arrives_once_and_the_terminal_is_the_programs(home, program
         after(keys.write(b"3\n"), "<exit")
     shell.wait()
     assert seen[2:] == ["10", "2", "1", "15", "10", f"stopped {signal.SIGTSTP:d}", "15", "exit 3"]
+
+
+def test_a_signal_for_the_programs_parent_reaches_the_caller(home):
+    write(home / "job.py", "import os; os.kill(os.getppid(), 15); input()")
+    caller = """
+    import signal, subprocess, sys
+    signal.signal(15, lambda *_: print("had it") or print(file=run.stdin, flush=True))
+    run = subprocess.Popen(sys.argv[1:], stdin=subprocess.PIPE, text=True)
+    print(run.wait())
+    """
+    write(home / "caller.py", caller)
+    assert execute(sys.executable, "caller.py", *PIPESTATS, "run", "job.py").stdout == "had it\n0\n"
+
+
+def test_calls_that_a_commands_normal_end_cuts_off_are_no_deaths(home):
+    source = """
+    import multiprocessing, threading, time, pipestats as ps
+    context = multiprocessing.get_context("fork")
+    entered = context.Semaphore(0)
+    wait = ps.stage(lambda: entered.release() or time.sleep(100), "wait")
+    list(ps.watch(range(5), "train"))
+    for kind in (context.Process, threading.Thread):
+        kind(target=wait, daemon=True).start()
+        entered.acquire()
+    """
+    write(home / "job.py", source)
+    done = execute(*PIPESTATS, "run", sys.executable, "job.py")
+    assert re.search(r"train +main +5", done.stderr) and "died" not in done.stderr
 
 
 def test_a_stuck_command_is_served_logged_and_shows_its_stack(cli, launch):
