@@ -40,7 +40,11 @@ def rank() -> int | None:
     # Lightning's variables give only the rank on this host, until the process group exists.
     if is_final or (number := process.rank()) is None:
         return known
-    settings()[_RANK] = number, pid if number == known else os.getpid(), bool(process.process_group())
+    settings()[_RANK] = (
+        number,
+        pid if number == known else os.getpid(),
+        bool(process.process_group()),
+    )
     return number
 
 

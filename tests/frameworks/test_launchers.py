@@ -34,7 +34,8 @@ def main(rank, address=None):
     from pipestats.integrations.distributed import gather
     gathered = gather().snapshot
     if rank == 0:
-        print("gathered", gathered["loader/fetch"].elements, *sorted({a.worker for a in gathered.lanes}))
+        workers = sorted({lane.worker for lane in gathered.lanes})
+        print("gathered", gathered["loader/fetch"].elements, *workers)
     dist.destroy_process_group()
 
 if __name__ == "__main__":
@@ -82,7 +83,9 @@ def fetched(snapshot):
 )
 def test_one_report_in_which_the_slow_rank_sets_the_verdict(tmp_path, launcher):
     (tmp_path / "train.py").write_text(DATASET + DDP)
-    done = run_python([*RUN, *([sys.executable, *launcher] if launcher else []), "train.py"], tmp_path)
+    done = run_python(
+        [*RUN, *([sys.executable, *launcher] if launcher else []), "train.py"], tmp_path
+    )
     assert "gathered 128 rank 0/main rank 0/worker 0 rank 1/main rank 1/worker 0" in done.stdout
     assert done.stderr.count("INPUT-BOUND") == 1 and "died" not in done.stderr, done.stderr
     report = ps.report(ps.Snapshot.from_json((tmp_path / "run.json").read_bytes()))
@@ -104,7 +107,9 @@ def test_a_command_for_each_rank_gives_files_that_merge(tmp_path):
     (tmp_path / "train.py").write_text(DATASET + DDP)
     done = run_python([*torchrun(2), *RUN, "train.py"], tmp_path)
     assert "\nrank 0:\n" in done.stderr and "\nrank 1:\n" in done.stderr
-    merged = run_python(["-m", "pipestats", "report", "--json", "run.0.json", "run.1.json"], tmp_path)
+    merged = run_python(
+        ["-m", "pipestats", "report", "--json", "run.0.json", "run.1.json"], tmp_path
+    )
     report = json.loads(merged.stdout)
     assert report["straggler"] == "rank 1"
     assert "duplicates" in [problem["kind"] for problem in report["problems"]]
@@ -126,7 +131,7 @@ CLIENT = """
 import http.client, os, re, socket, subprocess, sys
 listener = socket.create_server(("127.0.0.1", 0))
 server = subprocess.Popen(
-    [sys.executable, "-m", "gunicorn", f"--bind=fd://{listener.fileno()}", *sys.argv[1:], "app:app"],
+    [sys.executable, "-m", "gunicorn", f"-bfd://{listener.fileno()}", *sys.argv[1:], "app:app"],
     pass_fds=[listener.fileno()], env={**os.environ, "PIPESTATS_JOB": "web"},
 )
 for _ in range(12):
