@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 class Samples(Dataset):
     def __init__(self, rank):
-        self.delay = 0.02 * rank
+        self.delay = 0.08 * rank
     def __len__(self):
         return 64
     def __getitem__(self, index):
@@ -29,7 +29,7 @@ DDP = """
 def main(rank, address=None):
     dist.init_process_group("gloo", address, rank=rank, world_size=2)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
-    for batch in DataLoader(Samples(rank), 4, num_workers=1):
+    for batch in DataLoader(Samples(rank), 4, num_workers=1, multiprocessing_context="fork"):
         model(batch).mean().backward()
     from pipestats.integrations.distributed import gather
     gathered = gather().snapshot
@@ -53,7 +53,7 @@ class Model(lightning.LightningModule):
         super().__init__()
         self.layer = torch.nn.Linear(4, 1)
     def train_dataloader(self):
-        return DataLoader(Samples(self.global_rank), 2, shuffle=True, num_workers=1)
+        return DataLoader(Samples(self.global_rank), 2, shuffle=True)
     def training_step(self, batch):
         return self.layer(batch).square().mean()
     def configure_optimizers(self):
