@@ -6,7 +6,7 @@ The engine's workers write to a store on their own host's disk, and the source f
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipestats.aggregators.memory import Aggregators, InMemoryAggregator, resolve
@@ -20,13 +20,16 @@ class RemoteSource(ABC):
     """The driver's side."""
 
     relay: Relay | None = None
+    finished = False  # Its engine is gone, so its relay is of no more use.
 
     @abstractmethod
     def read(self) -> Snapshot:
         """The totals of all its hosts so far. It must neither hang nor let a count fall."""
 
     def attach(self, store: Store) -> None:
-        store.add_source(self, self.relay)
+        live = [one for one in store.sources if not getattr(one, "finished", True)]
+        relays = tuple(one.relay for one in (self, *reversed(live)) if one.relay)
+        store.add_source(self, _Relays(relays))
 
 
 class Relay(ABC):
@@ -37,10 +40,32 @@ class Relay(ABC):
         """The store to record into here, or None in a process that isn't the engine's."""
 
     def open(self, path: str, default: bool = False) -> Store:
-        """A store in `path`. With `default`, this process's default store moves there if it can."""
-        store = default_store() if default and default_store().is_unused else Store(None)
+        """A store in `path`. With `default`, this process's default store moves there."""
+        store = default_store() if default else Store(None)
         store.join(path, self)
         return store
+
+
+@dataclass(frozen=True)
+class _Relays(Relay):
+    """One aggregator may collect from several engines or clusters."""
+
+    relays: tuple[Relay, ...]
+
+    def __call__(self) -> Store | None:
+        store = next(filter(None, (relay() for relay in self.relays)), None)
+        return InTransit(self) if isinstance(store, InTransit) else store
+
+
+class InTransit(Store):
+    """For a process that only passes wrappers on to the workers. It keeps their relay."""
+
+    def __init__(self, relay: Relay) -> None:
+        super().__init__(None)
+        self.relay = relay
+
+    def address(self) -> tuple[Any, ...]:
+        return "", None, self.relay, None
 
 
 def collecting_stores(aggregator: Aggregators) -> list[Store]:
@@ -63,8 +88,10 @@ class HostReader:
         self._reader = Reader(self._unreadable)
 
     def read(self) -> Snapshot:
-        files = [self._named(file) for file in self._reader.read(self._path)]
-        return assemble(files, None)
+        return assemble(self.files(), None)
+
+    def files(self) -> list[Contents]:
+        return [self._named(file) for file in self._reader.read(self._path)]
 
     def _named(self, file: Contents) -> Contents:
         """Put the host into the workers' names only, since they serve the driver's loop."""

@@ -6,9 +6,17 @@ from pipestats.process import is_main_process
 
 
 def join_engine() -> None:
-    """A Ray worker makes some stages itself, so no pickle tells them that the driver collects."""
+    """An engine's worker makes some stages itself, and no pickle says if the driver collects."""
     worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
     if getattr(worker, "mode", None) == 1 and is_main_process():  # This is ray.WORKER_MODE.
         from pipestats.integrations.ray.worker import join
 
         join()
+    if "pyspark.taskcontext" in sys.modules:
+        from pipestats.integrations import spark
+
+        spark.join()
+    if "distributed.worker" in sys.modules:
+        from pipestats.integrations.dask.worker import warn_if_apart
+
+        warn_if_apart()

@@ -70,7 +70,8 @@ def attach(
         f"pipestats: a wrapper was unpickled where its store ({printable(path)}) isn't in use: "
         "on another host, or after its program ended. It records into this process's default "
         "aggregator instead. To collect from here, call pipestats.serve() or pipestats.push() in "
-        "this process; under Ray, call pipestats.integrations.ray.collect() on the driver.",
+        "this process; under Ray, call pipestats.integrations.ray.collect() on the driver, and "
+        "likewise for dask and spark.",
     )
     return default_store()
 

@@ -46,7 +46,7 @@ class Store:
         self._path = path
         self._key: str | None = None  # A worker has yet to look up its parent's path under this.
         self.sources: list[Any] = []  # Each has a `read` that gives what other hosts recorded.
-        self._relay: Any = None  # It is pickled with the store, and opens one on another host.
+        self.relay: Any = None  # It is pickled with the store, and opens one on another host.
         self._owner, self._creates = owner, creates
         self._had_owner = owner  # It stays true in a forked child.
         self._is_default = self._in_job = False
@@ -147,17 +147,22 @@ class Store:
 
     def add_source(self, source: Any, relay: Any) -> None:
         self.sources.append(source)
-        self._relay = relay or self._relay
+        self.relay = relay or self.relay
 
     @property
     def is_unused(self) -> bool:
         """Whether nothing is recorded yet. A later `join` would lose the counts so far."""
         return self._file is None
 
-    def join(self, path: str, relay: Any) -> None:
+    def join(self, path: str | None, relay: Any) -> None:
         """Record from now on as a worker in `path`, which a remote source reads."""
-        directory.ensure(path, create=True)
-        self._path, self._key, self._relay, self._owner = path, None, relay, False
+        if path:
+            directory.ensure(path, create=True)
+        if self._file:  # What it has recorded so far stays where it is.
+            self._reset()
+            for forget in on_restart:
+                forget(list(self._handles.values()))
+        self._path, self._key, self.relay, self._owner = path, None, relay, False
         self._in_job = False
         self.file()
 
@@ -326,7 +331,7 @@ class Store:
             with contextlib.suppress(OSError):
                 self._open_directory()
         default_on = platform.node() if self._is_default else None
-        return self.path, threads.open_stage(), self._relay, default_on
+        return self.path, threads.open_stage(), self.relay, default_on
 
 
 stores: weakref.WeakSet[Store] = weakref.WeakSet()

@@ -15,7 +15,8 @@ import ray
 from ray.cluster_utils import Cluster
 
 import pipestats as ps
-from pipestats.integrations.ray import collect, driver
+from pipestats.integrations import _engine
+from pipestats.integrations.ray import collect
 from tests.conftest import eventually
 from tests.frameworks import ray_stages
 
@@ -208,19 +209,19 @@ def node_hangs():
     counts = [count("a", own)]
     (node,) = own._store.sources[0]._nodes.values()
     pid = ray.get(node.actor.__ray_call__.remote(lambda self: os.getpid()))
-    driver.PATIENCE = 1
+    _engine.PATIENCE = 1
     os.kill(pid, signal.SIGSTOP)
     try:
         ray.get(task())
         counts.append(count("a", own))
     finally:
         os.kill(pid, signal.SIGCONT)
-        driver.PATIENCE = 120
+        _engine.PATIENCE = 120
     return [*counts, eventually(lambda: count("a", own) > 4 and count("a", own), 120)]
 
 
 def main():
-    driver.PATIENCE = 120  # a busy machine may take long to start a node's reader
+    _engine.PATIENCE = 120  # a busy machine may take long to start a node's reader
     cluster = Cluster()
     cluster.add_node(num_cpus=1, resources={"near": 1}, include_dashboard=False)
     far = cluster.add_node(num_cpus=2, resources={"far": 1})

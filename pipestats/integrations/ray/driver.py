@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import os
-import queue
-import threading
-import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from pipestats.aggregators import Aggregators
-from pipestats.aggregators.remote import RemoteSource, collecting_stores
+from pipestats.aggregators.remote import collecting_stores
+from pipestats.integrations import _engine
+from pipestats.integrations._engine import DisconnectedError, PolledSource, frozen
 from pipestats.integrations.ray import worker
 from pipestats.integrations.ray.worker import KV_SECONDS, NAMESPACE, NodeReader, RayRelay
-from pipestats.notices import disabled, private_api, warn
+from pipestats.notices import private_api
 from pipestats.stats import Snapshot
-from pipestats.store import Store, default_store
-
-PATIENCE = 5.0  # seconds that a read waits for a node: half of Prometheus' default timeout
-PERIOD = 2.0  # seconds between background readings, and so the most that a dead node loses
+from pipestats.store import Store
 
 
 def collect(aggregator: Aggregators = None) -> None:
@@ -41,9 +36,8 @@ def collect(aggregator: Aggregators = None) -> None:
                 "collect() must be called on a driver that runs on one of the cluster's nodes, "
                 "not in a task, in an actor or through Ray Client"
             )
-        for store in [] if disabled() else stores:
-            if not any(isinstance(old, _Cluster) and old.connected() for old in store.sources):
-                _Cluster(ray, store).attach(store)
+        for store in _Cluster.lacking(stores, ray):
+            _Cluster(ray, store).attach(store)
 
 
 @dataclass
@@ -56,40 +50,28 @@ class _Node:
     request: Any = None  # an object reference, which must outlive its future
     answer: concurrent.futures.Future[Snapshot] | None = None
 
-    def freeze(self) -> None:
-        """Keep the counts and deaths, and drop the live calls and workers, which are stale."""
-        deaths = tuple(call for call in self.reading.in_flight if call.dead)
-        self.reading = replace(self.reading, in_flight=deaths, live_workers=0)
 
-
-class _Cluster(RemoteSource):
-    """Only its thread talks to Ray, so no reader can hang in Ray."""
+class _Cluster(PolledSource):
+    engine = "Ray"
 
     def __init__(self, ray: Any, store: Store) -> None:
+        super().__init__(store)
         context = ray.get_runtime_context()
         self._ray, self._job = ray, (context.get_session_name(), context.get_job_id())
-        self._token, self._here = os.urandom(8).hex(), context.get_node_id()
-        self._store = weakref.ref(store)
+        self._here = context.get_node_id()
         self._local = NodeReader(self._token)
         self._nodes: dict[str, _Node] = {}
-        self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
-        self._said: set[str] = set()
-        self._finished = self._cut_short = False
+        self._cut_short = False
         self._lock = ray._private.worker._connect_or_shutdown_lock
-        relay = self.relay = RayRelay(self._token, self._job[0], store is default_store())
-        if relay.default:
+        self.relay = RayRelay(self._token, self._default, self._job[0])
+        if self._default:
             key = worker.default_key(self._job[1])
             worker.key_values().internal_kv_put(
                 key, self._token.encode(), True, NAMESPACE, KV_SECONDS
             )
-        worker.stores[self._token] = store
-        threading.Thread(target=self._serve, name="pipestats ray", daemon=True).start()
 
     def read(self) -> Snapshot:
-        if not self._finished:
-            self._requests.put(done := threading.Event())
-            if not done.wait(PATIENCE + 1):
-                self._say("Ray is slow to answer, so other nodes' counts may lag.")
+        self._catch_up()
         if self._cut_short:
             self._say(
                 "Ray was shut down, so other nodes' counts may lack their last seconds. Take the "
@@ -98,7 +80,7 @@ class _Cluster(RemoteSource):
         others = [node.reading for node in list(self._nodes.values())]
         return Snapshot.merged([self._local.read(), *others])
 
-    def connected(self) -> bool:
+    def serves(self, handle: object) -> bool:
         with self._lock:
             if not self._ray.is_initialized():
                 return False
@@ -109,28 +91,9 @@ class _Cluster(RemoteSource):
     def _connection(self) -> Iterator[None]:
         """A call into Ray during its shutdown ends the process, and one after starts a new Ray."""
         with self._lock:
-            if not self.connected() or self._store() is None:
-                raise _DisconnectedError
+            if not self.serves(self._ray) or self._store() is None:
+                raise DisconnectedError
             yield
-
-    def _serve(self) -> None:
-        while not self._finished:
-            waiting = []
-            with contextlib.suppress(queue.Empty):
-                waiting.append(self._requests.get(timeout=PERIOD))
-            waiting += self._drain()
-            try:
-                self._refresh()
-            except _DisconnectedError:
-                self._finish()
-                waiting += self._drain()
-            except Exception as error:
-                self._say(f"Ray raised {type(error).__name__}, so other nodes' counts may lag.")
-            for done in waiting:
-                done.set()
-
-    def _drain(self) -> list[threading.Event]:
-        return [self._requests.get() for _ in range(self._requests.qsize())]
 
     def _refresh(self) -> None:
         with self._connection():
@@ -138,12 +101,12 @@ class _Cluster(RemoteSource):
                 self._receive(name, node)  # an answer that came too late for its own round
             self._discover()
             asked = [self._ask(name, node) for name, node in self._nodes.items()]
-        concurrent.futures.wait([answer for answer in asked if answer], PATIENCE)
+        concurrent.futures.wait([answer for answer in asked if answer], _engine.PATIENCE)
         with self._connection():
             for name, node in self._nodes.items():
                 self._receive(name, node)
                 if node.answer:
-                    node.freeze()
+                    node.reading = frozen(node.reading)
                     self._say(f"Ray node {name[:12]} is slow to answer, so its counts may lag.")
 
     def _discover(self) -> None:
@@ -176,7 +139,7 @@ class _Cluster(RemoteSource):
             if not node.reading.live_workers:  # an actor would keep the node from scaling down
                 node.actor = None
             return
-        node.freeze()
+        node.reading = frozen(node.reading)
         if not isinstance(error, self._ray.exceptions.ActorUnavailableError):
             node.actor = None
         self._say(
@@ -186,16 +149,7 @@ class _Cluster(RemoteSource):
 
     def _finish(self) -> None:
         self._cut_short = any(node.actor for node in self._nodes.values())
-        self._finished = True
+        self.finished = True
         for node in self._nodes.values():
-            node.freeze()
+            node.reading = frozen(node.reading)
             node.actor = node.request = None
-
-    def _say(self, problem: str) -> None:
-        if problem not in self._said:
-            self._said.add(problem)
-            warn(f"pipestats: {problem}")
-
-
-class _DisconnectedError(Exception):
-    """Ray has been shut down, or the aggregator is gone."""

@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
-import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from pipestats.aggregators.remote import HostReader, Relay
-from pipestats.notices import warn
-from pipestats.stats.text import printable
+from pipestats.aggregators.remote import HostReader
+from pipestats.integrations._engine import EngineRelay, harmless, stores
 from pipestats.store import Store, default_store
 
 NAMESPACE = b"pipestats"  # in Ray's key-value store
 KV_SECONDS = 10
-
-stores: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()  # by token
-_joined: list[Store] = []  # a worker's stores outlive its tasks
-_lock = threading.RLock()
 
 
 def key_values() -> Any:
@@ -41,32 +34,21 @@ def node_path(token: str) -> str:
 
 
 @dataclass(frozen=True)
-class RayRelay(Relay):
-    token: str
+class RayRelay(EngineRelay):
     session: str
-    default: bool
 
     def __call__(self) -> Store | None:
-        if (known := stores.get(self.token)) is not None or not _in_worker(self.session):
-            return known
-        try:
-            if self.default:
-                default_store()  # Making it may call `join`, so it comes before the lock.
-            with _lock:
-                return stores.get(self.token) or self._open()
-        except Exception as error:
-            _complain(error)
-            return None
-
-    def _open(self) -> Store:
-        # The store comes first, so that the driver finds a live writer once it has been told.
-        store = self.open(node_path(self.token), self.default)
-        context = sys.modules["ray"].get_runtime_context()
-        key = f"node/{self.token}/{context.get_node_id()}/{context.get_worker_id()}"
-        key_values().internal_kv_put(key.encode(), b"", True, NAMESPACE, KV_SECONDS)
-        stores[self.token] = store
-        _joined.append(store)
-        return store
+        if self.token not in stores and _in_worker(self.session):
+            with harmless("Ray"):
+                # A worker that has measured already may have monitors, whose counts must not fall.
+                relay = replace(self, default=self.default and default_store().is_unused)
+                # The store comes first, so that the driver finds a live writer once it is told.
+                ray = sys.modules["ray"]
+                relay.join(node_path(self.token), ray.util.get_node_ip_address()).relay = self
+                context = ray.get_runtime_context()
+                key = f"node/{self.token}/{context.get_node_id()}/{context.get_worker_id()}"
+                key_values().internal_kv_put(key.encode(), b"", True, NAMESPACE, KV_SECONDS)
+        return stores.get(self.token)
 
 
 def _in_worker(session: str) -> bool:
@@ -79,19 +61,11 @@ def _in_worker(session: str) -> bool:
 
 def join() -> None:
     """Called as a Ray worker's default store is made: move it, if the driver collects."""
-    try:
+    with harmless("Ray"):
         context = sys.modules["ray"].get_runtime_context()
         key = default_key(context.get_job_id())
         if token := key_values().internal_kv_get(key, NAMESPACE, KV_SECONDS):
-            RayRelay(token.decode(), context.get_session_name(), True)()
-    except Exception as error:
-        _complain(error)
-
-
-def _complain(error: Exception) -> None:
-    warn(
-        f"pipestats: this Ray worker's statistics won't reach the driver: {printable(repr(error))}"
-    )
+            RayRelay(token.decode(), True, context.get_session_name())()
 
 
 class NodeReader(HostReader):
