@@ -8,14 +8,16 @@ import threading
 from collections.abc import Callable
 
 from pipestats.aggregators import Aggregators, StatsAggregator, readable
-from pipestats.aggregators.memory import poll
+from pipestats.aggregators.memory import poll, store_behind
 from pipestats.diagnosis import Stall
+from pipestats.diagnosis.problems.uneven import hangs
 from pipestats.diagnosis.stalls import stuck
+from pipestats.disk import job
 from pipestats.monitors.base import BaseMonitor
 from pipestats.monitors.live import with_stacks
 from pipestats.monitors.run import Run
 from pipestats.notices import check_callable, check_number
-from pipestats.stats import InFlight, StageStats, text
+from pipestats.stats import InFlight, Snapshot, StageStats, text
 from pipestats.wrap.stacks import stack_of
 
 logger = logging.getLogger("pipestats")
@@ -31,6 +33,8 @@ def _key(call: InFlight) -> Key:
 
 class Watchdog(BaseMonitor):
     """Reports the innermost stage that has been blocked for `after` seconds, or a dead worker.
+
+    It also reports a rank that hangs because another has fewer batches.
 
     It logs each stall once, with its stack, and then the recovery. `on_stall(stall)` is called on
     the watchdog's thread. Use it as a monitor of a `Run`, or in a `with` block of its own.
@@ -113,9 +117,12 @@ class _Watch:
         self._reported = {_key(call): call for call in poll(source, ()).in_flight if call.dead}
         self._excused: dict[Key, float] = {}  # when a call was last seen waiting for another
         self._stacks: dict[Key, tuple[float, str | None]] = {}
+        self._hung: set[tuple[str, int | None]] = set()
+        self._compared = 0.0  # when the ranks were last compared
 
     def look(self) -> None:
         snapshot = poll(self._source, ())
+        self._compare_ranks(snapshot)
         if any(self._is_news(call) for call in snapshot.in_flight):
             snapshot = with_stacks(self._source.snapshot(), self._limit, self._stack)
             causes, waiting = stuck(snapshot, self._limit)
@@ -132,6 +139,20 @@ class _Watch:
                 self._log_end(call, snapshot.end - call.started)
         self._excused = {key: when for key, when in self._excused.items() if key in flying}
         self._stacks = {key: entry for key, entry in self._stacks.items() if key in flying}
+
+    def _compare_ranks(self, polled: Snapshot) -> None:
+        """It takes a whole snapshot, so it is done only twice in the limit, and only in a job."""
+        store, rank = store_behind(self._source), None
+        if polled.end - self._compared < self._after / 2 or (store and not job.path()):
+            return
+        self._compared = polled.end
+        if store and (view := getattr(self._source, "_view", None)) and view.own_rank:
+            rank = store.rank()  # Each rank has a watchdog of its own.
+        found = hangs(store.snapshot() if store else polled, self._after)
+        own = {(one.worker, one.index): one for one in found if rank in (None, one.rank)}
+        known, self._hung = self._hung, set(own)
+        for key in own.keys() - known:
+            self._tell(own[key])
 
     def _log_end(self, call: InFlight, seconds: float) -> None:
         lanes = poll(self._source, [call.tag]).get(call.tag, StageStats()).lanes

@@ -193,10 +193,14 @@ class LaneWriter:
             self._skipped_to = end
             self.demote()
 
-    def end_pass(self, moment: float) -> None:
+    def end_pass(self, moment: float, length: int) -> None:
         """Count the consumer's time on the last element, which no later record will show."""
         if self._last > self._ended:  # an exhausted iterator may be asked again
             self._ended = self._last
+            self.count("whole_passes", 1)
+            self.count("longest_pass", max(length, self.counted("longest_pass")))
+            # The hot path writes no position, so readers work it out from this time.
+            self.count("position", int(self._last * NANO))
             idle = self._skipped + self.suspended(self._last, moment)
             self.count("gap_ns", int(max(moment - self._last - idle, 0.0) * NANO))
 

@@ -14,13 +14,14 @@ import numpy as np
 from pipestats.clock import EPOCH, now
 from pipestats.stats import GroupStats, InFlight, Kind, Lane, Role, StageStats, Worker
 from pipestats.stats.counters import COUNTERS, summed
+from pipestats.stats.histogram import NANO
 from pipestats.stats.sections import Section
 from pipestats.stats.slowest import Slowest
 from pipestats.stats.stage import RECENT
 from pipestats.store import layout
 from pipestats.store.layout import DamagedError, Name
 from pipestats.store.suspensions import Log
-from pipestats.store.totals import Keep, Totals
+from pipestats.store.totals import STREAMS, Keep, Totals
 
 _WORDS = struct.Struct(f"{layout.WORDS}q")
 _CELL = struct.Struct("4q")
@@ -258,6 +259,8 @@ class Parser:
         # Another program's own counter is taken for a stage's.
         own = {n: counts.pop(n) for n in [*counts] if n in COUNTERS and COUNTERS[n].scope == "lane"}
         tag, name, kind, *where = blocks.identity
+        has_ended = own.get("position") == int(totals.last * NANO)
+        own["position"] = totals.position if kind in STREAMS and not has_ended else 0
         owner = Worker("", None, self._token, name, Role(thread[1]))
         first, last = (moment and moment + EPOCH for moment in (totals.first, totals.last))
         recent = b"".join(_recent(body, totals.last) for _, body in rings)[-16 * RECENT :]

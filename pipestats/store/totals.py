@@ -28,7 +28,7 @@ _FOLDED = (  # These counters follow from a ring's records.
 _SCALARS = struct.Struct(f"q2dq{len(_FOLDED)}Q")
 _BINS = struct.Struct("2dI")
 _THREAD_BINS, _TINY_BINS = 32, 2  # A process may have thousands of threads, so theirs are fewer.
-_STREAMS = (Kind.ITERATOR, Kind.LOADER, Kind.PREFETCH)
+STREAMS = (Kind.ITERATOR, Kind.LOADER, Kind.PREFETCH)
 _OPENING = layout.FIRST | layout.STARTUP
 _HISTOGRAM = struct.Struct("q16sqqdHHB")
 _MAGNITUDE, _LATEST = 2**63 - 1, int(np.float64(4e9).view(np.int64))
@@ -50,7 +50,7 @@ class Keep(NamedTuple):
         if not thread.startswith("main#"):
             return cls(_THREAD_BINS, False, slow)
         is_outermost = consumer is None and (caller is None or caller in spans)
-        return cls(MOST_BINS, is_outermost and kind in _STREAMS, slow)
+        return cls(MOST_BINS, is_outermost and kind in STREAMS, slow)
 
 
 class Totals(NamedTuple):

@@ -145,7 +145,7 @@ class Outcome:
             add(lanes, "closing_ns", int(seconds * NANO))
             for lane in () if self.flags & FIRST else lanes:
                 with contextlib.suppress(ValueError, OverflowError):  # The file may be damaged.
-                    lane.end_pass(self.start)
+                    lane.end_pass(self.start, index if type(index) is int else 0)
         elif isinstance(error, Exception):
             add(lanes[: self.probe.direct], "errors", 1)
             self.probe.guarded("measuring", errors.note, self, error, plain_index(index), argument)

@@ -13,6 +13,7 @@ from pipestats.diagnosis.problems import (
     randomness,
     slowdown,
     threads,
+    uneven,
 )
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.diagnosis.problems.suspects import with_suspect
@@ -23,6 +24,7 @@ __all__ = ["Problem", "problems"]
 # The gravest comes first.
 _KINDS = (
     errors,
+    uneven,
     nonfinite,
     duplicates,
     randomness,
