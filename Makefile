@@ -69,7 +69,7 @@ soak: .venv/bench.stamp
 	touch $@
 
 .venv-frameworks/frameworks.stamp: pyproject.toml | $(FRAMEWORKS)/python
-	$(FRAMEWORKS)/pip install -q $(TORCH) -e '.[test-frameworks,keras,lightning,ray,tensorboard,transformers]'
+	$(FRAMEWORKS)/pip install -q $(TORCH) -e '.[test-frameworks,dask,keras,lightning,ray,spark,tensorboard,transformers]'
 	touch $@
 
 # The lower bounds of pyproject.toml, as pins.

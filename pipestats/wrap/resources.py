@@ -54,6 +54,11 @@ def warming(is_warming: bool) -> None:
     _own.is_warming = is_warming
 
 
+def leave_out() -> None:
+    """Take no readings in this process, whose memory holds more than its stages use."""
+    _own.due = float("inf")
+
+
 def sample(probe: Probe) -> float:
     """Take a reading if one is due. It returns the seconds that this took."""
     own, start = _own, now()

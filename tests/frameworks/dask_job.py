@@ -14,9 +14,9 @@ from dask.base import tokenize
 from distributed import Client
 
 import pipestats as ps
+from pipestats.disk import directory
 from pipestats.integrations import _engine
 from pipestats.integrations.dask import collect, driver
-from pipestats.disk import directory
 from tests.conftest import eventually
 from tests.frameworks import ray_stages as stages
 from tests.frameworks.scenarios import apply, count, play, scenario

@@ -1,5 +1,7 @@
 """The driver that test_spark.py runs. Each Python worker has a temporary directory of its own."""
 
+import contextlib
+import io
 import math
 import os
 import signal
@@ -12,9 +14,10 @@ from pyspark.sql import SparkSession
 from pyspark.sql.functions import udf
 
 import pipestats as ps
-from pipestats.integrations.spark import collect
 from pipestats.disk import directory
+from pipestats.integrations.spark import collect
 from tests.frameworks import ray_stages as stages
+from tests.frameworks.programs import documented
 from tests.frameworks.scenarios import count, play, scenario
 
 own = ps.InMemoryAggregator("own")
@@ -74,8 +77,7 @@ def in_pandas(spark):
     collect(spark)
     collect(spark)
     rows = spark.range(0, 100, 1, 4).mapInPandas(doubled, "id long").collect()
-    stage, report = ps.snapshot()["batches"], ps.report()
-    print(report)
+    stage = ps.snapshot()["batches"]
     return [row.id for row in rows] == list(range(0, 200, 2)), stage.elements, stage.rows
 
 
@@ -130,6 +132,16 @@ def retried(spark):
 def killed(spark):
     task = fails_once("killed", lambda: os.kill(os.getpid(), signal.SIGKILL))
     return each(spark, task, 1), count("killed"), count("square")
+
+
+@scenario
+def in_the_manual(spark):
+    """The manual's program gets this session, and so starts no other JVM."""
+    setting = "spark.sql.execution.arrow.maxRecordsPerBatch"
+    spark.conf.unset(setting)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(documented("many-hosts.md")["Spark"], {"__name__": "__main__"})
+    return output.getvalue()
 
 
 @scenario

@@ -177,7 +177,7 @@ def test_a_torch_whose_store_would_crash_is_left_alone(agg, monkeypatch):
 
 def test_the_documented_program(tmp_path):
     blocks = documented("many-hosts.md")
-    assert list(blocks) == ["torch.distributed", "Ray"]
+    assert list(blocks) == ["torch.distributed", "Ray", "Dask", "Spark"]
     output = run_source(blocks["torch.distributed"], tmp_path, torchrun(2)).stdout
     assert "rank 1 straggles" in output
     assert 'rank 1: TerminateOnNaN: NaN in "loss" at train step 21' in output

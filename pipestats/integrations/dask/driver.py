@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import sys
 import time
 import weakref
@@ -61,6 +62,15 @@ def _plugin(name: str, token: str, default: bool) -> Any:
     return Plugin()
 
 
+async def _shut_down(reference: Any) -> None:
+    """`client.shutdown()` ends the cluster before it closes the client, so read the workers now."""
+    client = reference()
+    for source in client.preloads:
+        if isinstance(source, _Cluster):
+            await source.teardown()
+    await type(client)._shutdown(client)
+
+
 class _Cluster(PolledSource):
     """Its coroutines run on the client's event loop."""
 
@@ -79,6 +89,7 @@ class _Cluster(PolledSource):
         client.register_plugin(_plugin(self._name, self._token, self._default), name=self._name)
         with private_api("Dask", "the last seconds before client.close() may be missing"):
             client.preloads._preloads.append(self)
+            client._shutdown = functools.partial(_shut_down, self._client)
 
     def attach(self, store: Store) -> None:
         super().attach(store)
@@ -91,7 +102,8 @@ class _Cluster(PolledSource):
         self._catch_up()
         for address, when in list(self._owed.values()):
             overdue = self.finished or time.monotonic() - when > _GRACE
-            if overdue and address not in self._closed and address not in self._asked:
+            known = (self._closed, self._asked, self._files)
+            if overdue and not any(address in one for one in known):
                 self._say(
                     f"the Dask worker at {printable(address)} is out of reach. What it recorded "
                     "since its last reading is missing."
@@ -104,7 +116,7 @@ class _Cluster(PolledSource):
         """The client awaits this as it closes, while it still has its scheduler."""
         client: Any = self._client()
         with contextlib.suppress(Exception):
-            if not client.scheduler_comm.closed():
+            if not (self.finished or client.scheduler_comm.closed()):
                 await asyncio.wait_for(self._round(client.scheduler), _engine.PATIENCE + 1)
                 self._closed |= self._files.keys()
                 leaving = client.scheduler.unregister_worker_plugin(name=self._name)

@@ -16,6 +16,7 @@ from pipestats.integrations._engine import EngineRelay, joined, stores
 from pipestats.notices import PipestatsWarning, private_api
 from pipestats.process import is_main_process
 from pipestats.store import Store
+from pipestats.wrap import resources
 
 # The commands that start workers apart from the client: `dask`, `dask-worker`, `python -m dask`.
 _COMMAND = re.compile(r"(^|/)dask(-[\w-]+)?$|/dask/__main__\.py$|/distributed/cli/")
@@ -42,6 +43,7 @@ def start(worker: Any, token: str, default: bool) -> None:
     """The directory is the nanny's, so a restarted worker finds what its predecessor wrote."""
     global _expected
     _expected |= default
+    resources.leave_out()  # A Dask worker grows by design, since it keeps its tasks' results.
     name = f"pipestats-{token}-{zlib.crc32((worker.nanny or worker.address).encode()):08x}"
     path = os.path.join(os.path.dirname(worker.local_directory), name)
     DaskRelay(token, default).join(path, worker.ip)
@@ -55,7 +57,8 @@ def answer(token: str) -> dict[str, Any]:
 
 def stop(worker: Any, token: str, topic: str) -> None:
     """The worker is closing, or the driver has left."""
-    worker.log_event(topic, {**answer(token), "address": worker.address})
+    if worker.status.name == "closing":
+        worker.log_event(topic, {**answer(token), "address": worker.address})
     if host := joined.pop(token, None):
         del stores[token]
         host.store.join(None, None)
