@@ -167,7 +167,7 @@ def lacks_pipestats(spark):
     try:
         each(spark, ps.stage(abs, "bare"), 1)
     except Exception as error:
-        return plain, [line for line in str(error).splitlines() if "NotFoundError" in line][0]
+        return plain, next(line for line in str(error).splitlines() if "NotFoundError" in line)
 
 
 @scenario

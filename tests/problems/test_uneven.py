@@ -161,12 +161,15 @@ def inference(ranks):
 
 
 # fmt: off
-@pytest.mark.parametrize("healthy", [
+HEALTHY = [
     apart, mid_epoch, later_epochs_are_longer, validation_on_one_rank, uneven_validation,
     validation_under_the_same_tag, tags_are_shifted, a_look_on_one_rank, crash, early_stop,
     a_set_number_of_steps, inference,
-])
+]
 # fmt: on
+
+
+@pytest.mark.parametrize("healthy", HEALTHY)
 def test_no_false_alarm(ranks, clock, healthy):
     stalls = []
     watch = _Watch(ranks, 10, stalls.append)

@@ -54,7 +54,7 @@ def _pairs(snapshot: Snapshot) -> list[tuple[Lane, Lane]]:
     # A rank's longest stream is taken for the one that it trains on.
     mains = sorted((max(own, key=_length) for own in ranks), key=_length)
     ended = [a for a in mains if a.longest_pass and not a.position and (a.owner, a.tag) not in busy]
-    pairs = []
+    pairs: list[tuple[Lane, Lane]] = []
     for own in ranks:
         # One more loader on one rank may shift the numbers in the tags of its others.
         lengths = set(map(_length, own))
