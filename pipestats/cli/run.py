@@ -50,6 +50,10 @@ def main(arguments: Namespace) -> int:
         say("PIPESTATS_DISABLE is set, so nothing is measured or written")
         return (program() or 0) if program else _alone(argv)
     options = stage_options(check=arguments.check, nan=arguments.nan, exact=arguments.exact)
+    if _rank() and (launch := os.environ.get("TORCHELASTIC_RUN_ID")) and not job.path():
+        # The ranks that one torchrun has started share a job, since a hang shows only beside them.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+        os.environ[job.NAME] = f"torchrun-{launch}-{os.getppid()}-{attempt}"
     # Ranks that each run this command in one job would otherwise each save all of it.
     own_rank = bool(job.path() and _rank())
     folder, variables = _open_job()

@@ -15,6 +15,7 @@ from pipestats.cli import files, nothing
 from pipestats.cli.files import CommandError, Request
 from pipestats.cli.supervisor import Ending
 from pipestats.diagnosis import diagnose
+from pipestats.diagnosis.problems import uneven
 from pipestats.diagnosis.stalls import time_limit
 from pipestats.monitors.live import live_snapshot
 from pipestats.stats import Snapshot, text
@@ -74,8 +75,11 @@ def _at_ending(snapshot: Snapshot, ending: Ending) -> Snapshot:
 
 
 def _show(request: Request, snapshot: Snapshot, notes: Sequence[str] = ()) -> None:
-    _, root, rank, _, save, html = request
+    folder, root, rank, own_rank, save, html = request
     report = diagnose(snapshot, root if root in snapshot else None)
+    if own_rank:  # This problem shows only in all the ranks together.
+        shared = uneven.problems(outside(folder).snapshot())
+        report = replace(report, problems=(*report.problems, *shared))
     lines = ["", render.as_text(report)] if report.snapshot else nothing.at_end(request.folder)
     if rank and lines:
         lines.insert(1, f"rank {rank}:")

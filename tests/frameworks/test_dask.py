@@ -101,7 +101,7 @@ def test_collect_checks_its_arguments():
 
 @pytest.mark.parametrize(
     "edit",
-    [("", ""), ("n_workers=2", "processes=False"), ("collect(client)", "pass")],
+    [("", ""), ("n_workers=2", "processes=False, protocol='tcp'"), ("collect(client)", "pass")],
     ids=["as it is", "threads", "a LocalCluster needs no collect"],
 )
 def test_the_documented_program(tmp_path, edit):
