@@ -118,6 +118,39 @@ def tar_samples():
     return stream.select(lambda _: file).to_tuple("txt", "cls")
 
 
+class Pipeline(IterableDataset):
+    def __init__(self, samples, finish=None):
+        self.samples, self.finish = samples, finish
+
+    def __iter__(self):
+        return map(self.finish, self.samples) if self.finish else iter(self.samples)
+
+
+def scale(row):
+    return row * 2
+
+
+def grain_steps():
+    import grain
+
+    items = grain.MapDataset.source(np.ones((4096, 64))).map(scale).map(scale)
+    return Pipeline(items.to_iter_dataset(grain.ReadOptions(0, 0)).filter(len).map(scale))
+
+
+def node_steps():
+    from torchdata import nodes
+
+    node = nodes.IterableWrapper(np.ones((8192, 64)))
+    return Pipeline(nodes.Loader(nodes.Mapper(nodes.Mapper(node, scale), scale)))
+
+
+def tf_data():
+    import tensorflow as tf
+
+    data = tf.data.Dataset.from_tensor_slices(np.ones((1024, 64))).map(scale)
+    return Pipeline(data, np.array)
+
+
 # Each has its dataset and its number of workers.
 LOADERS = {
     "JPEG": lambda: (images(0), 2),
@@ -128,6 +161,9 @@ LOADERS = {
     "a stream": lambda: (Stream(small(4096)), 0),
     "Hugging Face": lambda: (hugging_face(), 0),
     "webdataset": lambda: (tar_samples(), 0),
+    "Grain": lambda: (grain_steps(), 0),
+    "torchdata.nodes": lambda: (node_steps(), 0),
+    "tf.data": lambda: (tf_data(), 0),
 }
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from typing import Any
 
 from pipestats.adapters.base import Adapter
 from pipestats.adapters.naming import users_lines
-from pipestats.adapters.steps import inner_options, known_version, tags_of
+from pipestats.adapters.steps import known_version, light_options, tags_of
 from pipestats.aggregators import default_aggregator
 from pipestats.notices import MAX_NAME_LENGTH
 from pipestats.stats import Kind, Role
@@ -222,23 +222,24 @@ class Pipelines:
         function, stage = self.bound(step.kind, original, target), None
         if step.tag:
             queued = step.reader and step.reader.kind == Kind.PREFETCH and step.reader.tag
-            probe = self.probe(step.tag, step.kind, step.tuning if tunes else None)
+            is_source = str(step.name).startswith("source") or not step.inputs
+            options = light_options(self.adapter.options, is_source and step.kind != Kind.PREFETCH)
+            probe = self.probe(step.tag, step.kind, options, step.tuning if tunes else None)
             stage = self.stage(probe, function, queued or None)
         if whole:
             kind = Kind.ITEM if step.kind == Kind.ITEM else Kind.ITERATOR
-            inner, probe = stage, self.probe(whole, kind, is_step=False)
+            # It has no lines of its own, and while it is traced its steps can't be.
+            inner, probe = stage, self.probe(whole, kind, self.adapter.options | {"lines": False})
             stage = self.stage(probe, self.through(inner) if inner else function, None)
             stage.inner = inner
         return stage
 
     def probe(
-        self, tag: str, kind: Kind, tuning: Tuning | None = None, is_step: bool = True
+        self, tag: str, kind: Kind, options: dict[str, Any], tuning: Tuning | None = None
     ) -> Probe:
-        options, probe = self.adapter.options, self._probes.get((tag, kind))
+        probe = self._probes.get((tag, kind))
         aggregator = options.get("aggregator") or default_aggregator()
         if probe is None or probe.options["aggregator"][0] is not aggregator:
-            # The whole pipeline has no lines of its own, and tracing it would keep its steps'.
-            options = inner_options(options) if is_step else options | {"lines": False}
             probe = self._probes[tag, kind] = Probe(tag, kind, options)
         for handle in probe.handles if tuning else ():
             probe.guarded("its store", handle.add, tuning)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import pipestats as ps
+from pipestats.stats import Role
 from pipestats.stats.settings import Cores, LoaderSettings
 from tests.diagnosis.test_verdict import MS, lane, snapshot_of
 
@@ -297,3 +298,19 @@ def test_an_async_loops_body_is_not_taken_for_a_producer(agg, watch, clock):
     asyncio.run(main())
     report = ps.report(agg)
     assert (report.bottleneck, "meanwhile" in said(report)) == ("s", False)
+
+
+@pytest.mark.parametrize(("process_cpu", "slow"), [(1.0, "parse"), (0.3, "read"), (3.0, "read")])
+def test_threads_that_queue_for_the_gil_are_blamed_by_their_cpu_time(process_cpu, slow):
+    """Each thread's `read` lets go of the GIL, and then waits for the seven other threads."""
+    span = int(8000 * MS)
+    usage = {"thread_ns": span, "thread_cpu_ns": 1, "process_cpu_ns": int(process_cpu * span)}
+    lanes = [lane("train", "main", 79, gap_ms=1, kind="iterator", **usage)]
+    for n in range(8):
+        owner = lanes[0].owner._replace(thread=f"reader {n}", role=Role.OTHER)
+        parse = lane("parse", "main", 10, busy_ms=80, cpu=0.9, consumer="train", **usage)
+        read = lane("read", "main", 70, cpu=0.01, caller="parse")
+        lanes += [dataclasses.replace(one, owner=owner) for one in (parse, read)]
+    report = ps.report(snapshot_of(*lanes))
+    assert report.bottleneck == slow
+    assert ("under the GIL" in said(report)) == (slow == "parse")

@@ -144,7 +144,7 @@ def test_a_loaders_operations_are_stages_and_it_resumes_as_before():
         **dict.fromkeys(("grain/random_map(Jitter)", "grain/filter(Large)"), 8),
         **dict.fromkeys(("grain/to_iter_dataset", "grain/sampler", "grain/source(range)"), 12),
     }
-    assert stats.snapshot()["grain/batch"].size_bytes.sum == 4 * 2 * 8
+    assert stats.snapshot()["grain"].size_bytes.sum == 4 * 2 * 8
 
 
 def test_worker_processes(script):

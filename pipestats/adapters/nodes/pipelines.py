@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from pipestats.adapters.objects import Pipelines, Stage, Step
-from pipestats.adapters.steps import function_name, step_name
+from pipestats.adapters.steps import function_name, light_options, step_name
 from pipestats.notices import private_api
 from pipestats.stats import Kind
 from pipestats.stats.settings import Tuning
@@ -68,6 +68,8 @@ class NodePipelines(Pipelines):
             source = node.iterable if base == "IterableWrapper" else node.sampler
             name = step_name("source" if base == "IterableWrapper" else "sampler", source)
             return Step(node, name, tuning=_OTHER)
+        if base == "Filter":
+            return Step(node, step_name("filter", node.filter_fn), [node.source], tuning=_OTHER)
         inputs = []
         for value in getattr(node, "__dict__", {}).values():
             several = list(value.values()) if type(value) is dict else value
@@ -85,7 +87,7 @@ class NodePipelines(Pipelines):
         self._inputs.update({id(one): one for one in step.inputs})
         if id(node) in self._parts and vars(node).get("num_workers") and mapper and mapper.tag:
             tag = f"{mapper.tag}/{_map_name(mapper.target)}"
-            probe = self.probe(tag, Kind.CALL, _MAPPER)
+            probe = self.probe(tag, Kind.CALL, light_options(self.adapter.options, False), _MAPPER)
             self._functions[id(node)] = _Function(probe, None, mapper.tag)
 
     def forget(self, key: int) -> None:
