@@ -20,9 +20,9 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: stuck, tag: read}
             exp_annotations:
+              description: &step "On that host, as the job's user, run: pipestats report PID"
               summary: >-
-                read on stuck has been stuck in one call for 4m 30s. pipestats.report() or a
-                Watchdog gives the element and the stack.
+                read on stuck has been stuck in one call for 4m 30s.
 
   - name: one NaN fires, even before the first scrape; an old one does not, even after an outage
     interval: 1m
@@ -39,17 +39,17 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: early, tag: decode, kind: inf}
             exp_annotations:
+              description: *step
               summary: >-
-                decode on early produced inf values. pipestats.report() names the first element
-                and the stage that made them.
+                decode on early produced inf values.
       - alertname: PipestatsNonFinite
         eval_time: 15m
         exp_alerts:
           - exp_labels: {severity: critical, instance: late, tag: decode, kind: nan}
             exp_annotations:
+              description: *step
               summary: >-
-                decode on late produced nan values. pipestats.report() names the first element
-                and the stage that made them.
+                decode on late produced nan values.
       - {alertname: PipestatsNonFinite, eval_time: 38m}
 
   - name: NaN after a clean start are critical; a table's ordinary gaps are not
@@ -66,9 +66,9 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: spoilt, tag: t, kind: nan}
             exp_annotations:
+              description: *step
               summary: >-
-                t on spoilt produced nan values. pipestats.report() names the first element and the
-                stage that made them.
+                t on spoilt produced nan values.
       - alertname: PipestatsGaps
         eval_time: 16m
         exp_alerts:
@@ -90,9 +90,9 @@ tests:
         exp_alerts: &changed
           - exp_labels: {severity: warning, instance: a, tag: t, kind: schema}
             exp_annotations:
+              description: *step
               summary: >-
-                t on a has a new problem of the kind schema. pipestats.report() names the field and
-                the first element.
+                t on a has a new problem of the kind schema.
       - {alertname: PipestatsDataChanged, eval_time: 20m}
       - {alertname: PipestatsDataChanged, eval_time: 32m, exp_alerts: *changed}
 
@@ -115,26 +115,39 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, tag: t, field: lost}
             exp_annotations:
+              description: *step
               summary: >-
                 In t on a, the share of missing values of "lost" is over 25 points above the hour
                 before.
 
-  - name: new errors fire; old ones, and a restart without any, do not
+  - name: many new errors fire; few among many, old ones, and a restart without any, do not
     interval: 1m
     input_series:
-      - series: pipestats_errors_total{instance="a", tag="read"}
-        values: 2x19 3x15 0x20
-      - series: pipestats_errors_total{instance="clean", tag="read"}
-        values: 0x60
+      - {series: 'pipestats_errors_total{instance="a", tag="read"}', values: 20x19 120x15 0x20}
+      - {series: 'pipestats_elements_total{instance="a", tag="read"}', values: 60+0x19 60x15 0x20}
+      - {series: 'pipestats_errors_total{instance="rare", tag="read"}', values: 0+1x60}
+      - {series: 'pipestats_elements_total{instance="rare", tag="read"}', values: 0+2000x60}
+      - {series: 'pipestats_errors_total{instance="once", tag="read"}', values: 0x19 1x40}
+      - {series: 'pipestats_elements_total{instance="once", tag="read"}', values: 0+1x60}
     alert_rule_test:
       - alertname: PipestatsErrors
         eval_time: 1m
-        exp_alerts: &errors
+        exp_alerts:
           - exp_labels: {severity: warning, instance: a, tag: read}
             exp_annotations:
-              summary: read on a raised exceptions. If the job goes on, it may be dropping elements.
+              description: *step
+              summary: >-
+                25% of the calls of read on a raise. If the job goes on, it may be dropping elements.
       - {alertname: PipestatsErrors, eval_time: 15m}
-      - {alertname: PipestatsErrors, eval_time: 21m, exp_alerts: *errors}
+      - alertname: PipestatsErrors
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, tag: read}
+            exp_annotations:
+              description: *step
+              summary: >-
+                100% of the calls of read on a raise. If the job goes on, it may be dropping
+                elements.
       - {alertname: PipestatsErrors, eval_time: 38m}
 
   - name: a collapse fires; a halving, an eval loop, a finished job and an idle one do not
@@ -163,6 +176,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: collapsed}
             exp_annotations:
+              description: *step
               summary: >-
                 The pipeline on collapsed runs at under a quarter of its rate in the half hour
                 before.
@@ -188,6 +202,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, instance: starved, tag: train}
             exp_annotations:
+              description: *step
               summary: >-
                 The loop over train on starved waits for data 60% of the time. The bottleneck is
                 decode.
@@ -216,7 +231,67 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: step, instance: b, tag: t}
             exp_annotations:
+              description: *step
               summary: b gets t more slowly than the other ranks of its job.
           - exp_labels: {severity: warning, job: free, instance: c, rank: "1", tag: t}
             exp_annotations:
+              description: *step
               summary: c (rank 1) gets t more slowly than the other ranks of its job.
+
+  - name: a failed job, a silent one and a late one fire; a running, finished or one-off one doesn't
+    interval: 1m
+    input_series:
+      - {series: 'pipestats_outcome{job="crash", instance="a", outcome="failed"}', values: 0x5 1x60}
+      - {series: 'pipestats_sent_timestamp_seconds{job="killed", instance="a"}', values: 0+60x5 300x60}
+      - {series: 'pipestats_running{job="killed", instance="a"}', values: 1x66}
+      - {series: 'pipestats_process_id{job="killed", instance="a"}', values: 4012345x66}
+      - {series: 'pipestats_sent_timestamp_seconds{job="long", instance="a"}', values: 0+60x66}
+      - {series: 'pipestats_running{job="long", instance="a"}', values: 1x66}
+      - {series: 'pipestats_sent_timestamp_seconds{job="once", instance="a"}', values: 0x66}
+      - {series: 'pipestats_running{job="once", instance="a"}', values: 0x66}
+      - {series: 'pipestats_last_success_timestamp_seconds{job="once"}', values: 0x66}
+      - {series: 'pipestats_last_success_timestamp_seconds{job="late"}', values: 0x9 600x9 1200x46}
+    alert_rule_test:
+      - {alertname: PipestatsJobFailed, eval_time: 4m}
+      - alertname: PipestatsJobFailed
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: crash, instance: a, outcome: failed}
+            exp_annotations:
+              summary: The last run of crash on a ended with an exception.
+              description: >-
+                The job's log has the traceback. To name the element, run it again under:
+                pipestats run --check
+      - {alertname: PipestatsJobSilent, eval_time: 14m}
+      - alertname: PipestatsJobSilent
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: killed, instance: a}
+            exp_annotations:
+              summary: killed on a has sent nothing for 15m 0s, and didn't end. It may have been killed.
+              description: "On that host, as the job's user, run: pipestats report 4012345"
+      - {alertname: PipestatsJobOverdue, eval_time: 44m}
+      - alertname: PipestatsJobOverdue
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: late}
+            exp_annotations:
+              summary: late last succeeded 30m 0s ago, which is far longer than is usual for it.
+              description: Check that its scheduler still starts it.
+
+  - name: a backlog that keeps growing fires and names the handler; a burst does not
+    interval: 1m
+    input_series:
+      - {series: 'pipestats_backlog{instance="a", tag="recv"}', values: 0+100x30}
+      - {series: 'pipestats_problems{instance="a", tag="recv", kind="backlog"}', values: 1x30}
+      - {series: 'pipestats_loop_bottleneck{instance="a", tag="handle"}', values: 1x30}
+      - {series: 'pipestats_backlog{instance="burst", tag="recv"}', values: 0x5 0+900x4 3600-200x18}
+      - {series: 'pipestats_problems{instance="burst", tag="recv", kind="backlog"}', values: _x6 1x5 stale}
+    alert_rule_test:
+      - alertname: PipestatsBacklogGrowing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, tag: recv}
+            exp_annotations:
+              summary: The work waiting for recv on a keeps growing, and is at 2k. The time goes into handle.
+              description: *step

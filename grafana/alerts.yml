@@ -31,8 +31,69 @@ groups:
         annotations:
           summary: >-
             {{ $labels.tag }} on {{ $labels.instance }} has been stuck in one call for
-            {{ $value | humanizeDuration }}. pipestats.report() or a Watchdog gives the element
-            and the stack.
+            {{ $value | humanizeDuration }}.
+          description: &step >-
+            On that host, as the job's user, run: pipestats report
+            {{ with printf "pipestats_process_id{job=%q, pipeline=%q, instance=%q, rank=%q}"
+            $labels.job $labels.pipeline $labels.instance $labels.rank | query -}}
+            {{ . | first | value | printf "%.0f" }}{{ else }}PID{{ end }}
+
+      - alert: PipestatsJobFailed
+        expr: pipestats_outcome{outcome="failed"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: The last run of {{ $labels.job }} on {{ $labels.instance }} ended with an exception.
+          description: >-
+            The job's log has the traceback. To name the element, run it again under:
+            pipestats run --check
+
+      # A job that is killed can't say so. Its last push or textfile stays, and grows old.
+      - record: pipestats:silent
+        expr: time() - pipestats_sent_timestamp_seconds > 600 and pipestats_running == 1
+      - alert: PipestatsJobSilent
+        expr: pipestats:silent
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ $labels.job }} on {{ $labels.instance }} has sent nothing for
+            {{ $value | humanizeDuration }}, and didn't end. It may have been killed.
+          description: *step
+
+      # A job's own record tells how often it runs, so one that ran once or twice is never late.
+      - record: pipestats:last_success
+        expr: max by (job, pipeline) (pipestats_last_success_timestamp_seconds)
+      - alert: PipestatsJobOverdue
+        expr: >-
+          time() - pipestats:last_success
+          > 2.5 * (pipestats:last_success - min_over_time(pipestats:last_success[14d]))
+            / (changes(pipestats:last_success[14d]) >= 2)
+          unless on (job, pipeline) (pipestats_outcome{outcome="failed"} == 1 or pipestats:silent)
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.job }} last succeeded {{ $value | humanizeDuration }} ago, which is far
+            longer than is usual for it.
+          description: Check that its scheduler still starts it.
+
+      - alert: PipestatsBacklogGrowing
+        expr: >-
+          pipestats_backlog > pipestats_backlog offset 5m
+          and ignoring (kind) pipestats_problems{kind="backlog"}
+          unless ignoring (tag, verdict) pipestats_verdict{verdict="stalled"} == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The work waiting for {{ $labels.tag }} on {{ $labels.instance }} keeps growing, and is
+            at {{ $value | humanize }}.
+            {{- range printf "pipestats_loop_bottleneck{job=%q, pipeline=%q, instance=%q, rank=%q}"
+            $labels.job $labels.pipeline $labels.instance $labels.rank | query }} The time goes into
+            {{ .Labels.tag }}.{{ end }}
+          description: *step
 
       # The second half is for values that came before the first scrape, which increase() misses.
       - record: pipestats:nonfinite_values:new10m
@@ -58,7 +119,7 @@ groups:
         annotations:
           summary: >-
             {{ $labels.tag }} on {{ $labels.instance }} produced {{ $labels.kind }} values.
-            pipestats.report() names the first element and the stage that made them.
+          description: *step
 
       - alert: PipestatsGaps
         expr: pipestats:gaps:new10m
@@ -70,25 +131,33 @@ groups:
             hour. In a table they may be ordinary gaps.
 
       # A problem has no series until it shows, so the second half finds its first time.
-      - alert: PipestatsDataChanged
+      - record: pipestats:problems:new10m
         expr: >-
-          delta(pipestats_problems{kind=~"schema|shape|range|nulls|expectation"}[10m]) > 0
-          or (pipestats_problems{kind=~"schema|shape|range|nulls|expectation"}
-              unless last_over_time(pipestats_problems[1h] offset 10m))
-        labels:
-          severity: warning
-        annotations:
-          summary: >-
-            {{ $labels.tag }} on {{ $labels.instance }} has a new problem of the kind
-            {{ $labels.kind }}. pipestats.report() names the field and the first element.
-
-      - alert: PipestatsMissingValuesRose
+          delta(pipestats_problems[10m]) > 0
+          or (pipestats_problems unless last_over_time(pipestats_problems[1h] offset 10m))
+      - record: pipestats:missing_share:rise10m
         expr: >-
           increase(pipestats_field_missing_values_total[10m])
             / (increase(pipestats_field_values_total[10m]) >= 100)
           - increase(pipestats_field_missing_values_total[1h] offset 10m)
             / (increase(pipestats_field_values_total[1h] offset 10m) >= 100)
-          > 0.25
+
+      # Missing values wait five minutes, in case they turn out to be for the next alert.
+      - alert: PipestatsDataChanged
+        expr: >-
+          pipestats:problems:new10m{kind=~"schema|shape|range|expectation"}
+          or (pipestats:problems:new10m{kind="nulls"} and pipestats_problems offset 5m
+              unless ignoring (kind, field) max_over_time(pipestats:missing_share:rise10m[1h]) > 0.25)
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.tag }} on {{ $labels.instance }} has a new problem of the kind
+            {{ $labels.kind }}.
+          description: *step
+
+      - alert: PipestatsMissingValuesRose
+        expr: pipestats:missing_share:rise10m > 0.25
         for: 5m
         labels:
           severity: critical
@@ -96,18 +165,32 @@ groups:
           summary: >-
             In {{ $labels.tag }} on {{ $labels.instance }}, the share of missing values of
             "{{ $labels.field }}" is over 25 points above the hour before.
+          description: *step
 
-      - alert: PipestatsErrors
+      # The second halves are for what came before the first scrape.
+      - record: pipestats:errors:new10m
         expr: >-
           increase(pipestats_errors_total[10m]) > 0
           or (pipestats_errors_total > 0
               unless last_over_time(pipestats_errors_total[1h] offset 10m))
+      - record: pipestats:elements_beside_errors:new10m
+        expr: >-
+          ((pipestats_elements_total unless last_over_time(pipestats_elements_total[1h] offset 10m))
+            or increase(pipestats_elements_total[10m]))
+          and pipestats:errors:new10m
+      # One error is no ratio. increase() makes a little more than 1 of it.
+      - alert: PipestatsErrors
+        expr: >-
+          (pipestats:errors:new10m > 1.5)
+          / (pipestats:errors:new10m + pipestats:elements_beside_errors:new10m) > 0.01
+          unless ignoring (tag, outcome) pipestats_outcome{outcome="failed"} == 1
         labels:
           severity: warning
         annotations:
           summary: >-
-            {{ $labels.tag }} on {{ $labels.instance }} raised exceptions. If the job goes on,
-            it may be dropping elements.
+            {{ $value | humanizePercentage }} of the calls of {{ $labels.tag }} on
+            {{ $labels.instance }} raise. If the job goes on, it may be dropping elements.
+          description: *step
 
       # Over all stages together, since one alone rests in health too, as training's does in eval.
       - alert: PipestatsThroughputCollapsed
@@ -115,6 +198,8 @@ groups:
           sum without (tag) (rate(pipestats_elements_total[5m]))
           / sum without (tag) (rate(pipestats_elements_total[30m] offset 5m)) < 0.25
           and pipestats_running == 1
+          unless time() - pipestats_sent_timestamp_seconds > 240
+          unless ignoring (verdict) pipestats_verdict{verdict=~"idle|stalled"} == 1
         for: 5m
         labels:
           severity: warning
@@ -122,6 +207,7 @@ groups:
           summary: >-
             The pipeline on {{ $labels.instance }} runs at under a quarter of its rate in the
             half hour before.
+          description: *step
 
       - alert: PipestatsInputBound
         expr: pipestats:loop_wait_ratio:avg5m >= 0.2
@@ -135,6 +221,7 @@ groups:
             {{- range printf "pipestats_bottleneck{job=%q, pipeline=%q, instance=%q, rank=%q} == 1"
             $labels.job $labels.pipeline $labels.instance $labels.rank | query }} The bottleneck is
             {{ .Labels.tag }}.{{ end }}
+          description: *step
 
       # Ranks that keep step have the same rate, and differ in their wait. Others differ in rate.
       - alert: PipestatsStragglingRank
@@ -148,3 +235,4 @@ groups:
           summary: >-
             {{ $labels.instance }}{{ with $labels.rank }} (rank {{ . }}){{ end }} gets
             {{ $labels.tag }} more slowly than the other ranks of its job.
+          description: *step

@@ -8,14 +8,18 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models.dashboard import DashboardCursorSync
 from panels import heat, label_variable, lines, tiles
 
-PROCESS = 'job=~"$job", instance=~"$instance"'
+PIPELINE = 'job=~"$job", pipeline=~"$pipeline"'
+PROCESS = f'{PIPELINE}, instance=~"$instance"'
 STAGE = f'{PROCESS}, tag=~"$tag"'
 # What tells one process from another. `pipeline` and `rank` are there only where they were set.
 WHO, WHO_LEGEND = "job, pipeline, instance, rank", "{{job}} {{pipeline}} {{instance}} {{rank}}"
 MOST_TILES, MOST_LINES = 8, 20
+SILENT_SECONDS = 600  # as in the alert PipestatsJobSilent
 
 
 def rate(metric, by="tag", where=STAGE):
+    """Pipelines stay apart, but for a heatmap, which has room for one series of buckets."""
+    by = by if by == "le" else f"pipeline, {by}"
     return f"sum by ({by}) (rate(pipestats_{metric}{{{where}}}[$__rate_interval]))"
 
 
@@ -36,23 +40,92 @@ def culprits(metric, combine="max"):
     return f"{found} or on () {none}", "{{tag}} " + WHO_LEGEND
 
 
+def health():
+    """What someone who has been paged looks at first."""
+    outcome = f"pipestats_outcome{{{PROCESS}}} == 1"
+    was_there = f"last_over_time(pipestats_running{{{PROCESS}}}[1h])"
+    silent = f"time() - pipestats_sent_timestamp_seconds{{{PROCESS}}} > {SILENT_SECONDS}"
+    states = [
+        ("finished", "text", f'{outcome} and pipestats_outcome{{outcome="succeeded"}}'),
+        ("up", "green", f"pipestats_running{{{PROCESS}}} == 1 unless {silent}"),
+        ("down", "red", f"{was_there} == 1 unless (pipestats_running unless {silent})"),
+        ("failed", "red", f'{outcome} and pipestats_outcome{{outcome="failed"}}'),
+    ]
+    codes = " or ".join(f"max by ({WHO}) ({on}) * {code}" for code, (*_, on) in enumerate(states))
+    yield tiles(
+        "Up?",
+        "Worst first. Down: it was running in the last hour, and can no longer be scraped or has "
+        "stopped pushing. A scraped job that has ended looks the same.",
+        "none",
+        f"topk({MOST_TILES}, {codes})",
+        WHO_LEGEND,
+        empty="no pipeline",
+        names=[state[:2] for state in states],
+        width=5,
+    )
+    kinds = f"count by ({WHO}, kind) (pipestats_problems{{{STAGE}}})"
+    yield tiles(
+        "Kinds of problem",
+        "How many kinds each process has shown. `pipestats report PID` on its host explains them.",
+        "short",
+        f"topk({MOST_TILES}, count by ({WHO}) ({kinds}))",
+        WHO_LEGEND,
+        empty="none",
+        width=5,
+    )
+    errors, elements = rate("errors_total"), rate("elements_total")
+    yield tiles(
+        "Error ratio",
+        "The share of a stage's calls that raise.",
+        "percentunit",
+        f"topk({MOST_TILES}, {errors} / ({errors} + {elements}) > 0)",
+        "{{pipeline}} {{tag}}",
+        empty="none",
+        bad_from=0.01,
+        width=5,
+    )
+    yield tiles(
+        "Backlog",
+        "The work that is waiting, for stages wrapped with backlog=.",
+        "short",
+        f"topk({MOST_TILES}, max by (pipeline, tag) (pipestats_backlog{{{STAGE}}}))",
+        "{{pipeline}} {{tag}}",
+        empty="not watched",
+        bad_from=None,
+        width=4,
+    )
+    yield tiles(
+        "Last success",
+        "The time since a job that pushes or writes a textfile last ended without an exception.",
+        "s",
+        f"time() - max by (job, pipeline) (pipestats_last_success_timestamp_seconds{{{PIPELINE}}})",
+        "{{job}} {{pipeline}}",
+        empty="none",
+        bad_from=None,
+        width=5,
+    )
+
+
 def overview():
+    yield from health()
     verdicts = [
         ("unknown", "text"),
         ("consumer-bound", "green"),
         ("input-bound", "orange"),
         ("stalled", "red"),
+        ("idle", "green"),
     ]
     codes = " or ".join(
         f'pipestats_verdict{{{PROCESS}, verdict="{name}"}} * {code}'
         for code, (name, _) in enumerate(verdicts)
     )
+    each = f"max by ({WHO}) ({codes})"
     yield tiles(
         "Input-bound?",
         "The verdict on each process's last half minute, worst first. Input-bound: its loop waits "
         "for data a fifth of the time or more. Consumer-bound: a faster input would gain little.",
         "none",
-        f"topk({MOST_TILES}, max by ({WHO}) ({codes}))",
+        f"{each} and topk({MOST_TILES}, {each} % {len(verdicts) - 1})",  # Idle ranks lowest.
         WHO_LEGEND,
         empty="no pipeline",
         names=verdicts,
@@ -68,7 +141,7 @@ def overview():
     yield tiles(
         "Stalls",
         "For how long a stage has been stuck in one call. Stages that only wait for it are left "
-        "out. pipestats.report() in that process gives the element and the stack.",
+        "out. `pipestats report PID` on that host gives the element and the stack.",
         "s",
         *culprits("stalled_seconds"),
         empty="no pipeline",
@@ -146,7 +219,10 @@ def data():
         "Mix of groups",
         "Each group's share of a stage's rows, for stages wrapped with by=.",
         "percentunit",
-        (f"{rate(groups, 'tag, group')} / on (tag) group_left {rate(groups)}", "{{tag}} {{group}}"),
+        (
+            f"{rate(groups, 'tag, group')} / on (pipeline, tag) group_left {rate(groups)}",
+            "{{tag}} {{group}}",
+        ),
         stacked=True,
     )
     yield lines(
@@ -177,10 +253,10 @@ def fields():
     where, by, legend = f'{STAGE}, field=~"$field"', "tag, field", "{{tag}} {{field}}"
     yield lines(
         "Problems",
-        "How often each kind of problem has shown since its process began. pipestats.report() "
+        "How often each kind of problem has shown since its process began. `pipestats report PID` "
         "names the field and the first element.",
         "short",
-        (f"sum by (kind, tag) (pipestats_problems{{{STAGE}}})", "{{tag}} {{kind}}"),
+        (f"sum by (pipeline, kind, tag) (pipestats_problems{{{STAGE}}})", "{{tag}} {{kind}}"),
         width=12,
     ).no_value("none")
     missing, values = (rate(f"field_{n}_total", by, where) for n in ("missing_values", "values"))
@@ -196,7 +272,7 @@ def fields():
         "Field means",
         "Of the finite values since each process began, averaged over processes. Choose one field.",
         "short",
-        (f"avg by ({by}) (pipestats_field_mean{{{where}}})", legend),
+        (f"avg by (pipeline, {by}) (pipestats_field_mean{{{where}}})", legend),
         width=12,
         signed=True,
     )
@@ -205,7 +281,7 @@ def fields():
         "The least and greatest finite values since the processes began. Choose one field.",
         "short",
         *[
-            (f"{end} by ({by}) (pipestats_field_{end}{{{where}}})", f"{legend} {end}")
+            (f"{end} by (pipeline, {by}) (pipestats_field_{end}{{{where}}})", f"{legend} {end}")
             for end in ("min", "max")
         ],
         width=12,
@@ -225,7 +301,7 @@ def ranks():
         "Steps by rank",
         "Steps per second of each process's Run.",
         "cps",
-        (rate("steps_total", f"{WHO}, mode", PROCESS), WHO_LEGEND + " {{mode}}"),
+        (rate("steps_total", "job, instance, rank, mode", PROCESS), WHO_LEGEND + " {{mode}}"),
     )
     yield lines(
         "Live workers",
@@ -252,7 +328,7 @@ def run():
         "How often each monitor has fired since its process began.",
         "short",
         (
-            f"sum by (monitor, event) (pipestats_monitor_events_total{{{PROCESS}}})",
+            f"sum by (pipeline, monitor, event) (pipestats_monitor_events_total{{{PROCESS}}})",
             "{{monitor}} {{event}}",
         ),
         width=12,
@@ -272,7 +348,8 @@ def build():
             dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
         )
         .with_variable(label_variable("job", "pipestats_running"))
-        .with_variable(label_variable("instance", 'pipestats_running{job=~"$job"}'))
+        .with_variable(label_variable("pipeline", 'pipestats_running{job=~"$job"}'))
+        .with_variable(label_variable("instance", f"pipestats_running{{{PIPELINE}}}"))
         .with_variable(label_variable("tag", f"pipestats_elements_total{{{PROCESS}}}"))
         .with_variable(label_variable("field", f"pipestats_field_values_total{{{STAGE}}}"))
     )

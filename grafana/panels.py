@@ -19,11 +19,12 @@ def _query(expression, legend, number=0):
     return query.ref_id(chr(ord("A") + number)).datasource(SOURCE)
 
 
-def tiles(title, description, unit, expression, legend, *, empty, bad_from=1, names=()):
+def tiles(title, description, unit, expression, legend, *, empty, bad_from=1, names=(), width=6):
     """A tile for each series. `names` gives the text and colour of the values 0, 1, ..."""
-    steps = [model.Threshold(None, "green"), model.Threshold(bad_from, "red")]
+    steps = [model.Threshold(None, "green" if bad_from else "text")]
+    steps += [model.Threshold(bad_from, "red")] if bad_from else []
     panel = (
-        _panel(stat.Panel(), title, description, 6, 6)
+        _panel(stat.Panel(), title, description, width, 6)
         .unit(unit)
         .no_value(empty)
         .with_target(_query(expression, legend).instant())
@@ -40,6 +41,9 @@ def tiles(title, description, unit, expression, legend, *, empty, bad_from=1, na
 
 def lines(title, description, unit, *queries, width=8, stacked=False, signed=False):
     """A graph of (expression, legend) pairs."""
+    queries = [
+        (q, name if "{{pipeline}}" in name else "{{pipeline}} " + name) for q, name in queries
+    ]
     legend = common.VizLegendOptions().show_legend(True).placement(choice.LegendPlacement.BOTTOM)
     tooltip = common.VizTooltipOptions().mode(choice.TooltipDisplayMode.MULTI)
     panel = (

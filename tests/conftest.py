@@ -61,6 +61,14 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
+def fresh_backlogs(monkeypatch):
+    """Each snapshot waits for a reading, however busy the machine or jumpy the clock."""
+    monkeypatch.setattr("pipestats.wrap.backlog._PATIENCE_SECONDS", 30)
+    monkeypatch.setattr("pipestats.wrap.backlog._QUICK_SECONDS", 1e9)
+    monkeypatch.setattr("pipestats.wrap.backlog._reader._is_quick", True)
+
+
+@pytest.fixture
 def agg():
     return ps.InMemoryAggregator()
 

@@ -8,12 +8,12 @@ from pipestats.adapters.dynamo import Dynamo
 from pipestats.adapters.grain import Grain
 from pipestats.adapters.nodes import Nodes
 from pipestats.adapters.pandas import Pandas
-from pipestats.adapters.quirks import Dask
+from pipestats.adapters.quirks import Dask, MLflow
 from pipestats.adapters.tensorflow import TensorFlow
 from pipestats.adapters.torch import Torch
 from pipestats.adapters.webdataset import WebDataset
 
 __all__ = ["Adapter"]
 
-hooks.adapters += [Torch(), Dynamo(), Arrow(), Dask(), Datasets(), Grain(), Pandas(), WebDataset()]
+hooks.adapters += [Torch(), Dynamo(), Arrow(), Dask(), MLflow(), Datasets(), Grain(), Pandas(), WebDataset()]
 hooks.adapters += [Nodes(), TensorFlow()]

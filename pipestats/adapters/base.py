@@ -84,6 +84,13 @@ class Adapter:
         """The most workers among which the stream can divide itself."""
         return None
 
+    def length(self, source: Any) -> int | None:
+        """The elements in a pass, or 0 where asking might be costly or change something."""
+        return None
+
+    def on_another_thread(self, function: Any) -> Any:
+        """What does on another thread as the function would on this one, if the two differ."""
+
     def before_pass(self, loader: Any) -> None:
         """A watched loader is about to make its iterator."""
 

@@ -10,6 +10,7 @@ from pipestats.diagnosis import Report, diagnose
 from pipestats.diagnosis.rows import StageRow
 from pipestats.export.windows import Windows
 from pipestats.stats import Snapshot
+from pipestats.stats.progress import Progress
 
 WINDOW_SECONDS = 10.0
 _KEPT_RATES = 120
@@ -24,11 +25,13 @@ class Frame:
     rates: dict[str, list[float]]  # elements per second between refreshes, oldest first
 
     def to_dict(self) -> dict[str, Any]:
+        stages = self.whole.snapshot.items()
         return {
             "window_seconds": self.window_seconds,
             "verdict": self.judged.verdict,
             "headline": self.judged.headline,
             "bottleneck": self.judged.bottleneck,
+            "progress": {tag: p._asdict() for tag, s in stages if (p := Progress.of(s))},
             "problems": [asdict(problem) for problem in self.whole.problems],
             "stalls": [asdict(stall) for stall in self.whole.stalls],
             "stages": [asdict(row) for row in self.rows],

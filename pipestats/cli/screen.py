@@ -14,8 +14,15 @@ from pipestats.diagnosis.rows import StageRow
 from pipestats.diagnosis.speed.remedies import without_workers
 from pipestats.render import plain
 from pipestats.stats import Snapshot, text
+from pipestats.stats.progress import Progress
 
-_COLOURS = {"input-bound": "yellow", "consumer-bound": "green", "stalled": "red", "unknown": "blue"}
+_COLOURS = {
+    "input-bound": "yellow",
+    "consumer-bound": "green",
+    "stalled": "red",
+    "unknown": "blue",
+    "idle": "green",
+}
 _HEADINGS = ("stage", "where", "out", "rate", "size", "p50", "p99", "self/elem", "cpu", "share")
 _WIDE_ONLY = ("where", "size", "p50", "p99")
 _WIDE = 120
@@ -34,6 +41,8 @@ def draw(title: str, frame: Frame, width: int, height: int | None = None) -> Gro
         *(line for one in whole.problems[:3] for line in _paragraph(str(one), width, "red")),
         *_paragraph(verdict, width, f"bold {_COLOURS[judged.verdict]}"),
     ]
+    if progress := whole.root and Progress.of(whole.snapshot[whole.root]):
+        head += _paragraph(f"{text.quoted(str(whole.root))}: {progress}", width, "")
     alarms = [str(stall) for stall in whole.stalls if str(stall) != judged.headline][:3]
     head += [line for alarm in alarms for line in _paragraph(alarm, width, "red")]
     table = _table(frame, width)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from pipestats.diagnosis import cost, descriptions, origin, stalls
+from pipestats.diagnosis import cost, descriptions, origin, services, stalls
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.problems import problems
 from pipestats.diagnosis.problems.batches import last_batch
@@ -12,6 +12,7 @@ from pipestats.diagnosis.problems.data import expectations, padding
 from pipestats.diagnosis.report import Report
 from pipestats.diagnosis.rows import rows
 from pipestats.diagnosis.speed import advice, remedies
+from pipestats.diagnosis.speed.consumers import with_backlog
 from pipestats.diagnosis.speed.loop import slowest_loop
 from pipestats.diagnosis.speed.pace import pace_of, too_short
 from pipestats.stats import InFlight, Role, Snapshot
@@ -31,12 +32,13 @@ def diagnose(
         raise ValueError(f"root must be one of the snapshot's tags ({tags}), not {root!r}")
     if root is None and (consumed := snapshot.get(snapshot.run.root or "")) and consumed.elements:
         root = snapshot.run.root
+    root = root or services.root_of(snapshot)
     graph, loop, loops = slowest_loop(snapshot, root)
     if graph.root is None and (root := descriptions.busiest(snapshot)):
         graph, loop, loops = slowest_loop(snapshot, root)
     wrong = problems(snapshot)
     short = too_short(snapshot, graph, loop)
-    pace = short or pace_of(snapshot, graph, loop)
+    pace = with_backlog(snapshot, graph.root, short or pace_of(snapshot, graph, loop))
     if any(one.kind == "duplicates" for one in wrong):  # More workers would repeat more.
         pace.advice = list(filter(None, map(remedies.without_workers, pace.advice)))
     if straggler := advice.straggling_host(loops):
@@ -58,6 +60,7 @@ def diagnose(
         else:
             pace.advice = []
         pace.verdict, pace.headline = "stalled", stall
+    sentences += filter(None, dict.fromkeys(stalls.queue_hint(snapshot, call) for call in causes))
     sentences += pace.advice
     if finding := origin.nonfinite_origin(snapshot):
         sentences += origin.sentences(snapshot, finding)

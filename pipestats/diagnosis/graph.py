@@ -14,6 +14,7 @@ from pipestats.stats import Kind, Lane, Role
 
 _RESOLUTION = 0.001  # seconds: what a hand-over between threads or processes may take
 _ALIKE = 0.5  # A task that is active for this share of the busiest one's time may be its peer.
+_OWN_WORK = 0.2  # A thread with this share of its time between elements is more than a reader.
 _INTERLEAVED = 0.5  # A sibling runs in at least this share of the gaps that it could fill.
 _NEVER_RESTS = 0.85  # A worker that is at work for this share of a wait is what was waited for.
 _CLEAR_MATCH = 0.25  # A mismatch below this shows a consumer even if it began before its pool.
@@ -142,7 +143,10 @@ class Graph:
     def _likeliest_root(self) -> str | None:
         free = [a for a in self.lanes if self.is_outermost(a) and a.consumer not in self._stages]
         main = [a for a in free if a.owner.role == Role.MAIN and a.kind != Kind.SPAN]
-        stages = by_tag([lane for lane in main if lane.kind in STREAMS] or main)
+        # Another thread's stream is a loop's only if that thread has work of its own on it.
+        others = [a for a in free if a.owner.role == Role.OTHER and a.kind in STREAMS]
+        loops = [a for a in others if a.gap_ns > _OWN_WORK * (a.gap_ns + a.covered_ns)]
+        stages = by_tag([lane for lane in main if lane.kind in STREAMS] or main or loops)
         if not stages:
             return None
         active = {tag: sum(a.covered_ns + a.gap_ns for a in lanes) for tag, lanes in stages.items()}

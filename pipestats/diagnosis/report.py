@@ -16,7 +16,7 @@ from pipestats.diagnosis.speed.workers import loader_of
 from pipestats.diagnosis.stalls import Stall
 from pipestats.stats import Finding, Snapshot
 
-Verdict = Literal["input-bound", "consumer-bound", "stalled", "unknown"]
+Verdict = Literal["input-bound", "consumer-bound", "stalled", "unknown", "idle"]
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pipestats.diagnosis import lanes as figures
+from pipestats.diagnosis import services
 from pipestats.diagnosis.graph import by_host
 from pipestats.stats import InFlight, Kind, Role, Snapshot, StageStats, Worker, text
 from pipestats.stats.values import LOOP_BLOCKED
@@ -19,6 +20,7 @@ _FEW_TAKEN = 3  # That ratio isn't checked until the consumer has yielded this m
 
 _LIBRARY = r'[/\\](?:queues?|threading|multiprocessing.\w+|futures.\w+)\.py", line \d+, in '
 _PUTS = re.compile(_LIBRARY + r"put\b")
+_GETS = re.compile(_LIBRARY + r"get\b")
 _RECEIVES = re.compile(_LIBRARY + r"(?:get|next|result|recv|as_completed)\b")
 
 
@@ -46,6 +48,19 @@ class Stall:
         if self.dead:
             return f"{worker} died inside {tag}, at {element} (begun {age} ago)"
         return f"{tag} has been blocked for {age} at {element} ({worker})"
+
+
+def queue_hint(snapshot: Snapshot, call: InFlight) -> str | None:
+    """For a stuck call that may only be waiting for work."""
+    lanes = snapshot.get(call.tag, StageStats()).lanes
+    fed = any(lane.consumer == call.tag for lane in snapshot.lanes)
+    plain = all(lane.kind == Kind.ITERATOR for lane in lanes) and not fed
+    if plain and _GETS.search(call.stack or "") and not services.readings(snapshot, call.tag):
+        return (
+            f"{text.quoted(call.tag)} waits on a queue. If that is only empty, give watch() "
+            "backlog=queue.qsize, and such a wait counts as idle."
+        )
+    return None
 
 
 def time_limit(snapshot: Snapshot, given: float | None, call: InFlight) -> float:
@@ -85,6 +100,8 @@ def stuck(
         others = [other for other in suspects if other.seconds >= limit(call) * SUSPECT]
         if any(_inside(other, call) or _behind(snapshot, other, call, feeds) for other in others):
             waiting.append(call)
+        elif services.waits_for_work(snapshot, call, limit(call)):
+            continue
         elif not _is_idle(snapshot, call, limit(call), loop_is_fine, roots):
             causes.append(call)
     return causes, waiting

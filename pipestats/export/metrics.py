@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, get_args
 
+from prometheus_client.utils import floatToGoString
+
+from pipestats.diagnosis import services
 from pipestats.diagnosis.report import Verdict
 from pipestats.export.state import State, oldest_by_tag
 from pipestats.stats import FieldStats, Histogram, Snapshot, StageStats
 from pipestats.stats.counters import COUNTERS, Counter
 from pipestats.stats.histogram import NANO
+from pipestats.stats.progress import Progress
 from pipestats.stats.signs import Signs
 
 # Powers of two and their midpoints are edges of the store's own buckets, so counts are exact.
@@ -21,6 +27,8 @@ LATENCY_BOUNDS_NS = (
     *(2**n for n in range(31, 38)),
 )
 MOST_FIELDS = 100  # of a stage, since each costs five series
+OUTCOMES = ("running", "succeeded", "failed")
+LAST_SUCCESS = "pipestats_last_success_timestamp_seconds"
 
 Row = tuple[tuple[str, ...], float | Histogram]  # label values, and the series' value
 
@@ -28,7 +36,9 @@ Row = tuple[tuple[str, ...], float | Histogram]  # label values, and the series'
 class Reading(NamedTuple):
     snapshot: Snapshot
     state: State
-    running: bool
+    outcome: str = "running"
+    sent: float | None = None  # when it was pushed or written, in seconds since the epoch
+    last_success: float | None = None
 
 
 class Metric(NamedTuple):
@@ -112,6 +122,20 @@ def _loop(name: str, help: str, field: str) -> Metric:
     return _metric(name, help, ("tag",), rows)
 
 
+def _single(name: str, help: str, value: Callable[[Reading], float | None]) -> Metric:
+    return _metric(name, help, (), lambda r: [((), n) for n in [value(r)] if n is not None])
+
+
+def _progress(name: str, help: str, value: Callable[[Progress], float | None]) -> Metric:
+    return _stage(name, help, lambda stage: value(p) if (p := Progress.of(stage)) else None)
+
+
+def _backlog(reading: Reading) -> Iterator[Row]:
+    for tag in reading.snapshot:
+        if found := services.readings(reading.snapshot, tag):
+            yield (tag,), found[-1][1]
+
+
 def _nonfinite(reading: Reading) -> Iterator[Row]:
     for tag, stage in reading.snapshot.items():
         if stage.scans or stage.nan or stage.inf:
@@ -130,6 +154,17 @@ def _steps(reading: Reading) -> Iterator[Row]:
 
 def _nested(values: Mapping[str, Mapping[str, float]]) -> Iterator[Row]:
     return (((a, b), value) for a, inner in values.items() for b, value in inner.items())
+
+
+def buckets(metric: Metric, histogram: Histogram) -> Iterator[tuple[str, int]]:
+    """Each upper edge as Prometheus writes it, and the count up to there."""
+    counts = [*histogram.at_most(metric.bounds), histogram.count]
+    return zip(_edges(metric.bounds, histogram.scale), counts, strict=True)
+
+
+@functools.cache
+def _edges(bounds: tuple[int, ...], scale: int) -> list[str]:
+    return [*(floatToGoString(bound / scale) for bound in bounds), "+Inf"]  # type: ignore[no-untyped-call]
 
 
 def metrics() -> list[Metric]:
@@ -158,6 +193,19 @@ _DERIVED = [
         "1 for the stage that has lately held the loop back, else 0.",
         ("tag",),
         lambda r: (((tag,), int(tag == r.state.bottleneck)) for tag in r.snapshot),
+    ),
+    _metric(
+        "loop_bottleneck",
+        "1 for the stage that has lately taken most of the loop's own time.",
+        ("tag",),
+        lambda r: [((tag,), 1) for tag in [r.state.loop_bottleneck] if tag],
+    ),
+    _metric("backlog", "Work that waits for the stage, as `backlog=` tells.", ("tag",), _backlog),
+    _progress(
+        "progress_ratio", "Share of its pass that the stage has done.", lambda p: p.done / p.total
+    ),
+    _progress(
+        "time_left_seconds", "Until the pass ends, at the mean pace.", lambda p: p.seconds_left
     ),
     _metric(
         "verdict",
@@ -204,6 +252,19 @@ _DERIVED = [
         "running",
         "0 in the final push or textfile of a job, else 1.",
         (),
-        lambda r: [((), int(r.running))],
+        lambda r: [((), int(r.outcome == "running"))],
     ),
+    _metric(
+        "outcome",
+        "1 for how the job stands, else 0.",
+        ("outcome",),
+        lambda r: (((name,), int(name == r.outcome)) for name in OUTCOMES),
+    ),
+    _single("sent_timestamp_seconds", "When this was pushed or written.", lambda r: r.sent),
+    _single(
+        LAST_SUCCESS.removeprefix("pipestats_"),
+        "When the job last ended without an exception.",
+        lambda r: r.last_success,
+    ),
+    _single("process_id", "The process to give to `pipestats report`.", lambda r: os.getpid()),
 ]

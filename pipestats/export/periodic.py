@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,22 +18,29 @@ logger = logging.getLogger("pipestats")
 _publishers: dict[str, Publisher] = {}  # the open ones, by destination
 
 
+def _outcome(error: BaseException | None) -> str:
+    is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
+    return "succeeded" if error is None or is_clean_exit else "failed"
+
+
 class Publisher(AbstractContextManager["Publisher"]):
-    """What `push` and `write_textfile` return. It is a context manager."""
+    """What `push`, `write_textfile` and `export` return. It is a context manager."""
 
     def __init__(
         self,
-        send: Callable[[bool], None],
+        send: Callable[[str], None],
         destination: str,
         action: str,
         every_seconds: float,
         timeout_seconds: float,
+        at_once: bool = True,
     ) -> None:
-        """`send(running)` is called now, periodically, and with False at the end."""
+        """`send("running")` is called now and periodically, and then with the job's outcome."""
         self._send, self._destination = send, destination
         self._action, self._timeout = printable(action), timeout_seconds
         self._closing = threading.Event()
         self._delivered = self._warned = False
+        self._outcome: str | None = None
         self._finish: Callable[[], object] | None = None
         # A worker that imports the main module again must leave its parent's group or file alone.
         if disabled() or process.is_bootstrapping():
@@ -42,7 +50,7 @@ class Publisher(AbstractContextManager["Publisher"]):
         _publishers[destination] = self
         # One thread sends everything, so that old totals never overtake newer ones.
         self._thread = threading.Thread(
-            target=self._run, args=(every_seconds,), name="pipestats publisher", daemon=True
+            target=self._run, args=(every_seconds, at_once), name="pipestats publisher", daemon=True
         )
         self._thread.start()
         # It runs once and in this process only: at exit, after the workers have been joined
@@ -51,28 +59,36 @@ class Publisher(AbstractContextManager["Publisher"]):
 
     def close(self) -> bool:
         """Send the final totals, waiting no longer than the timeout. True if they arrived."""
+        return self._end(sys.exc_info()[1])
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error)
+
+    def _end(self, error: BaseException | None) -> bool:
+        self._outcome = self._outcome or _outcome(error)
         if self._finish:
             self._finish()
         return self._delivered
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def _run(self, every_seconds: float, at_once: bool) -> None:
+        if at_once and not self._closing.is_set():
+            self._publish("running")
+        while not self._closing.wait(min(every_seconds, threading.TIMEOUT_MAX)):
+            self._publish("running")
+        self._delivered = self._publish(self._outcome or "running")
 
-    def _run(self, every_seconds: float) -> None:
-        while not self._closing.is_set():
-            self._publish(running=True)
-            self._closing.wait(min(every_seconds, threading.TIMEOUT_MAX))
-        self._delivered = self._publish(running=False)
-
-    def _publish(self, running: bool) -> bool:
+    def _publish(self, outcome: str) -> bool:
         try:
-            self._send(running)
+            self._send(outcome)
         except Exception as error:
             self._failed(f"{type(error).__name__}: {error}")
             return False
         return True
 
     def _wait(self) -> None:
+        # At exit, Python has kept the exception that ended the program. So does a prompt.
+        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        self._outcome = self._outcome or _outcome(uncaught)
         _publishers.pop(self._destination, None)
         self._closing.set()
         # A socket's own timeout is for each operation, so it doesn't bound a trickling answer.

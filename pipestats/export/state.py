@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -32,10 +33,12 @@ class State:
     max_speedup: float | None = None
     stalled_seconds: dict[str, float] = field(default_factory=dict)  # by tag
     problems: dict[tuple[str, str], int] = field(default_factory=dict)  # by kind and tag
+    loop_bottleneck: str | None = None
 
 
 class Recent:
-    def __init__(self) -> None:
+    def __init__(self, root: str | None = None) -> None:
+        self._root = root
         self.windows = Windows(LONG_SECONDS, _SPACING_SECONDS)
         self._warned = False
 
@@ -61,23 +64,36 @@ class Recent:
         return State(
             "stalled" if stalled else report.verdict,
             report.root,
-            report.bottleneck,
+            None if stalled else report.bottleneck,  # What was slow before is not the cause now.
             report.wait_fraction,
             report.max_speedup,
             stalled,
             counts,
+            None if stalled else report.loop_bottleneck,
         )
 
     def _pace(self, snapshot: Snapshot) -> Report:
         """The report on the last half minute, or on five minutes if the loop is too slow."""
         self.windows.keep(snapshot)
         short = self.windows.last(SHORT_SECONDS, snapshot)
-        report = diagnose(replace(short, in_flight=()))
+        report = self._judge(short)
         elements = short[report.root].elements if report.root else 0
-        if elements >= _ENOUGH_ELEMENTS and report.verdict != "unknown":
+        if (
+            elements >= _ENOUGH_ELEMENTS and report.verdict != "unknown"
+        ) or report.verdict == "idle":
             return report
         long = self.windows.last(LONG_SECONDS, snapshot)
-        return report if long.start == short.start else diagnose(replace(long, in_flight=()))
+        return report if long.start == short.start else self._judge(long)
+
+    def _judge(self, window: Snapshot) -> Report:
+        """Stalls are judged apart. A root that has yet to be made is no error."""
+        live = tuple(call for call in window.in_flight if not call.dead)
+        root = self._root if self._root in window else None
+        return (
+            diagnose(replace(window, in_flight=live), root, stall_after=math.inf)
+            if root == self._root
+            else diagnose(Snapshot())
+        )
 
 
 def _stalled_seconds(snapshot: Snapshot) -> dict[str, float]:

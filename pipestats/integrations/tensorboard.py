@@ -34,8 +34,14 @@ class SummarySaver(RateMonitor):
     _PER_MODE = (*RateMonitor._PER_MODE, "_outputs")
     _outputs: dict[str, Any] | None = None
 
-    def __init__(self, logdir: str | os.PathLike[str], every_n_steps: int = 100) -> None:
-        super().__init__(every_n_steps)
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str],
+        every_n_steps: int = 100,
+        *,
+        every_n_seconds: float | None = None,
+    ) -> None:
+        super().__init__(every_n_steps, every_n_seconds=every_n_seconds)
         if not isinstance(logdir, str | os.PathLike):
             raise TypeError(f"logdir must be a path, not {type(logdir).__name__}")
         if not os.fspath(logdir):

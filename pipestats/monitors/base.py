@@ -9,7 +9,8 @@ import numpy as np
 
 from pipestats.aggregators import InMemoryAggregator, StatsAggregator, readable
 from pipestats.aggregators.memory import steady
-from pipestats.notices import check_choice, check_integer, disabled, warn
+from pipestats.clock import now
+from pipestats.notices import check_choice, check_integer, check_number, disabled, warn
 
 if TYPE_CHECKING:
     from pipestats.monitors.run import Run
@@ -138,17 +139,28 @@ def check_action(action: Action) -> Action:
 class EveryN(BaseMonitor):
     """Calls its `every_n_` hooks on the first steps, every N steps after, and at `max_steps`.
 
-    The defaults fire at steps 1, 101, 201. Each mode keeps its own cadence.
+    The defaults fire at steps 1, 101, 201. Each mode keeps its own cadence. With
+    `every_n_seconds`, a step also fires if that long has passed since the last one that did.
     """
 
     _every_n_steps = 100
     _first_n_steps = 1
+    _every_n_seconds: float | None = None
     _fired: int | None = None
+    _fired_at: float | None = None
     _firing = False
     _finished: int | None = None
-    _PER_MODE = (*BaseMonitor._PER_MODE, "_fired", "_firing", "_finished")
+    _PER_MODE = (*BaseMonitor._PER_MODE, "_fired", "_fired_at", "_firing", "_finished")
 
-    def __init__(self, every_n_steps: int = 100, first_n_steps: int = 1) -> None:
+    def __init__(
+        self,
+        every_n_steps: int = 100,
+        first_n_steps: int = 1,
+        *,
+        every_n_seconds: float | None = None,
+    ) -> None:
+        if every_n_seconds is not None:
+            self._every_n_seconds = check_number("every_n_seconds", every_n_seconds)
         self._every_n_steps = check_integer("every_n_steps", every_n_steps, 1)
         self._first_n_steps = check_integer("first_n_steps", first_n_steps)
 
@@ -169,6 +181,10 @@ class EveryN(BaseMonitor):
             or step <= self._first_n_steps
             or step == self._max_steps
         )
+        if self._every_n_seconds:
+            moment = now() if self._fired_at is None else self._fired_at
+            self._firing |= now() - moment >= self._every_n_seconds
+            self._fired_at = now() if self._firing else moment
         if not self._firing:
             return []
         self._fired = step

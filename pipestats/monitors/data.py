@@ -48,8 +48,10 @@ class DataMonitor(EveryN):
         kinds: str | Iterable[str] | None = None,
         baseline: Snapshot | None = None,
         action: Action = "warn",
+        *,
+        every_n_seconds: float | None = None,
     ) -> None:
-        super().__init__(every_n_steps)
+        super().__init__(every_n_steps, every_n_seconds=every_n_seconds)
         self._tags, self._action = check_names("tags", tags), check_action(action)
         self._kinds = check_names("kinds", kinds) or frozenset(_KINDS)
         for kind in self._kinds:

@@ -38,8 +38,10 @@ class NaNMonitor(EveryN):
         tags: str | Iterable[str] | None = None,
         every_n_steps: int = 100,
         action: Action = "raise",
+        *,
+        every_n_seconds: float | None = None,
     ) -> None:
-        super().__init__(every_n_steps)
+        super().__init__(every_n_steps, every_n_seconds=every_n_seconds)
         self._tags, self._action = check_names("tags", tags), check_action(action)
         self._seen = Snapshot()
         self._total: int | None = None

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from pipestats.aggregators.memory import poll
+from pipestats.diagnosis import services
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import steady_self
 from pipestats.diagnosis.problems.slowdown import whose_time_rose
+from pipestats.diagnosis.speed.pace import INPUT_BOUND
 from pipestats.monitors.base import Action, check_action
 from pipestats.monitors.rates import RateMonitor, Rates
 from pipestats.notices import check_name, check_number, warn
@@ -53,8 +56,10 @@ class ThroughputMonitor(RateMonitor):
         min_bytes_per_second: float | None = None,
         max_slowdown: float | None = None,
         action: Action = "warn",
+        *,
+        every_n_seconds: float | None = None,
     ) -> None:
-        super().__init__(every_n_steps)
+        super().__init__(every_n_steps, every_n_seconds=every_n_seconds)
         self._tag = None if tag is None else check_name("tag", tag)
         floors = {
             "elements": min_elements_per_second,
@@ -97,13 +102,21 @@ class ThroughputMonitor(RateMonitor):
             return False
         problems = self._below_floors(rates) + self._below_usual(rates, snapshot, costs)
         self.rates = rates
-        if not problems:
+        if not problems or self._lacks_work(rates):
             return False
         # The loop's stage only counts the steps: the time may well be another's.
         name = f"the loop over {text.quoted(rates.tag)}" if rates.tag else "the loop"
         name = text.quoted(self._tag) if self._tag else name
         error = ThroughputError(f"{name} is slow at step {step}: {'; '.join(problems)}", rates)
         return self._act(self._action, "slow", error, error)
+
+    def _lacks_work(self, rates: Rates) -> bool:
+        """A consumer that has waited for an empty queue is not slow."""
+        if rates.tag is None or rates.wait_fraction < INPUT_BOUND:
+            return False
+        found = services.readings(taken := poll(self._source(), [rates.tag]), rates.tag)
+        since = services.waiting_since(found)
+        return bool(found) and (since is None or taken.end - since < rates.seconds)
 
     def _below_floors(self, rates: Rates) -> list[str]:
         idle = not rates.elements_per_second

@@ -38,6 +38,8 @@ _TABLE = [  # `StageStats` takes the first eight by position too, so new rows go
             "buffer_found_elements_total", "buffer"),
     Counter("buffer_room", "stage", "Sum of the queue's depths at each take.",
             "buffer_room_elements_total", "buffer"),
+    Counter("pass_length", "stage", "Elements in the latest pass, or 0 if unknown.", gauge=True),
+    Counter("earlier_elements", "stage", "Elements before that pass.", gauge=True),
     Counter("elements", "lane", "Elements produced."),
     Counter("busy_ns", "lane", "Time in the stage, upstream included. Overlapping calls add up."),
     Counter("covered_ns", "lane", "Time that consumers waited for the stage.",

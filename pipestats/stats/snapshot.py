@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipestats.stats import codec, document
+from pipestats.stats.flat import flat
 from pipestats.stats.stage import Lane, StageStats
 from pipestats.stats.table import table
 from pipestats.stats.text import printable, quoted
@@ -119,6 +120,10 @@ class Snapshot(Mapping[str, StageStats]):
         return Snapshot(
             stages, start, self.end, calls, self.live_workers, run, self.program - earlier.program
         )
+
+    def to_dict(self) -> dict[str, float]:
+        """Flat names and finite numbers, such as `read/rows` and `read/rows_per_second`."""
+        return flat(self)
 
     def to_json(self) -> str:
         return document.dumps(codec.encode(self))

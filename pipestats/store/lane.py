@@ -141,6 +141,13 @@ class LaneWriter:
         """A counter's value, with what earlier writers of this lane have added."""
         return self._words[self._file.word(counter)]
 
+    def begin_pass(self, length: int) -> None:
+        """The next record is the first of so many, or of an unknown number if that is 0."""
+        if length or "pass_length" in self._file.words:
+            totals = self._totals or self._saved_totals(self.capacity)
+            self.count("earlier_elements", totals.counts.get("elements", 0) + self.used)
+            self.count("pass_length", length)
+
     @property
     def is_brief(self) -> bool:
         return self.seen >= _WARM_UP and self.spent < self.seen * BRIEF_SECONDS

@@ -8,8 +8,10 @@ from typing import Any
 from pipestats.clock import now
 from pipestats.hooks import ask
 from pipestats.notices import is_from_signal
-from pipestats.stats import Kind, Measurement
+from pipestats.stats import Kind, Measurement, Role
+from pipestats.stats.histogram import MAX_VALUE
 from pipestats.store import LaneWriter, StageContext, ThreadState, this_thread
+from pipestats.wrap import backlog
 from pipestats.wrap.call import Call
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import Outcome, look, rows_of
@@ -23,9 +25,26 @@ class Cursor:
 
     # fmt: off
     __slots__ = (
-        "__weakref__", "_count_rows", "carried", "carried_inner", "dtype", "ended", "ends", "first",
-        "follower", "function", "gives_rows", "has_extras", "hot_lanes", "index", "keyed", "probe",
-        "reader", "sizes", "target",
+        "__weakref__",
+        "_count_rows",
+        "carried",
+        "carried_inner",
+        "dtype",
+        "ended",
+        "ends",
+        "first",
+        "follower",
+        "function",
+        "gives_rows",
+        "has_extras",
+        "hot_lanes",
+        "index",
+        "keyed",
+        "length",
+        "probe",
+        "reader",
+        "sizes",
+        "target",
     )
     # fmt: on
 
@@ -43,6 +62,7 @@ class Cursor:
         self.count_rows = None
         self.dtype: Any = None  # It is the latest array's, if that array's size was its `nbytes`.
         self.reader: Any = None  # Reads by index go through this second cursor.
+        self.length = 0  # of a pass, where the source has told
         self.restart()
 
     @property
@@ -100,6 +120,8 @@ class Cursor:
     def _call(self) -> Call:
         if self.ends is None:
             return Call(self.probe)
+        if self.first and self.probe.options["backlog"]:
+            self.probe.guarded("backlog=", backlog.follow, self.probe)
         call = Call(self.probe, self.index)
         self.index += 1
         if self.carried:
@@ -107,6 +129,13 @@ class Cursor:
         return call
 
     def _produce(self, call: Call, element: Any) -> None:
+        total = self.probe.options["total"]
+        # A loader's worker sees only its own part of a pass.
+        if self.first and (call.outermost or total) and call.state.role != Role.LOADER:
+            for lane in call.lanes:
+                self.probe.guarded(
+                    "its store", lane.begin_pass, min(total or self.length, MAX_VALUE)
+                )
         self.first, self.hot_lanes = False, self.probe.hot_lanes
         # A ring holds no names, so the hot path asks for a slow element's. A brief stage is spared
         # that cost if its elements' places are all that there is to know.

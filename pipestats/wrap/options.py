@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict
 
 from pipestats.aggregators import Aggregators, InMemoryAggregator, StatsAggregator, resolve
 from pipestats.hooks import adapters
-from pipestats.notices import check_callable, check_choice, check_name
+from pipestats.notices import check_callable, check_choice, check_integer, check_name
 from pipestats.stats import Measurement
 from pipestats.wrap import picklers
 from pipestats.wrap.fields.expect import Expect, check_rules
@@ -26,11 +26,13 @@ class Options(TypedDict, total=False):
     by: Callable[[Any], object] | None
     fields: bool
     lines: bool | None
+    backlog: Callable[[], float] | None
+    total: int | None
     expect: Mapping[str, Expect | Callable[[Any], object]] | None
 
 
 _DEFAULTS = dict.fromkeys(Options.__annotations__) | {"size": "payload", "on_nonfinite": "off"}
-_FUNCTIONS = ("size", "rows", "key", "by")
+_FUNCTIONS = ("size", "rows", "key", "by", "backlog")
 
 
 def check(tag: object, options: Mapping[str, Any]) -> None:
@@ -64,6 +66,8 @@ def _complete(options: Mapping[str, Any]) -> dict[str, Any]:
         full["lines"] = any(adapter.options.get("lines") for adapter in adapters)
     elif type(full["lines"]) is not bool:
         raise TypeError(f"lines must be True or False, not {type(full['lines']).__name__}")
+    if full["total"] is not None:
+        full["total"] = check_integer("total", full["total"], 0)
     if full["expect"] is not None:
         full["expect"], full["fields"] = check_rules(full["expect"]), True
     return full

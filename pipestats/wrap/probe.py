@@ -31,7 +31,7 @@ _MOST_TYPES = 256
 _said_for: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
 
 
-class _UnusableError(Exception):
+class UnusableError(Exception):
     """A user's function returned something that can't be recorded."""
 
 
@@ -118,7 +118,7 @@ class Probe:
         pass_signal(error)
         # Only the type: an exception's text may quote the element.
         problem = f"raised {type(error).__name__}"
-        if isinstance(error, _UnusableError):
+        if isinstance(error, UnusableError):
             problem = f"returned {error}"
         elif isinstance(culprit, Lost):
             problem = "could not be pickled for this worker process"
@@ -215,21 +215,21 @@ def _count(value: Any) -> int:
     try:
         number = int(value) if whole else operator.index(value)
     except TypeError:
-        raise _UnusableError(f"a {type(value).__name__}, not an integer") from None
+        raise UnusableError(f"a {type(value).__name__}, not an integer") from None
     if not 0 <= number <= MAX_VALUE:
-        raise _UnusableError("a number outside 0 to 2**50")
+        raise UnusableError("a number outside 0 to 2**50")
     return number
 
 
 def _group(value: object) -> str:
     if value is None or (isinstance(value, float) and value != value):
-        raise _UnusableError("None or NaN, not a name")
+        raise UnusableError("None or NaN, not a name")
     if not isinstance(value, str) and hasattr(value, "__len__"):
-        raise _UnusableError(f"a {type(value).__name__}, not a name")
+        raise UnusableError(f"a {type(value).__name__}, not a name")
     try:
         return check_name("group", value if isinstance(value, str) else str(value))
     except ValueError:
-        raise _UnusableError("a name that is empty, too long or not valid Unicode") from None
+        raise UnusableError("a name that is empty, too long or not valid Unicode") from None
 
 
 _known_group = functools.lru_cache(1000)(_group)

@@ -14,6 +14,7 @@ from pipestats.stats import Kind
 from pipestats.wrap import items, wrapper
 from pipestats.wrap.cursor import Cursor
 from pipestats.wrap.hot_path import measured_next
+from pipestats.wrap.lengths import length_of
 from pipestats.wrap.options import Options, check
 from pipestats.wrap.probe import Probe
 
@@ -29,7 +30,8 @@ def watch(iterable: T, tag: str, **options: Unpack[Options]) -> T:
     """A wrapper for `iterable` that records each element under `tag`, and changes nothing.
 
     It takes any iterable, async iterable, map-style dataset, loader or reader. The options are
-    `aggregator`, `size`, `on_nonfinite`, `rows`, `key`, `by`, `fields`, `expect` and `lines`.
+    `aggregator`, `size`, `on_nonfinite`, `rows`, `key`, `by`, `fields`, `expect`, `lines`,
+    `backlog` and `total`.
     """
     check_iterable(iterable, ("__iter__", "__aiter__", "__getitem__", "__next__", "__anext__"))
     if disabled():
@@ -116,6 +118,7 @@ def _passes(name: str, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
             if cursor.probe.kind == Kind.LOADER:
                 ask("before_pass", source)
             iterator = fresh.open(start, source)
+            fresh.length = length_of(wrapper.innermost(source))
             if cursor.probe.kind == Kind.LOADER:
                 fresh.follow(source, iterator)
             return _wrap(fresh, iterator)

@@ -176,6 +176,8 @@ def moment(prometheus):
             for rank, agg in aggs.items():
                 epoch(agg, clock, rank, faulty and rank == "slow")
 
+        inbox = ps.watch(iter([1]), "inbox", aggregator=aggs["fed"], backlog=lambda: 7)
+        next(inbox)
         work(faulty=False)
         for rank, agg in aggs.items():
             stack.enter_context(ps.serve(prometheus.ports[rank], aggregator=agg))
@@ -186,7 +188,7 @@ def moment(prometheus):
 
 
 def filled(text, **variables):
-    values = {"job": "train", "instance": ".*", "tag": ".*", "field": ".*"}
+    values = {"job": "train", "pipeline": ".*", "instance": ".*", "tag": ".*", "field": ".*"}
     values["__rate_interval"] = f"{WINDOW}s"
     return re.sub(r"\$(\w+)", lambda name: {**values, **variables}[name[1]], text)
 
@@ -218,6 +220,11 @@ def near(values, rel=1e-3):
 
 SLOW = {"instance": "slow"}
 EXPECTED = {
+    "Up?": ({}, {"train fed": 1, "train slow": 1, "train stuck": 1}),
+    "Kinds of problem": ({"tag": "table|parse"}, {"train fed": 2}),
+    "Error ratio": ({}, near({"parse": 2 / 3})),
+    "Backlog": ({}, {"inbox": 7}),
+    "Last success": ({}, {}),
     "Input-bound?": ({}, {"train fed": 1, "train slow": 2, "train stuck": 3}),
     "Bottleneck": ({}, {"decode train slow": 1}),
     "Stalls": ({}, near({"fetch train stuck": STALL})),
@@ -270,7 +277,7 @@ def test_the_variables_offer_the_jobs_instances_and_tags(prometheus, moment):
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         found = prometheus.api(f"label/{label}/values", **{"match[]": filled(series, **SLOW)})
         offered[variable["name"]] = set(found) - {"loader"}
-    assert offered.pop("field") == set()
+    assert offered.pop("field") == offered.pop("pipeline") == set()
     assert offered == {"job": {"train"}, "instance": set(RANKS), "tag": {"read", "decode", "train"}}
 
 

@@ -49,6 +49,9 @@ class Torch(Adapter):
     def settings(self, loader: Any) -> Any:
         return batches.settings(loader) if batches.is_loader(loader) else None
 
+    def length(self, source: Any) -> int | None:
+        return batches.length(source) if batches.is_loader(source) else None
+
     def before_pass(self, loader: Any) -> None:
         if batches.is_loader(loader):
             from pipestats.adapters.torch import passes

@@ -50,6 +50,16 @@ def settings(loader: Any) -> Any:
     )
 
 
+def length(loader: Any) -> int:
+    """torch's own samplers ask for their dataset's length in any case. Others may do more."""
+    sampler, batcher = loader.sampler, loader.batch_sampler
+    plain = all(
+        type(one).__module__.startswith("torch.") for one in (sampler, batcher) if one is not None
+    )
+    is_stream = isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
+    return len(sampler if batcher is None else batcher) if plain and not is_stream else 0
+
+
 def first_length(batch: Any, position: int) -> int:
     """For batches that have no sampler to ask."""
     return _lengths(batch, columns=True)[0]

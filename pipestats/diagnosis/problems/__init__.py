@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pipestats.diagnosis.problems import (
+    backlog,
     data,
     dropped,
     duplicates,
@@ -30,6 +31,7 @@ _KINDS = (
     randomness,
     data,
     dropped,
+    backlog,
     slowdown,
     memory,
     idle_workers,

@@ -10,6 +10,7 @@ from pipestats.diagnosis.falls import FACTOR, LEAST_STEPS, Fall, Stretch, fall_i
 from pipestats.diagnosis.graph import Graph, by_host
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Kind, Snapshot
+from pipestats.stats.backlog import Backlog
 from pipestats.stats.history import Epochs, History, Starvation
 from pipestats.stats.text import amount, duration, quoted
 
@@ -50,6 +51,8 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
     before, after = (_per_step(snapshot, root, History, "own", when) for when in fall[:2])
     rise = _pace(history, fall.during) - _pace(history, fall.before)
     tag, cause = whose_time_rose(graphs[0], before, after, rise, len(graphs))
+    if tag and snapshot[tag].section(Backlog).by_process:  # Less work may have arrived.
+        return
     starved, explains = _lack_of_cores(snapshot, graphs[0], tag, fall)
     if explains:
         tag = None

@@ -11,6 +11,7 @@ from prometheus_client.core import Metric as Family
 from pipestats.aggregators import Aggregators, InMemoryAggregator, readable
 from pipestats.aggregators.memory import steady
 from pipestats.export.prometheus.exporter import Exporter, Labels, check_labels, families
+from pipestats.notices import check_name
 from pipestats.stats import Snapshot
 
 
@@ -39,11 +40,14 @@ class PrometheusAggregator(InMemoryAggregator):
         _collector_in(REGISTRY if registry is None else registry).add(self)
 
 
-def exporter_of(aggregator: Aggregators, labels: Labels | None) -> Exporter:
-    """For a function's `aggregator=` and `labels=` arguments."""
+def exporter_of(
+    aggregator: Aggregators, labels: Labels | None, root: str | None = None
+) -> Exporter:
+    """For a function's `aggregator=`, `labels=` and `root=` arguments."""
+    root = None if root is None else check_name("root", root)
     source = readable(aggregator)
     own = source._labels if isinstance(source, PrometheusAggregator) else {}
-    return Exporter(steady(source, whole=True).snapshot, {**own, **check_labels(labels)})
+    return Exporter(steady(source, whole=True).snapshot, {**own, **check_labels(labels)}, root)
 
 
 class _Collector:

@@ -15,12 +15,14 @@ def serve(
     *,
     aggregator: Aggregators = None,
     labels: Labels | None = None,
+    root: str | None = None,
 ) -> Server:
     """Serve the statistics at http://addr:port/metrics from a thread, until `close()` or exit.
 
     Port 0 takes any free one; otherwise each rank adds its local rank to `port`. `labels` go on
-    every series. A second call for the same port takes over from the first.
+    every series, and the verdict is about `root`. A second call for the same port takes over
+    from the first.
     """
     port = check_integer("port", port, 0)
     check_name("addr", addr)
-    return listen(port, addr, exporter_of(aggregator, labels).text)
+    return listen(port, addr, exporter_of(aggregator, labels, root).text)

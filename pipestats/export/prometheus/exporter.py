@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from prometheus_client.core import Metric as Family
 from prometheus_client.utils import floatToGoString
 
-from pipestats.export.metrics import Metric, Reading, metrics
+from pipestats.export.metrics import LAST_SUCCESS, Metric, Reading, buckets, metrics
 from pipestats.export.state import Recent
 from pipestats.notices import check_name
 from pipestats.stats import Histogram, Snapshot
@@ -51,22 +51,24 @@ def check_labels(labels: object) -> dict[str, str]:
 
 
 class Exporter:
-    def __init__(self, snapshot: Callable[[], Snapshot], labels: Labels) -> None:
+    def __init__(
+        self, snapshot: Callable[[], Snapshot], labels: Labels, root: str | None = None
+    ) -> None:
         self.labels = labels
         self._snapshot = snapshot
-        self._recent = Recent()
+        self._recent = Recent(root)
 
-    def read(self, running: bool = True) -> Reading:
+    def read(self, **job: Any) -> Reading:
         snapshot = self._snapshot()
-        return Reading(snapshot, self._recent.state(snapshot), running)
+        return Reading(snapshot, self._recent.state(snapshot), **job)
 
-    def text(self, running: bool = True) -> bytes:
-        """The text format.
+    def text(self, **job: Any) -> bytes:
+        """The text format. `job` has the other fields of a `Reading`.
 
         prometheus-client's encoder escapes every label again for each bucket. That takes nine
         times as long as this, all of it holding the GIL against the pipeline.
         """
-        reading, lines = self.read(running), []
+        reading, lines = self.read(**job), []
         constant = [_pair(name, value) for name, value in self.labels.items()]
         for metric in metrics():
             name = metric.name
@@ -76,13 +78,19 @@ class Exporter:
                 pairs = ",".join([*constant, *map(_pair, names, values)])
                 if isinstance(value, Histogram):
                     head = f'{name}_bucket{{{pairs},le="'
-                    lines += [f'{head}{le}"}} {count}\n' for le, count in _buckets(metric, value)]
+                    lines += [f'{head}{le}"}} {count}\n' for le, count in buckets(metric, value)]
                     lines.append(f"{name}_count{{{pairs}}} {value.count}\n")
                     lines.append(f"{name}_sum{{{pairs}}} {value.sum}\n")
                 else:
                     series = f"{name}{{{pairs}}}" if pairs else name
                     lines.append(f"{series} {floatToGoString(value)}\n")  # type: ignore[no-untyped-call]
         return "".join(lines).encode()
+
+
+def last_success_text(moment: float) -> bytes:
+    """The gateway wants one help text for a metric in all of its groups."""
+    name, help = next((one.name, one.help) for one in metrics() if one.name == LAST_SUCCESS)
+    return f"# HELP {name} {help}\n# TYPE {name} gauge\n{name} {moment}\n".encode()
 
 
 def families(exporters: Sequence[Exporter]) -> Iterator[Family]:
@@ -96,7 +104,7 @@ def families(exporters: Sequence[Exporter]) -> Iterator[Family]:
             for values, value in metric.rows(reading):
                 labels = {**constant, **dict(zip(names, values, strict=True))}
                 if isinstance(value, Histogram):
-                    for le, count in _buckets(metric, value):
+                    for le, count in buckets(metric, value):
                         family.add_sample(f"{name}_bucket", {**labels, "le": le}, count)
                     family.add_sample(f"{name}_count", labels, value.count)
                     family.add_sample(f"{name}_sum", labels, value.sum)
@@ -116,13 +124,3 @@ def _label_names(metric: Metric, constant: Labels) -> Iterator[str]:
 def _pair(name: str, value: str) -> str:
     escaped = value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
     return f'{name}="{escaped}"'
-
-
-def _buckets(metric: Metric, histogram: Histogram) -> Iterator[tuple[str, int]]:
-    counts = [*histogram.at_most(metric.bounds), histogram.count]
-    return zip(_edges(metric.bounds, histogram.scale), counts, strict=True)
-
-
-@functools.cache
-def _edges(bounds: tuple[int, ...], scale: int) -> list[str]:
-    return [*(floatToGoString(bound / scale) for bound in bounds), "+Inf"]  # type: ignore[no-untyped-call]

@@ -13,14 +13,17 @@ from urllib.parse import urlsplit
 from prometheus_client.exposition import default_handler
 
 from pipestats.aggregators import Aggregators
+from pipestats.clock import EPOCH, now
+from pipestats.export.metrics import LAST_SUCCESS
 from pipestats.export.periodic import Publisher
 from pipestats.export.prometheus.aggregator import exporter_of
-from pipestats.export.prometheus.exporter import Labels
+from pipestats.export.prometheus.exporter import Labels, last_success_text
 from pipestats.export.server import CONTENT_TYPE
 from pipestats.notices import check_callable, check_name, check_number, disabled
 from pipestats.process import launched_rank
 
 _TEXTFILE_TIMEOUT_SECONDS = 10.0
+_KEPT_GROUP = "pipestats_record/last_success"  # a label and its value
 
 
 def push(
@@ -32,6 +35,7 @@ def push(
     aggregator: Aggregators = None,
     labels: Labels | None = None,
     handler: Callable[..., Callable[[], None]] | None = None,
+    root: str | None = None,
 ) -> Publisher:
     """Push the totals to a Pushgateway from a thread: now, periodically, and at `close()` or exit.
 
@@ -43,7 +47,7 @@ def push(
     every_seconds = check_number("every_seconds", every_seconds)
     timeout = min(check_number("timeout_seconds", timeout_seconds), threading.TIMEOUT_MAX)
     check_callable("handler", handler)
-    exporter = exporter_of(aggregator, labels)
+    exporter = exporter_of(aggregator, labels, root)
     if "job" in exporter.labels:
         raise ValueError('labels can\'t have the name "job" in a push: the job argument sets it')
     group = {"instance": socket.gethostname(), **_rank_label(), **exporter.labels}
@@ -53,10 +57,14 @@ def push(
         for name, value in [("job", job), *sorted(group.items())]
     )
 
-    def send(running: bool) -> None:
-        headers, data = [("Content-Type", CONTENT_TYPE)], exporter.text(running)
-        request = handler or default_handler
+    def put(url: str, data: bytes) -> None:
+        request, headers = handler or default_handler, [("Content-Type", CONTENT_TYPE)]
         request(url=url, method="PUT", timeout=timeout, headers=headers, data=data)()
+
+    def send(outcome: str) -> None:
+        put(url, exporter.text(outcome=outcome, sent=now() + EPOCH))
+        if outcome == "succeeded":  # It has a group of its own, which the next run won't replace.
+            put(f"{url}/{_KEPT_GROUP}", last_success_text(now() + EPOCH))
 
     return Publisher(send, url, f"push to {base}", every_seconds, timeout)
 
@@ -67,6 +75,7 @@ def write_textfile(
     every_seconds: float = 15,
     aggregator: Aggregators = None,
     labels: Labels | None = None,
+    root: str | None = None,
 ) -> Publisher:
     """Keep a file for node_exporter current: now, periodically, and at `close()` or exit.
 
@@ -81,13 +90,15 @@ def write_textfile(
     if not disabled() and not os.path.isdir(os.path.dirname(name)):
         raise ValueError(f"path must be in a directory that exists, not {name!r}")
     every_seconds = check_number("every_seconds", every_seconds)
-    exporter = exporter_of(aggregator, labels)
+    exporter = exporter_of(aggregator, labels, root)
     if rank := _rank_label():
         name = f"{name.removesuffix('.prom')}.{rank['rank']}.prom"
         exporter.labels = {**rank, **exporter.labels}  # node_exporter refuses a series twice
 
-    def send(running: bool) -> None:
-        temporary, data = f"{name}.{os.urandom(6).hex()}", exporter.text(running)
+    def send(outcome: str) -> None:
+        moment, temporary = now() + EPOCH, f"{name}.{os.urandom(6).hex()}"
+        success = moment if outcome == "succeeded" else _last_success_in(name)
+        data = exporter.text(outcome=outcome, sent=moment, last_success=success)
         try:
             with open(temporary, "xb") as file:
                 file.write(data)
@@ -99,6 +110,15 @@ def write_textfile(
 
     action = f"write {name}"
     return Publisher(send, name, action, every_seconds, _TEXTFILE_TIMEOUT_SECONDS)
+
+
+def _last_success_in(path: str) -> float | None:
+    """An earlier run's, which outlasts this one unless it succeeds too."""
+    with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+        for line in file:
+            if line.startswith(LAST_SUCCESS.encode()):
+                return float(line.split()[-1])
+    return None
 
 
 def _check_gateway(gateway: str) -> str:

@@ -51,7 +51,7 @@ h3 {font-size:13px; font-weight:650; margin:12px 0 4px; color:inherit}
 .ps-verdict {font-size:12px; font-weight:700; letter-spacing:.06em; text-transform:uppercase;
   border:1.5px solid; border-radius:99px; padding:2px 11px; color:var(--soft)}
 .ps-input-bound {color:var(--hot)}
-.ps-consumer-bound {color:var(--good)}
+.ps-consumer-bound, .ps-idle {color:var(--good)}
 .ps-stalled {color:var(--bad)}
 .ps-figures {display:flex; flex-wrap:wrap; gap:10px}
 .ps-figure {flex:1 1 auto; min-width:130px; padding:9px 14px; background:var(--card);

@@ -1,0 +1,50 @@
+"""`backlog`: waiting work keeps growing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from pipestats.diagnosis import services
+from pipestats.diagnosis.problems.problem import Problem
+from pipestats.stats import Snapshot
+from pipestats.stats.backlog import Reading
+from pipestats.stats.text import amount, count, duration, quoted
+
+_LEAST_SECONDS, _LEAST_RISE = 1.0, 10  # Less may be one burst of work.
+_LEAST_FACTOR = 1.1  # A large backlog must grow by this factor.
+_PARTS, _NEAR_PEAK = 4, 0.9  # It rises in each part of the time, and is still near its peak.
+_STRETCHES = (
+    1,
+    1 / 4,
+    1 / 16,
+)  # These last shares of the time are tried, since it may have been level.
+
+
+def problems(snapshot: Snapshot) -> Iterator[Problem]:
+    for tag in snapshot:
+        found = services.readings(snapshot, tag)
+        if (since := services.waiting_since(found)) is None:
+            continue
+        end = found[-1][0]
+        stretches = ([r for r in found if r[0] >= end - (end - since) * n] for n in _STRETCHES)
+        if rising := next(filter(_grows, stretches), None):
+            (began, first), (_, last) = rising[0], rising[-1]
+            message = (
+                f"The work waiting for {quoted(tag)} grew from {count(round(first))} to "
+                f"{count(round(last))} in {duration(end - began)}, by "
+                f"{amount((last - first) / (end - began))} a second. "
+                "Add consumers, or make them quicker."
+            )
+            yield Problem("backlog", message, tag, time=began)
+
+
+def _grows(found: list[Reading]) -> bool:
+    if len(found) <= _PARTS or found[-1][0] - found[0][0] < _LEAST_SECONDS:
+        return False
+    times, amounts = np.array(found).T
+    levels = np.interp(np.linspace(times[0], times[-1], _PARTS + 1), times, amounts)
+    enough = max(amounts[0] + _LEAST_RISE, amounts[0] * _LEAST_FACTOR, amounts.max() * _NEAR_PEAK)
+    return bool(amounts[-1] >= enough) and all(a < b for a, b in itertools.pairwise(levels))

@@ -1,0 +1,85 @@
+"""Consumers of a queue whose backlog is known: idle is not stuck, and waiting work is evidence."""
+
+from __future__ import annotations
+
+import itertools
+
+from pipestats.diagnosis import lanes as figures
+from pipestats.stats import InFlight, Kind, Lane, Snapshot
+from pipestats.stats.backlog import Backlog, Reading
+from pipestats.stats.histogram import NANO
+
+_EXPLAINED = 0.5  # An empty queue explains a wait if it was seen empty for this share of it.
+
+
+def readings(snapshot: Snapshot, tag: str | None) -> tuple[Reading, ...]:
+    stage = snapshot.get(tag or "")
+    return stage.section(Backlog).readings(snapshot.end) if stage else ()
+
+
+def waiting_since(found: tuple[Reading, ...]) -> float | None:
+    """When the queue was first seen not to be empty, if it has not been empty since."""
+    held = list(itertools.takewhile(lambda reading: reading[1] > 0, reversed(found)))
+    return held[-1][0] if held else None
+
+
+def root_of(snapshot: Snapshot) -> str | None:
+    """The stage with a backlog that has most waiting, or else most elements."""
+    amounts = {tag: found[-1][1] for tag in snapshot if (found := readings(snapshot, tag))}
+    inner = {
+        tag for tag, to in snapshot.feeds if any(a.kind != Kind.SPAN for a in snapshot[to].lanes)
+    }
+    tags = [tag for tag in amounts if tag not in inner]
+    return max(tags, key=lambda tag: (amounts[tag], snapshot[tag].elements), default=None)
+
+
+def waits_for_work(snapshot: Snapshot, call: InFlight, limit: float) -> bool:
+    """Whether the call is, or lies inside, a wait on a queue that has lately been empty."""
+    around = [c.tag for c in snapshot.in_flight if c.owner == call.owner and c.tag == call.caller]
+    for tag in (call.tag, *around):
+        if found := readings(snapshot, tag):
+            since = waiting_since(found)
+            return since is None or snapshot.end - since < limit
+    return False
+
+
+def was_empty(snapshot: Snapshot, tag: str | None, wait_fraction: float) -> bool:
+    """Whether the loop's wait is explained by an empty queue."""
+    found = readings(snapshot, tag)
+    ends = itertools.pairwise((*found, *((snapshot.end, amount) for _, amount in found[-1:])))
+    lengths = [(b[0] - a[0], min(a[1], b[1])) for a, b in ends]
+    empty = sum(seconds for seconds, amount in lengths if not amount)
+    whole = sum(seconds for seconds, _ in lengths)
+    return bool(found) and (
+        empty >= _EXPLAINED * wait_fraction * whole if whole else not found[-1][1]
+    )
+
+
+def handlers(snapshot: Snapshot, tag: str) -> dict[str, float]:
+    """The self time of each stage that the consumers run on what they receive, in nanoseconds."""
+    owners = {lane.owner for lane in snapshot[tag].lanes if lane.elements}
+    lanes = [a for a in snapshot.lanes if a.owner in owners and a.tag != tag and a.elements]
+    sources, inside = {tag}, set[str]()
+    while more := {a.tag for a in lanes if a.caller in sources} - sources:
+        sources, inside = sources | more, inside | more
+    stages = figures.by_tag(
+        a for a in lanes if a.tag not in inside and _ran_beside(a, snapshot, tag)
+    )
+    return {name: float(sum(lane.self_ns for lane in own)) for name, own in stages.items()}
+
+
+def _ran_beside(lane: Lane, snapshot: Snapshot, tag: str) -> bool:
+    return lane.last >= min(one.first for one in snapshot[tag].lanes if one.elements)
+
+
+def utilization(snapshot: Snapshot, tag: str) -> float:
+    """The share of their time in which the consumers handle what they have received."""
+    lanes = snapshot[tag].lanes
+    calls = (c.seconds for c in snapshot.in_flight if c.tag == tag and not c.dead)
+    waited = (
+        sum(lane.busy_ns for lane in lanes) + sum(min(s, snapshot.seconds) for s in calls) * NANO
+    )
+    # Tasks share a lane, whose gaps are only the time in which none of them waits.
+    handled = sum(handlers(snapshot, tag).values()) if any(a.task for a in lanes) else 0.0
+    busy = max(sum(lane.gap_ns for lane in lanes), handled)
+    return busy / (busy + waited) if busy else 0.0

@@ -1,0 +1,53 @@
+"""The verdict on a loop whose backlog is known."""
+
+from __future__ import annotations
+
+from pipestats.diagnosis import services
+from pipestats.diagnosis.speed.pace import INPUT_BOUND, Pace
+from pipestats.stats import Snapshot
+from pipestats.stats.text import count, percent, quoted
+
+_SETTLED_SECONDS = 1.0  # A queue that has been empty or not for this long says how things are now.
+_MOSTLY = 0.5  # A handler is named if it has this share of the handlers' time.
+
+
+def with_backlog(snapshot: Snapshot, tag: str | None, pace: Pace) -> Pace:
+    """`pace` is the verdict that the times alone give."""
+    if tag is None or not (found := services.readings(snapshot, tag)):
+        return pace
+    busy, since = services.utilization(snapshot, tag), services.waiting_since(found)
+    lanes = [lane for lane in snapshot[tag].lanes if lane.elements]
+    several = len({lane.owner for lane in lanes}) > 1 or any(lane.task for lane in lanes)
+    load = f"its {'consumers are' if several else 'consumer is'} busy {percent(busy)} of the time"
+    waits = [c.seconds for c in snapshot.in_flight if c.tag == tag and not c.dead]
+    rests = since is None and bool(waits) and min(waits) >= _SETTLED_SECONDS
+    piled_up = since is not None and snapshot.end - since >= _SETTLED_SECONDS
+    often_waits = 1 - busy >= INPUT_BOUND
+    explained = services.was_empty(snapshot, tag, 1 - busy)
+    if rests or (often_waits and explained and not piled_up):
+        return Pace("idle", f"{quoted(tag)} waits for work to arrive; {load}")
+    waiting = f"{count(round(found[-1][1]))} waiting"
+    if often_waits and not explained:  # Work waits, and so does the loop: receiving is slow.
+        if pace.verdict == "input-bound":
+            pace.headline += f", with {waiting}"
+        return pace
+    times = services.handlers(snapshot, tag)
+    handler = max(times, key=times.__getitem__, default=None)
+    advice = ["To see where their time goes, make stages of the handlers with stage()."]
+    if handler and (share := times[handler] / (sum(times.values()) or 1)) >= _MOSTLY:
+        part = "" if len(times) == 1 else f"{percent(share)} of "
+        cure = ": make it quicker, or add consumers" if since else ""
+        advice = [f"{part}{'the' if part else 'The'} handling is in {quoted(handler)}{cure}."]
+    else:
+        handler, advice = None, [] if times else advice
+    headline = f"{quoted(tag)} has {waiting}, and {load}"
+    gain = pace.max_speedup if pace.verdict == "consumer-bound" else None
+    return Pace(
+        "consumer-bound",
+        headline,
+        advice,
+        None if often_waits else pace.wait_fraction,
+        None,
+        gain,
+        loop_bottleneck=handler,
+    )

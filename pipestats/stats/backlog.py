@@ -1,0 +1,49 @@
+"""Readings of how much work was waiting for a stage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pipestats.stats.sections import Section
+
+_SPACING = 1 / 12  # Kept readings lie this share of their age apart, so a year has about 200.
+_CURRENT_SECONDS = 15.0  # An older reading is of a process that has ended, or whose function hangs.
+
+Reading = tuple[float, float]  # seconds since the epoch, and the amount
+
+
+@dataclass(frozen=True)
+class Backlog(Section, name="backlog"):
+    """Each process's readings, oldest first. Processes may share a queue, so they don't add up."""
+
+    by_process: dict[str, tuple[tuple[float, float], ...]] = field(default_factory=dict)
+
+    @classmethod
+    def merged(cls, parts: Sequence[Backlog]) -> Backlog:
+        found: dict[str, set[Reading]] = {}
+        for part in parts:
+            for process, readings in part.by_process.items():
+                found.setdefault(process, set()).update(readings)
+        return cls({process: _thinned(sorted(all)) for process, all in found.items() if all})
+
+    def since(self, earlier: Backlog) -> Backlog:
+        start = max((one[-1][0] for one in earlier.by_process.values() if one), default=0.0)
+        kept = self.by_process.items()
+        return Backlog({p: tuple(r for r in one if r[0] > start) or one[-1:] for p, one in kept})
+
+    def readings(self, moment: float) -> tuple[Reading, ...]:
+        """Those of the process with most waiting at that moment, or none if that isn't known."""
+        known = (one for one in self.by_process.values() if one)
+        current = [one for one in known if moment - one[-1][0] < _CURRENT_SECONDS]
+        return max(current, key=lambda one: one[-1][1], default=())
+
+
+def _thinned(readings: list[Reading]) -> tuple[Reading, ...]:
+    """The first and the last always stay, as do the latest empty one and the one after it."""
+    now, empty = readings[-1][0], next((one for one in reversed(readings) if not one[1]), None)
+    kept = readings[:1]
+    for one in readings[1:]:
+        if empty in (one, kept[-1]) or one[0] - kept[-1][0] >= _SPACING * (now - one[0]):
+            kept.append(one)
+    return tuple(kept)

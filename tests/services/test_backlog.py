@@ -1,0 +1,193 @@
+"""Consumers with `backlog=`, under a fake clock. Each snapshot takes a reading."""
+
+import asyncio
+import itertools
+import threading
+
+import pytest
+
+import pipestats as ps
+from pipestats.stats.backlog import Backlog
+from pipestats.wrap import backlog
+from tests.conftest import eventually
+from tests.prometheus.helpers import scrape
+from tests.services.helpers import consumer
+
+pytestmark = pytest.mark.usefixtures("fresh_backlogs")
+
+
+def trickle(agg, clock, inbox, settle):
+    for n in range(20):
+        inbox.put(n)
+        settle()
+        clock.sleep(0.09)
+
+
+def test_an_empty_queue_is_idle_and_no_stall(agg, clock):
+    with consumer(agg, clock) as (inbox, settle), ps.serve(0, aggregator=agg) as server:
+        trickle(agg, clock, inbox, settle)
+        assert ps.report(agg).headline.endswith("its consumer is busy 10% of the time")
+        clock.sleep(600)
+        report, metrics = ps.report(agg), scrape(server.port)
+    assert (report.root, report.verdict, report.stalls, report.problems) == ("recv", "idle", (), ())
+    assert (metrics("verdict", verdict="idle"), metrics("stalled_seconds", tag="recv")) == (1, 0)
+    assert (metrics("backlog", tag="recv"), metrics("loop_wait_ratio", tag="recv")) == (0, None)
+
+
+def test_a_consumer_that_never_had_work_is_idle(agg, clock):
+    with consumer(agg, clock):
+        clock.sleep(600)
+        assert ps.report(agg).verdict == "idle"
+
+
+def test_a_wait_is_a_stall_only_once_work_has_waited_too(agg, clock):
+    waiting = [0]
+    with consumer(agg, clock, backlog=lambda: waiting[0]) as (inbox, settle):
+        trickle(agg, clock, inbox, settle)
+        clock.sleep(600)
+        agg.snapshot()
+        waiting[0] = 5
+        assert ps.report(agg).stalls == ()
+        clock.sleep(10)
+        assert [stall.tag for stall in ps.report(agg).stalls] == ["recv"]
+
+
+def test_without_the_option_a_stall_on_a_queue_mentions_it(agg, clock):
+    with consumer(agg, clock, backlog=None) as (inbox, settle):
+        trickle(agg, clock, inbox, settle)
+        clock.sleep(600)
+        report = ps.report(agg)
+    assert report.verdict == "stalled" and "backlog=queue.qsize" in " ".join(report.advice)
+
+
+def overloaded(agg, clock, amounts):
+    """The report after each message has taken 0.1 s, with these amounts waiting."""
+    waiting = [amounts[0]]
+    handle = ps.stage(lambda message: clock.sleep(0.1) or message, "handle", aggregator=agg)
+    messages = ps.watch(iter(amounts), "recv", aggregator=agg, backlog=lambda: waiting[0])
+
+    def work():
+        for waiting[0] in messages:
+            handle(1)
+            agg.snapshot()
+
+    thread = threading.Thread(target=work)
+    thread.start(), thread.join()
+    return ps.report(agg)
+
+
+def test_a_growing_backlog_is_a_problem_and_the_handler_is_named(agg, clock):
+    report = overloaded(agg, clock, range(100, 1100, 25))
+    assert (report.verdict, report.loop_bottleneck) == ("consumer-bound", "handle")
+    assert report.headline == '"recv" has 1,075 waiting, and its consumer is busy 100% of the time'
+    assert [(one.kind, one.tag) for one in report.problems] == [("backlog", "recv")]
+    assert "from 100 to 1,075" in report.problems[0].message
+    assert ps.report(ps.Snapshot.from_json(report.snapshot.to_json())) == report
+
+
+@pytest.mark.parametrize(
+    "amounts",
+    [
+        range(1000, 0, -25),
+        [1000] * 40,
+        [1] * 20 + [1000] * 20,
+        [*range(0, 500, 25), *range(500, 0, -25)],
+        [3, 9, 2, 14] * 10,
+    ],
+)
+def test_a_backlog_that_drains_or_stays_is_no_problem(agg, clock, amounts):
+    assert overloaded(agg, clock, amounts).problems == ()
+
+
+def test_slow_receiving_with_work_waiting_is_input_bound(agg, clock):
+    for _ in ps.watch(clock.paced(0.1, range(30)), "recv", aggregator=agg, backlog=lambda: 50):
+        clock.sleep(0.01)
+        report = ps.report(agg)
+    assert (report.verdict, report.bottleneck) == ("input-bound", "recv")
+
+
+def test_an_asyncio_consumer_is_busy_and_then_idle(agg, clock):
+    @ps.stage("handle", aggregator=agg)
+    async def handle(message):
+        clock.sleep(0.1)
+        await asyncio.sleep(0)
+        return ps.report(agg) if message == 20 else None
+
+    async def main():
+        inbox, reports = asyncio.Queue(), []
+
+        async def messages():
+            while True:
+                yield await inbox.get()
+
+        async def work():
+            async for message in ps.watch(messages(), "recv", aggregator=agg, backlog=inbox.qsize):
+                reports.append(await handle(message))
+                inbox.task_done()
+
+        for n in range(30):
+            inbox.put_nowait(n)
+        task = asyncio.create_task(work())
+        await inbox.join()
+        clock.sleep(600)
+        idle = ps.report(agg)
+        task.cancel()
+        return reports[20], idle
+
+    busy, idle = asyncio.run(main())
+    assert (busy.verdict, busy.loop_bottleneck) == ("consumer-bound", "handle")
+    assert (idle.verdict, idle.stalls) == ("idle", ())
+
+
+@pytest.mark.parametrize("function", [lambda: 1 / 0, lambda: "many", lambda: -1])
+def test_a_bad_function_warns_and_breaks_nothing(agg, function):
+    with pytest.warns(ps.PipestatsWarning, match="backlog="):
+        messages = ps.watch(iter(range(3)), "recv", aggregator=agg, backlog=function)
+        assert list(messages) == [0, 1, 2]
+        eventually(lambda: agg.snapshot()["recv"].failures)
+
+
+def test_a_function_that_hangs_holds_nothing_up(agg, monkeypatch):
+    monkeypatch.setattr(backlog, "_PATIENCE_SECONDS", 0.01)
+    release = threading.Event()
+    messages = ps.watch(iter(range(3)), "recv", aggregator=agg, backlog=lambda: release.wait())
+    try:
+        assert (list(messages), agg.snapshot()["recv"].elements) == ([0, 1, 2], 3)
+    finally:
+        release.set()
+        eventually(lambda: backlog._reader._is_quick and agg.snapshot()["recv"].sections["backlog"])
+
+
+def test_a_throughput_monitor_is_quiet_when_work_is_scarce(agg, clock):
+    def run(waiting):
+        slow, paces = [], itertools.chain([0.001] * 100, [1] * 50)
+        monitor = ps.ThroughputMonitor(every_n_steps=10, min_rows_per_second=5, action=slow.append)
+        messages = ps.watch(
+            map(clock.sleep, paces), "recv", aggregator=agg, backlog=lambda: waiting
+        )
+        with ps.Run([monitor], agg) as one:
+            list(one.steps(messages))
+        return len(slow)
+
+    assert run(0) == 0 < run(100)
+
+
+def test_readings_stay_few():
+    kept = Backlog()
+    for second in range(0, 10**6, 997):
+        kept = Backlog.merged([kept, Backlog({"1": ((second, float(second != 5 * 997)),)})])
+    readings = kept.readings(10**6 - 997)
+    assert len(readings) < 100 and (5 * 997, 0) in readings
+
+
+def test_the_loop_of_another_thread_is_found_without_the_option(agg, clock):
+    def work():
+        for _ in ps.watch(clock.paced(0.001, range(30)), "recv", aggregator=agg):
+            with ps.span("handle", agg):
+                clock.sleep(0.02)
+
+    thread = threading.Thread(target=work)
+    thread.start(), thread.join()
+    report = ps.report(agg)
+    assert (report.root, report.verdict) == ("recv", "consumer-bound")
+    assert report.loop_bottleneck == "handle"

@@ -1,0 +1,76 @@
+"""How a batch job ended, and `root=`."""
+
+import contextlib
+import threading
+
+import pytest
+
+import pipestats as ps
+from tests.prometheus.helpers import Series, blocked, daemon, free_ports, get, scrape
+
+SUCCESS = "last_success_timestamp_seconds"
+
+
+def outcome(series):
+    return {name for name, value in series.by("outcome", "outcome").items() if value}
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (None, "succeeded"),
+        (SystemExit(0), "succeeded"),
+        (SystemExit(3), "failed"),
+        (KeyError(), "failed"),
+        (KeyboardInterrupt(), "failed"),
+    ],
+)
+def test_the_outcome_of_a_block(agg, tmp_path, error, expected):
+    path = tmp_path / "job.prom"
+    with contextlib.suppress(BaseException), ps.write_textfile(path, aggregator=agg):
+        if error:
+            raise error
+    series = Series(path.read_text())
+    assert (outcome(series), series("running")) == ({expected}, 0)
+    assert (series(SUCCESS) is None) == (expected == "failed")
+
+
+def test_a_crash_keeps_the_last_success_of_an_earlier_run(script, tmp_path):
+    def run(ending):
+        script(f"import pipestats as ps; ps.write_textfile('job.prom'); {ending}", check=False)
+        return Series((tmp_path / "job.prom").read_text())
+
+    good, bad = run("pass"), run("1 / 0")
+    assert (outcome(good), outcome(bad)) == ({"succeeded"}, {"failed"})
+    assert bad(SUCCESS) == good(SUCCESS) < bad("sent_timestamp_seconds")
+
+
+def test_the_gateway_keeps_it_too(agg):
+    (port,) = free_ports(1)
+    with daemon("prometheus-pushgateway", port, "--persistence.file="):
+        assert ps.push(f"127.0.0.1:{port}", "nightly", aggregator=agg).close()
+        before = Series(get(port)).by(SUCCESS, "job")
+        with pytest.raises(KeyError), ps.push(f"127.0.0.1:{port}", "nightly", aggregator=agg):
+            raise KeyError
+        after = Series(get(port))
+    assert outcome(after) == {"failed"} and after.by(SUCCESS, "job") == before != {}
+
+
+def test_the_verdict_is_about_the_given_root(agg, clock, tmp_path):
+    with ps.serve(0, aggregator=agg, root="read") as server:
+        assert scrape(server.port)("verdict", verdict="unknown") == 1
+        source = ps.watch(clock.paced(0.01, range(30)), "read", aggregator=agg)
+        thread = threading.Thread(target=list, args=(source,))
+        thread.start(), thread.join()
+        assert scrape(server.port)("bottleneck", tag="read") == 1
+    ps.write_textfile(tmp_path / "a.prom", aggregator=agg, root="read").close()
+    assert Series((tmp_path / "a.prom").read_text())("verdict", verdict="input-bound") == 1
+
+
+def test_no_stage_is_the_bottleneck_during_a_stall(agg, clock):
+    list(ps.watch(clock.paced(0.01, range(30)), "read", aggregator=agg))
+    with ps.serve(0, aggregator=agg) as server, blocked(agg, "save"):
+        clock.sleep(90)
+        metrics = scrape(server.port)
+    assert metrics("verdict", verdict="stalled") == 1
+    assert set(metrics.by("bottleneck", "tag").values()) == {0}
