@@ -31,6 +31,7 @@ _HOMES = (
     "adapters.block",
     "diagnosis",
     "monitors",
+    "exporters.function",
     "prometheus",
 )
 
@@ -68,7 +69,8 @@ if _TYPE_CHECKING:
         snapshot,
     )
     from pipestats.diagnosis import Problem, Report, Stall
-    from pipestats.export.prometheus import PrometheusAggregator, push, serve, write_textfile
+    from pipestats.exporters.function import export
+    from pipestats.exporters.prometheus import PrometheusAggregator, push, serve, write_textfile
     from pipestats.measure import count_nonfinite, register_type, sizeof
     from pipestats.monitors import (
         BaseMonitor,
@@ -149,6 +151,7 @@ __all__ = [
     "bytes_produced_stats",
     "count_nonfinite",
     "default_aggregator",
+    "export",
     "latency_stats",
     "prefetch",
     "push",

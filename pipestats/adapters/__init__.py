@@ -15,5 +15,15 @@ from pipestats.adapters.webdataset import WebDataset
 
 __all__ = ["Adapter"]
 
-hooks.adapters += [Torch(), Dynamo(), Arrow(), Dask(), MLflow(), Datasets(), Grain(), Pandas(), WebDataset()]
+hooks.adapters += [
+    Torch(),
+    Dynamo(),
+    Arrow(),
+    Dask(),
+    MLflow(),
+    Datasets(),
+    Grain(),
+    Pandas(),
+    WebDataset(),
+]
 hooks.adapters += [Nodes(), TensorFlow()]

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipestats.diagnosis import Report, diagnose
 from pipestats.diagnosis.rows import StageRow
-from pipestats.export.windows import Windows
+from pipestats.exporters.windows import Windows
 from pipestats.stats import Snapshot
 from pipestats.stats.progress import Progress
 

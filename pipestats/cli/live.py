@@ -63,12 +63,12 @@ def silence() -> None:
 
 
 def _serve(port: int) -> Start:
-    from pipestats.export.server import listen
+    from pipestats.exporters.server import listen
 
     texts: list[Callable[[], bytes]] = [lambda: b"pipestats_running 1.0\n"]
 
     def export(source: StatsAggregator) -> None:
-        from pipestats.export.prometheus.exporter import Exporter
+        from pipestats.exporters.prometheus.exporter import Exporter
 
         texts.append(Exporter(source.snapshot, {}).text)
 

@@ -10,8 +10,8 @@ from opentelemetry import metrics as otel
 
 from pipestats.aggregators import Aggregators, StatsAggregator, readable
 from pipestats.aggregators.memory import steady
-from pipestats.export.metrics import Metric, Reading, buckets, metrics
-from pipestats.export.state import Recent
+from pipestats.exporters.metrics import Metric, Reading, buckets, metrics
+from pipestats.exporters.state import Recent
 from pipestats.notices import disabled
 from pipestats.stats import Histogram, Snapshot
 

@@ -13,7 +13,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import HistogramProto, Summary
 
-from pipestats.export.windows import Windows
+from pipestats.exporters.windows import Windows
 from pipestats.monitors import Run
 from pipestats.monitors.rates import RateMonitor
 from pipestats.monitors.recorder import number

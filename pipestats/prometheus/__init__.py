@@ -1,5 +1,5 @@
-"""The released import path of `pipestats.export.prometheus`."""
+"""The released import path of `pipestats.exporters.prometheus`."""
 
-from pipestats.export.prometheus import PrometheusAggregator, push, serve, write_textfile
+from pipestats.exporters.prometheus import PrometheusAggregator, push, serve, write_textfile
 
 __all__ = ["PrometheusAggregator", "push", "serve", "write_textfile"]

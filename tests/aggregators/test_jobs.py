@@ -9,7 +9,7 @@ import pytest
 
 MEMBER = """
 import json, os, sys, time, pipestats as ps
-from pipestats.export.prometheus.aggregator import exporter_of
+from pipestats.exporters.prometheus.aggregator import exporter_of
 slow = 0.03 * int(os.environ.get("RANK", 0))
 def read(count):
     for _ in ps.watch((time.sleep(slow) for _ in range(count)), "train"):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pipestats.export.metrics import metrics as all_metrics
+from pipestats.exporters.metrics import metrics as all_metrics
 from tests.prometheus.helpers import ROOT, promtool
 
 GRAFANA = ROOT / "grafana"

@@ -9,8 +9,8 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 import pipestats as ps
-from pipestats.export.metrics import LATENCY_BOUNDS_NS, SIZE_BOUNDS
-from pipestats.export.metrics import metrics as all_metrics
+from pipestats.exporters.metrics import LATENCY_BOUNDS_NS, SIZE_BOUNDS
+from pipestats.exporters.metrics import metrics as all_metrics
 from tests.prometheus.helpers import (
     NAMES,
     ROOT,

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 import pipestats as ps
-from pipestats.export.prometheus.aggregator import exporter_of
+from pipestats.exporters.prometheus.aggregator import exporter_of
 from tests.prometheus.helpers import ROOT, blocked, promtool
 from tests.services.helpers import consumer
 

@@ -10,7 +10,7 @@ import urllib.request
 import pytest
 
 import pipestats as ps
-from pipestats.export import server as module
+from pipestats.exporters import server as module
 from tests.prometheus.helpers import Series, free_ports, get, produce, scrape
 
 

@@ -8,7 +8,6 @@ import threading
 import pytest
 
 import pipestats as ps
-from pipestats.export.function import export
 
 
 def read(agg, clock, count, tag="read"):
@@ -44,17 +43,17 @@ def test_windows_add_up_also_where_the_sink_raises(agg, clock):
         got.put(figures["read/elements"])
 
     read(agg, clock, 3)
-    with pytest.warns(ps.PipestatsWarning, match="KeyError"), export(sink, 0.001, agg):
+    with pytest.warns(ps.PipestatsWarning, match="KeyError"), ps.export(sink, 0.001, agg):
         assert got.get(timeout=60) == 3
         read(agg, clock, 5)
     assert sum(got.queue) == 5
 
 
 def test_a_sink_that_hangs_holds_up_no_element(agg, clock, monkeypatch):
-    monkeypatch.setattr("pipestats.export.function._TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr("pipestats.exporters.function._TIMEOUT_SECONDS", 0.01)
     entered, release = threading.Event(), threading.Event()
     read(agg, clock, 1)
-    exporting = export(lambda _: entered.set() or release.wait(), 0.001, agg)
+    exporting = ps.export(lambda _: entered.set() or release.wait(), 0.001, agg)
     assert entered.wait(60)
     read(agg, clock, 100)
     with pytest.warns(ps.PipestatsWarning, match="not done"):

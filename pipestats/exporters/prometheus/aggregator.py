@@ -10,7 +10,7 @@ from prometheus_client.core import Metric as Family
 
 from pipestats.aggregators import Aggregators, InMemoryAggregator, readable
 from pipestats.aggregators.memory import steady
-from pipestats.export.prometheus.exporter import Exporter, Labels, check_labels, families
+from pipestats.exporters.prometheus.exporter import Exporter, Labels, check_labels, families
 from pipestats.notices import check_name
 from pipestats.stats import Snapshot
 

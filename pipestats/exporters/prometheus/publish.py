@@ -14,11 +14,11 @@ from prometheus_client.exposition import default_handler
 
 from pipestats.aggregators import Aggregators
 from pipestats.clock import EPOCH, now
-from pipestats.export.metrics import LAST_SUCCESS
-from pipestats.export.periodic import Publisher
-from pipestats.export.prometheus.aggregator import exporter_of
-from pipestats.export.prometheus.exporter import Labels, last_success_text
-from pipestats.export.server import CONTENT_TYPE
+from pipestats.exporters.metrics import LAST_SUCCESS
+from pipestats.exporters.periodic import Publisher
+from pipestats.exporters.prometheus.aggregator import exporter_of
+from pipestats.exporters.prometheus.exporter import Labels, last_success_text
+from pipestats.exporters.server import CONTENT_TYPE
 from pipestats.notices import check_callable, check_name, check_number, disabled
 from pipestats.process import launched_rank
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pipestats.aggregators import Aggregators
-from pipestats.export.prometheus.aggregator import exporter_of
-from pipestats.export.prometheus.exporter import Labels
-from pipestats.export.server import Server, listen
+from pipestats.exporters.prometheus.aggregator import exporter_of
+from pipestats.exporters.prometheus.exporter import Labels
+from pipestats.exporters.server import Server, listen
 from pipestats.notices import check_integer, check_name
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from prometheus_client.core import Metric as Family
 from prometheus_client.utils import floatToGoString
 
-from pipestats.export.metrics import LAST_SUCCESS, Metric, Reading, buckets, metrics
-from pipestats.export.state import Recent
+from pipestats.exporters.metrics import LAST_SUCCESS, Metric, Reading, buckets, metrics
+from pipestats.exporters.state import Recent
 from pipestats.notices import check_name
 from pipestats.stats import Histogram, Snapshot
 

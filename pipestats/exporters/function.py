@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from pipestats.aggregators import Aggregators, readable
 from pipestats.aggregators.memory import steady
-from pipestats.export.periodic import Publisher
+from pipestats.exporters.periodic import Publisher
 from pipestats.hooks import ask
 from pipestats.notices import check_number, disabled
 from pipestats.stats import Snapshot

@@ -12,7 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from pipestats.diagnosis import services
 from pipestats.diagnosis.report import Verdict
-from pipestats.export.state import State, oldest_by_tag
+from pipestats.exporters.state import State, oldest_by_tag
 from pipestats.stats import FieldStats, Histogram, Snapshot, StageStats
 from pipestats.stats.counters import COUNTERS, Counter
 from pipestats.stats.histogram import NANO

@@ -11,7 +11,7 @@ from functools import partial
 
 from pipestats.diagnosis import Report, diagnose, stalls
 from pipestats.diagnosis.problems import problems
-from pipestats.export.windows import Windows
+from pipestats.exporters.windows import Windows
 from pipestats.monitors.live import with_stacks
 from pipestats.notices import warn
 from pipestats.stats import InFlight, Snapshot

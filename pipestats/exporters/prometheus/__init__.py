@@ -1,0 +1,7 @@
+"""Statistics as Prometheus metrics: served, pushed, written to a file, or in your own registry."""
+
+from pipestats.exporters.prometheus.aggregator import PrometheusAggregator
+from pipestats.exporters.prometheus.endpoint import serve
+from pipestats.exporters.prometheus.publish import push, write_textfile
+
+__all__ = ["PrometheusAggregator", "push", "serve", "write_textfile"]
