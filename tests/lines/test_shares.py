@@ -40,6 +40,16 @@ def test_a_helpers_time_counts_once_and_in_the_helper(agg, burn, stage, shares):
     assert inline.function == "helper"
 
 
+def test_a_function_that_cloudpickle_has_sent_keeps_its_lines(burn, stage, shares):
+    def work(number):
+        burn(3)
+        burn(1)
+
+    work.__code__ = work.__code__.replace(co_filename="<dynamic-code>")
+    drive(stage(work))
+    assert shares() == {"burn(3)": 75, "burn(1)": 25}
+
+
 @pytest.mark.parametrize("form", ["generator", "map", "object", "item", "items", "span", "class"])
 def test_every_kind_of_stage_has_lines(agg, burn, stage, watch, shares, form):
     def work(number):

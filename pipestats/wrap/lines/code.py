@@ -11,7 +11,7 @@ import tokenize
 import warnings
 import zlib
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from pipestats.stats.lines import Function
@@ -32,10 +32,12 @@ _MOST_CODES, _MOST_LINES, _MOST_COLUMNS = 20_000, 300, 200
 
 
 class Code:
-    __slots__ = ("code", "first", "is_rival", "is_watched", "key", "last", "package", "source")
+    __slots__ = (
+        "code", "file", "first", "is_rival", "is_watched", "key", "last", "package", "source",
+    )  # fmt: skip
 
-    def __init__(self, code: CodeType) -> None:
-        self.code, file = code, code.co_filename
+    def __init__(self, code: CodeType, file: str) -> None:
+        self.code, self.file = code, file
         self.package = _package(file)  # It is None for the user's own code.
         self.is_rival = bool(self.package and _RIVALS.search(file))
         # This is a compiled function's wrapper. Optimizers run other code of that module's.
@@ -49,7 +51,7 @@ class Code:
         """Only code that is followed needs these."""
         code = self.code
         self.last = max((line or 0 for *_, line in code.co_lines()), default=0)
-        identity = f"{code.co_filename} {code.co_name} {code.co_firstlineno} {self.last}"
+        identity = f"{self.file} {code.co_name} {code.co_firstlineno} {self.last}"
         self.key = f"{zlib.crc32(identity.encode(errors='replace')):x}"
 
     def load_source(self, line: int) -> None:
@@ -57,21 +59,24 @@ class Code:
         if self.source is None:
             code = self.code
             self.first = max(code.co_firstlineno, line - _MOST_LINES // 2)
-            lines = _source(code)[self.first - 1 : self.last][:_MOST_LINES]
+            lines = _source(code, self.file)[self.first - 1 : self.last][:_MOST_LINES]
             self.source = "\n".join(text.rstrip()[:_MOST_COLUMNS] for text in lines)
 
     def function(self) -> Function:
         code, is_library = self.code, self.package is not None
-        return Function(code.co_filename, code.co_name, self.first, is_library, self.source or "")
+        return Function(self.file, code.co_name, self.first, is_library, self.source or "")
 
 
 known: dict[int, Code] = {}  # The key is the code's id, since hashing code is slow.
 
 
-def learn(code: CodeType) -> Code:
+def learn(frame: FrameType) -> Code:
+    code, file = frame.f_code, frame.f_code.co_filename
+    if file == "<dynamic-code>":  # cloudpickle has sent it to this worker without its file's name.
+        file = str(frame.f_globals.get("__file__") or file)
     if len(known) > _MOST_CODES:
         known.clear()
-    return known.setdefault(id(code), Code(code))
+    return known.setdefault(id(code), Code(code, file))
 
 
 def _package(file: str) -> str | None:
@@ -83,9 +88,8 @@ def _package(file: str) -> str | None:
     return STANDARD if generated or file.startswith(_STANDARD) else None
 
 
-def _source(code: CodeType) -> list[str]:
+def _source(code: CodeType, file: str) -> list[str]:
     """The lines of the code's file, or none if the file no longer holds this code."""
-    file = code.co_filename
     try:
         if os.path.isfile(file):
             lines = _read(file, changed := os.path.getmtime(file))

@@ -188,7 +188,7 @@ class Trace:
 
     def enter(self, frame: FrameType, moment: float) -> bool:
         """A frame starts or resumes. Returns whether it is followed."""
-        code = known.get(id(frame.f_code)) or learn(frame.f_code)
+        code = known.get(id(frame.f_code)) or learn(frame)
         if code.is_rival:
             self.met_rival = True
             self.spoil()
