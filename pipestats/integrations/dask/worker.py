@@ -69,7 +69,8 @@ def warn_if_apart() -> None:
     """Called as the default store is made. A LocalCluster's workers share the client's."""
     if _expected or not _running("Worker") or os.environ.get("PIPESTATS_JOB"):
         return
-    if not _running("Client") if is_main_process() else _COMMAND.search(sys.argv[0]):
+    is_alone = is_main_process() and not (_running("Client") or _running("Scheduler"))
+    if is_alone or _COMMAND.search(sys.argv[0]):
         with contextlib.suppress(Exception):  # This shows it in the clients too.
             message = _engine.not_collected("Dask", "client")
             sys.modules["distributed"].warn(message, PipestatsWarning)
