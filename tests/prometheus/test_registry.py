@@ -31,21 +31,27 @@ def test_it_shares_an_applications_registry_and_server(registry):
     assert (found("requests_total"), found("elements_total", tag="read")) == (1, 5)
 
 
+@pytest.mark.usefixtures("fresh_backlogs")
 def test_the_registry_and_the_server_agree_on_every_metric(registry, clock):
     agg = ps.PrometheusAggregator(registry, labels={"pipeline": "a"})
     ahead = ps.prefetch([math.nan, *NAMES], NAMES[4], aggregator=agg, on_nonfinite="count", by=str)
     with ps.Run([ps.TerminateOnNaN()], agg) as run:
         for _ in run.steps(ahead):
-            clock.sleep(1)
+            with ps.span("step", agg):
+                clock.sleep(1)
             run.log(loss=1e-20)
-    list(ps.watch([{NAMES[0]: 1}], "table", aggregator=agg, fields=True))
+    table = ps.watch([{NAMES[0]: 1}] * 2, "table", aggregator=agg, fields=True, backlog=lambda: 3)
+    list(table)
     with ps.serve(0, aggregator=agg) as server:
         text = get(server.port)
     assert Series(text) == collected(registry)
     assert promtool("check", "metrics", text=text) == ""
     assert promtool("check", "metrics", text=generate_latest(registry).decode()) == ""
     strict = parser.text_string_to_metric_families(exposition.generate_latest(registry).decode())
-    assert [family.name for family in strict if not family.samples] == []
+    only_of_batch_jobs = [
+        f"pipestats_{when}_timestamp_seconds" for when in ("sent", "last_success")
+    ]
+    assert [family.name for family in strict if not family.samples] == only_of_batch_jobs
 
 
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
