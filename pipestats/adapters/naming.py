@@ -40,6 +40,7 @@ def is_users(frame: FrameType) -> bool:
     return is_users_file(frame.f_code.co_filename)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_users_file(file: str) -> bool:
     """A package that is run with `-m` is the user's, wherever it is installed."""
     if file.startswith(_OURS) or file.endswith(DISGUISE):
