@@ -1,4 +1,4 @@
-"""What `pipestats run` costs on ordinary loaders, and whether its report says so.
+"""What `pipestats run` costs on ordinary loaders and ETL jobs, and whether its report says so.
 
 A plain process and one under `run` take turns at short epochs, since a shared machine's speed
 drifts by more than their difference. Pass loaders' names to run only those.
@@ -11,12 +11,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+from etl_jobs import JOBS
 from harness import show
 from loaders import LOADERS
 
 import pipestats as ps
 
 SCRIPT = str(Path(__file__).with_name("loaders.py"))
+ETL_SCRIPT = str(Path(__file__).with_name("etl_jobs.py"))
 PAIRS, EPOCHS = 4, 12  # Processes differ by where their memory happens to lie, so pairs repeat.
 SLOW_SAMPLE, SLOWER, EACH_STAGE, SLOWER_CHECKED = 3e-3, 1.03, 2e-6, 1.08
 
@@ -29,8 +31,9 @@ def epoch(process):
 def pair(name, saved, *flags):
     """Each epoch's seconds without and with `run`, the snapshot, and the cost that it states."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    script = ETL_SCRIPT if name in JOBS else SCRIPT
     both = [
-        subprocess.Popen([sys.executable, *before, SCRIPT, name], text=True, **pipes)
+        subprocess.Popen([sys.executable, *before, script, name], text=True, **pipes)
         for before in ((), ("-m", "pipestats", "run", *flags, "--save", saved))
     ]
     epochs = []
@@ -61,6 +64,12 @@ def measure(name, saved):
     return [(f"{name}: run / python", ratio, round(limit, 3)), (f"{name}: stated cost", factor, 2)]
 
 
+def measure_job(name, saved):
+    epochs = [times for _ in range(PAIRS) for times in pair(name, saved)[0]]
+    ratio = statistics.median(run / plain for plain, run in epochs)
+    return [(f"{name}: run / python", ratio, SLOWER)]
+
+
 def measure_check(name, saved):
     epochs = [times for _ in range(PAIRS) for times in pair(name, saved, "--check")[0]]
     ratio = statistics.median(run / plain for plain, run in epochs)
@@ -69,7 +78,7 @@ def measure_check(name, saved):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        for name in sys.argv[1:] or LOADERS:
-            show(measure(name, f"{folder}/run.json"))
+        for name in sys.argv[1:] or [*LOADERS, *JOBS]:
+            show((measure_job if name in JOBS else measure)(name, f"{folder}/run.json"))
             if name == "JPEG":
                 show(measure_check(name, f"{folder}/run.json"))
