@@ -71,14 +71,19 @@ def purpose_of(name: str) -> str:
     return said[0] if len(said) == 1 else ""
 
 
+def makers() -> Iterator[FrameType]:
+    """The frames from the one that calls the constructor outwards."""
+    # Calls whose result is discarded are those of one `__init__` to another.
+    return itertools.dropwhile(lambda frame: _fate(frame.f_code, frame.f_lasti) is None, frames())
+
+
 def naming() -> dict[str, str]:
     """The `source`, `place` and `purpose` of what the caller is making, where they can be told.
 
     The object is followed outwards for as long as each function returns it.
     """
     found: list[dict[str, str]] = []
-    # Calls whose result is discarded are those of one `__init__` to another.
-    for frame in itertools.dropwhile(lambda f: _fate(f.f_code, f.f_lasti) is None, frames()):
+    for frame in makers():
         code = frame.f_code
         variable, returned = _fate(code, frame.f_lasti) or ("", False)
         function = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]

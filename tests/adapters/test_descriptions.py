@@ -7,6 +7,7 @@ import pytest
 
 import pipestats as ps
 from pipestats.adapters import Adapter, naming
+from pipestats.stats.description import Description
 
 # As in an adapter, the call comes from a file of pipestats.
 NAME = compile("self.names = naming.naming()", naming.__file__, "exec")
@@ -81,3 +82,23 @@ def test_loaders_are_told_apart_also_after_a_reset():
         list(valid)
     said = ps.report(stats).advice[-1]
     assert said.startswith('"loader2" is valid (validation, test_descriptions.py:')
+
+
+def test_a_loader_that_a_library_makes_is_named_after_the_users_or_its_own_method():
+    data = pytest.importorskip("torch.utils.data")
+    library = {"DataLoader": data.DataLoader}
+    source = "def get_eval_dataloader(d): return [DataLoader(d)]\n"
+    source += "def prepare(loader): return [DataLoader(loader.dataset)]"
+    exec(compile(source, "/site-packages/trainer.py", "exec"), library)
+    one, shared, other = (data.Subset(range(9), range(n)) for n in (3, 4, 5))
+    with ps.auto() as stats:
+        train_loader = data.DataLoader(one)
+        val_loader = data.DataLoader(shared)
+        test_loader = data.DataLoader(shared)
+        made = library["prepare"](train_loader) + library["prepare"](val_loader)
+        made += library["get_eval_dataloader"](other)
+        for loader in (*made, data.DataLoader(one), test_loader):
+            list(loader)
+    found = [stats.snapshot()[f"loader{n}"].section(Description) for n in ("", 2, 3, 4, 5)]
+    sources = ["train_loader", "", "get_eval_dataloader", "", "test_loader"]
+    assert [one.source for one in found] == sources

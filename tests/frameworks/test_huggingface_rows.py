@@ -59,3 +59,13 @@ def test_a_compose_that_set_transforms_function_uses_is_found():
         (batch,) = DataLoader(rows, 4)
     assert batch["x"].tolist() == [0, -2, -4, -6]
     assert stats.snapshot()["loader/Double"].elements == 4
+
+
+def test_the_librarys_own_use_of_arrow_and_pandas_makes_no_stage(tmp_path):
+    rows = datasets.Dataset.from_dict({"x": list(range(8))})
+    with ps.auto() as stats:
+        for form in ("csv", "parquet"):
+            getattr(rows.map(lambda row: row), f"to_{form}")(path := str(tmp_path / f"a.{form}"))
+            read = getattr(datasets.Dataset, f"from_{form}")(path, cache_dir=str(tmp_path))
+            assert len(read) == 8
+    assert not stats.snapshot()

@@ -36,6 +36,7 @@ class Loaders:
         def initialize(loader: Any, /, *args: Any, **kwargs: Any) -> None:
             tags.made(loader)
             create(loader, *args, **kwargs)
+            tags.built(loader)
 
         @functools.wraps(begin)
         def iterate(loader: Any) -> Any:

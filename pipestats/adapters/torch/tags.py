@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import sys
 import weakref
 from collections import Counter
@@ -35,6 +37,7 @@ class Tags:
         # These go by id, since a subclass may define equality.
         self._group_of: dict[int, _Group] = {}
         self._made: dict[int, tuple[Place, dict[str, str]]] = {}
+        self._by_dataset: dict[int, dict[str, str]] = {}  # the names of each one's loader
         self._alive: Counter[Place] = Counter()
 
     def made(self, loader: Any, named: bool = True) -> tuple[Place, dict[str, str]]:
@@ -45,6 +48,19 @@ class Tags:
             self._alive[place] += 1
             weakref.finalize(loader, self._forget, key).atexit = False
         return self._made[key]
+
+    def built(self, loader: Any) -> None:
+        """Lightning and accelerate make the user's loader anew, and its name passes to theirs."""
+        names, dataset = self.made(loader)[1], vars(loader).get("dataset")
+        key = id(dataset)
+        if not any(map(naming.is_users, itertools.islice(naming.makers(), 1))):
+            names.update(names or self._by_dataset.get(key) or _trainers_name())
+        elif key in self._by_dataset:  # Of a dataset's several loaders, it could be any.
+            self._by_dataset[key] = names if self._by_dataset[key] == names else {}
+        else:
+            with contextlib.suppress(TypeError):  # A list has no weak reference.
+                weakref.finalize(dataset, self._by_dataset.pop, key, None).atexit = False
+                self._by_dataset[key] = names
 
     def _forget(self, key: int) -> None:
         self._group_of.pop(key, None)
@@ -76,6 +92,15 @@ class Tags:
         group = _Group(tag, made, settings, weakref.ref(loader), {"what": what, **names})
         self._groups.append(group)
         return group
+
+
+def _trainers_name() -> dict[str, str]:
+    """The method in which a trainer makes its own loader, such as `get_eval_dataloader`."""
+    for frame in itertools.takewhile(lambda one: not naming.is_users(one), naming.frames()):
+        name = frame.f_code.co_name
+        if name.endswith("dataloader") and (purpose := naming.purpose_of(name)):
+            return {"source": name, "purpose": purpose}
+    return {}
 
 
 def _length(loader: Any) -> str:
