@@ -82,7 +82,7 @@ class Call:
     def begin(self, first: bool = False, suspends: bool = False) -> None:
         self.entered = now()
         probe, state = self.probe, this_thread()
-        if probe.sampled and CPU_CLOCK_IS_FINE:
+        if probe.never_waits and CPU_CLOCK_IS_FINE:
             self.entered_cpu = cpu_now()
         if state.turn:
             state.turn.drop_if_left()

@@ -74,6 +74,8 @@ class Probe:
             from pipestats.wrap.lines.timer import Timer
 
             self.timer_of = Timer.of
+        # Measuring an adapter's stages only computes, so its cost can be read from the CPU clock.
+        self.never_waits = bool(self.sampled or (self.size is None and options["lines"]))
         self.used = False
         self.items: Probe | None = None  # Reads by index record through this second probe.
         self._said: set[object] = set()

@@ -13,6 +13,7 @@ import pytest
 
 import pipestats as ps
 from pipestats import measure
+from pipestats.store import this_thread
 
 pytestmark = pytest.mark.usefixtures("either_path")
 
@@ -241,3 +242,12 @@ def test_what_a_signal_handler_raises_during_measuring_arrives(agg, options, pos
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert not agg.snapshot().in_flight
+
+
+@pytest.mark.parametrize("size", ["sampled", None])
+def test_a_pool_threads_wait_for_the_gil_is_no_cost_of_measuring(agg, clock, monkeypatch, size):
+    monkeypatch.setattr(this_thread(), "consumer", "train")
+    others_run = lambda _: clock.sleep(1) or 1  # noqa: E731
+    read = ps.stage(abs, "read", aggregator=agg, size=size, lines=True, rows=others_run)
+    assert read(-1) == 1  # A first call takes the general path.
+    assert sum(lane.measuring_ns for lane in agg.snapshot().lanes) < 0.1e9
