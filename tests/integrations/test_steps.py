@@ -1,11 +1,13 @@
 """The names and tags that adapters give to a pipeline's steps."""
 
 import functools
+import importlib
 
 import pytest
 
 import pipestats as ps
 from pipestats.adapters import Adapter, steps
+from pipestats.adapters.import_hook import after_import
 from pipestats.stats.description import Description
 
 
@@ -66,3 +68,20 @@ def test_pipelines_keep_their_tags_and_leave_them_to_the_next_epochs():
         assert "test_steps.py" in str(ps.snapshot()["stream"].section(Description))
     with ps.auto():
         assert tags(valid).whole == "stream"
+
+
+def test_a_projects_own_folders_may_have_the_libraries_names(tmp_path, monkeypatch):
+    (tmp_path / "own_shards").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    cancel = after_import("own_shards", lambda module: None)
+    try:
+        assert list(importlib.import_module("own_shards").__path__)
+    finally:
+        cancel()
+
+
+@pytest.mark.parametrize(("rows", "kept", "dropped"), [(200, 0, 1), (200, 1, 0), (20, 0, 0)])
+def test_only_a_stage_that_lets_none_of_many_through_drops(agg, watch, rows, kept, dropped):
+    source = watch(range(rows), "read")
+    list(watch((number for number in source if number < kept), "filter"))
+    assert [(p.kind, p.tag) for p in ps.report(agg).problems] == [("dropped", "filter")] * dropped

@@ -37,8 +37,12 @@ def _swallowed(snapshot: Snapshot, tag: str, stage: StageStats) -> int:
     ended = any(lane.closing_ns and lane.kind == Kind.ITERATOR for lane in stage.lanes)
     if stage.rows or stage.errors or stage.failures or not ended:
         return 0
-    feeders = [s for s in snapshot.values() if s.lanes and all(a.caller == tag for a in s.lanes)]
     # A window may hold only the end of a pass, without the stage's earlier elements.
     if not stage.elements and any(lane.last for lane in stage.lanes):
         return 0
-    return sum(one.rows for one in feeders if one.lanes[0].kind == Kind.ITERATOR)
+    feeds = {(tag, Kind.ITERATOR)}
+    return sum(
+        one.rows
+        for one in snapshot.values()
+        if {(lane.caller, lane.kind) for lane in one.lanes if lane.elements} == feeds
+    )
