@@ -14,10 +14,10 @@ from pipestats.diagnosis.rows import rows
 from pipestats.diagnosis.speed import advice, remedies
 from pipestats.diagnosis.speed.consumers import with_backlog
 from pipestats.diagnosis.speed.loop import slowest_loop
-from pipestats.diagnosis.speed.pace import pace_of, too_short
+from pipestats.diagnosis.speed.pace import Pace, pace_of, too_short
 from pipestats.stats import InFlight, Role, Snapshot
 from pipestats.stats.histogram import NANO
-from pipestats.stats.text import quoted
+from pipestats.stats.text import count, quoted
 
 _LONG_WAIT = 1.0  # A loop that has waited this many seconds is held up by a dead worker.
 
@@ -55,7 +55,10 @@ def diagnose(
     if current := [call for call in causes if _holds_up(call, snapshot, graph)]:
         stall = str(stalls.Stall.of(current[0]))
         sentences.remove(f"{stall}.")
-        if pace.verdict != "unknown":
+        if amounts := services.readings(snapshot, graph.root):
+            # The work that piles up during a stall would give a wrong verdict on the time before.
+            pace = Pace("stalled", stall, [f"The backlog is {count(round(amounts[-1][1]))}."])
+        elif pace.verdict != "unknown":
             sentences.append(f"Until then it was {pace.verdict}: {pace.headline}.")
         else:
             pace.advice = []

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterable
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.stats import InFlight, Kind, Lane, Snapshot
@@ -45,8 +47,12 @@ def waits_for_work(snapshot: Snapshot, call: InFlight, limit: float) -> bool:
 
 def was_empty(snapshot: Snapshot, tag: str | None, wait_fraction: float) -> bool:
     """Whether the loop's wait is explained by an empty queue."""
-    found = readings(snapshot, tag)
-    ends = itertools.pairwise((*found, *((snapshot.end, amount) for _, amount in found[-1:])))
+    found, end = readings(snapshot, tag), snapshot.end
+    if found and not any(call.tag == tag for call in snapshot.in_flight):
+        # Work that has piled up since the last wait says nothing about the waits.
+        end = max((lane.last for lane in snapshot[tag or ""].lanes), default=end)
+        found = tuple(one for one in found if one[0] <= end) or found[:1]
+    ends = itertools.pairwise((*found, *((max(end, time), amount) for time, amount in found[-1:])))
     lengths = [(b[0] - a[0], min(a[1], b[1])) for a, b in ends]
     empty = sum(seconds for seconds, amount in lengths if not amount)
     whole = sum(seconds for seconds, _ in lengths)
@@ -75,11 +81,18 @@ def _ran_beside(lane: Lane, snapshot: Snapshot, tag: str) -> bool:
 def utilization(snapshot: Snapshot, tag: str) -> float:
     """The share of their time in which the consumers handle what they have received."""
     lanes = snapshot[tag].lanes
-    calls = (c.seconds for c in snapshot.in_flight if c.tag == tag and not c.dead)
-    waited = (
-        sum(lane.busy_ns for lane in lanes) + sum(min(s, snapshot.seconds) for s in calls) * NANO
-    )
+    calls = [call for call in snapshot.in_flight if not call.dead]
+    waited = sum(lane.busy_ns for lane in lanes) + _ns(snapshot, (c for c in calls if c.tag == tag))
     # Tasks share a lane, whose gaps are only the time in which none of them waits.
     handled = sum(handlers(snapshot, tag).values()) if any(a.task for a in lanes) else 0.0
-    busy = max(sum(lane.gap_ns for lane in lanes), handled)
+    # A handler's call that has not returned is in neither of those. One around the loop is older.
+    began = {lane.owner: lane.first for lane in lanes if lane.elements}
+    later = [c for c in calls if c.started >= began.get(c.owner, math.inf)]
+    inner = {tag, *(c.tag for c in later)}
+    handling = (c for c in later if c.tag != tag and c.caller not in inner)
+    busy = max(sum(lane.gap_ns for lane in lanes), handled) + _ns(snapshot, handling)
     return busy / (busy + waited) if busy else 0.0
+
+
+def _ns(snapshot: Snapshot, calls: Iterable[InFlight]) -> float:
+    return sum(min(call.seconds, snapshot.seconds) for call in calls) * NANO

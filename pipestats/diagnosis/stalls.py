@@ -154,6 +154,10 @@ def _is_idle(
         return True  # The consumer's step is what blocks the event loop.
     kinds = {lane.kind for lane in lanes if lane.tag == call.tag}
     inside = [lane for lane in lanes if lane.tag != call.tag and lane.last >= call.started]
+    if any(lane.task and lane.elements for lane in lanes if lane.tag == call.tag) and not any(
+        lane.caller == call.tag for lane in inside
+    ):
+        inside = []  # Tasks share a thread, so what has moved since is another task's work.
     moving = [lane for lane in inside if snapshot.end - lane.last < limit]
     if Kind.SPAN not in kinds:
         # Reads from a stream are progress. Calls of a function are too, unless a stream's own call

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable
 
@@ -29,6 +30,8 @@ def export(
     """
     if not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}")
+    if inspect.iscoroutinefunction(function):
+        raise TypeError("function can't be async, since it is called from a thread with no loop")
     every_seconds = check_number("every_seconds", every_seconds)
     source = None if disabled() else steady(readable(aggregator))
     call, sent = ask("on_another_thread", function) or function, Snapshot()

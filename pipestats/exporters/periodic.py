@@ -88,7 +88,8 @@ class Publisher(AbstractContextManager["Publisher"]):
     def _wait(self) -> None:
         # At exit, Python has kept the exception that ended the program. So does a prompt.
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        self._outcome = self._outcome or _outcome(uncaught)
+        # A worker of multiprocessing gets here while its exception is still on its way up.
+        self._outcome = self._outcome or _outcome(sys.exc_info()[1] or uncaught)
         _publishers.pop(self._destination, None)
         self._closing.set()
         # A socket's own timeout is for each operation, so it doesn't bound a trickling answer.

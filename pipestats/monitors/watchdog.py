@@ -11,7 +11,7 @@ from pipestats.aggregators import Aggregators, StatsAggregator, readable
 from pipestats.aggregators.memory import poll, store_behind
 from pipestats.diagnosis import Stall
 from pipestats.diagnosis.problems.uneven import hangs
-from pipestats.diagnosis.stalls import stuck
+from pipestats.diagnosis.stalls import queue_hint, stuck
 from pipestats.disk import job
 from pipestats.monitors.base import BaseMonitor
 from pipestats.monitors.live import with_stacks
@@ -118,6 +118,7 @@ class _Watch:
         self._excused: dict[Key, float] = {}  # when a call was last seen waiting for another
         self._stacks: dict[Key, tuple[float, str | None]] = {}
         self._hung: set[tuple[str, int | None]] = set()
+        self._hinted: set[str] = set()
         self._compared = 0.0  # when the ranks were last compared
 
     def look(self) -> None:
@@ -132,6 +133,9 @@ class _Watch:
                 if call.dead or snapshot.end - self._excused.get(_key(call), 0) >= self._after:
                     self._reported[_key(call)] = call
                     self._tell(Stall.of(call))
+                    if (hint := queue_hint(snapshot, call)) and call.tag not in self._hinted:
+                        self._hinted.add(call.tag)
+                        logger.warning("pipestats: %s", hint)
             self._reported.update({_key(call): call for call in snapshot.in_flight if call.dead})
         flying = set(map(_key, snapshot.in_flight))
         for key in self._reported.keys() - flying:

@@ -17,6 +17,7 @@ from pipestats.wrap.probe import Probe, UnusableError
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _SLOWING = 0.05, 1.0, 1.05  # A short run needs readings too.
 _BUSY_SHARE = 0.02  # The thread spends no more of its time in the functions.
+_LONGEST_REST = 5.0  # Even a slow function's reading must not grow too old to count.
 # A reader asks for a fresh reading while the functions are quick, and waits no longer than this.
 _QUICK_SECONDS, _PATIENCE_SECONDS = 0.01, 0.1
 
@@ -27,6 +28,7 @@ class _Reader:
         self._lock, self._wake = threading.Lock(), threading.Event()
         self._asked: list[threading.Event] = []
         self._running, self._is_quick = False, True
+        self._rests_until = 0.0
 
     def add(self, probe: Probe) -> None:
         with self._lock:
@@ -36,7 +38,8 @@ class _Reader:
                 self._running = True
 
     def refresh(self) -> None:
-        if self._running and self._is_quick:
+        # A monitor may read at every step, and the loop must not wait for the function each time.
+        if self._running and self._is_quick and now() >= self._rests_until:
             self._asked.append(answered := threading.Event())
             self._wake.set()
             if not answered.wait(_PATIENCE_SECONDS):
@@ -49,9 +52,11 @@ class _Reader:
             asked, self._asked, start = self._asked, [], now()
             self._read()
             self._is_quick = (seconds := now() - start) < _QUICK_SECONDS
+            rest = min(seconds / _BUSY_SHARE, _LONGEST_REST)
+            self._rests_until = start + rest
             for answered in asked:
                 answered.set()
-            self._wake.wait(max(pause, min(seconds / _BUSY_SHARE, 5 * _LONGEST_PAUSE)))
+            self._wake.wait(max(pause, rest))
             pause = min(pause * _SLOWING, _LONGEST_PAUSE)
             with self._lock:
                 if not self._probes:

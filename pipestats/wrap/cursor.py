@@ -128,14 +128,17 @@ class Cursor:
             call.carried, call.carried_inner, self.carried = self.carried, self.carried_inner, 0.0
         return call
 
-    def _produce(self, call: Call, element: Any) -> None:
+    def _note_length(self, call: Call) -> None:
         total = self.probe.options["total"]
         # A loader's worker sees only its own part of a pass.
-        if self.first and (call.outermost or total) and call.state.role != Role.LOADER:
+        if (call.outermost or total) and call.state.role != Role.LOADER:
+            length = min(total or self.length, MAX_VALUE)
             for lane in call.lanes:
-                self.probe.guarded(
-                    "its store", lane.begin_pass, min(total or self.length, MAX_VALUE)
-                )
+                self.probe.guarded("its store", lane.begin_pass, length)
+
+    def _produce(self, call: Call, element: Any) -> None:
+        if self.first:
+            self._note_length(call)
         self.first, self.hot_lanes = False, self.probe.hot_lanes
         # A ring holds no names, so the hot path asks for a slow element's. A brief stage is spared
         # that cost if its elements' places are all that there is to know.

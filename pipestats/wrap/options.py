@@ -42,6 +42,13 @@ def check(tag: object, options: Mapping[str, Any]) -> None:
         resolve(options["aggregator"])
 
 
+def refuse_stream_options(options: Mapping[str, Any]) -> None:
+    """A function's calls have no pass, and don't wait for work."""
+    for name in ("backlog", "total"):
+        if options.get(name) is not None:
+            raise TypeError(f"{name}= needs a stream: give it to watch() on what the loop reads")
+
+
 def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     """All the options, with defaults, and the aggregators as a list."""
     full = _complete(options)

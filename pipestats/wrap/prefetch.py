@@ -11,6 +11,7 @@ from pipestats.stats import Kind
 from pipestats.wrap import picklers
 from pipestats.wrap.call import Call
 from pipestats.wrap.cursor import Cursor
+from pipestats.wrap.lengths import length_of
 from pipestats.wrap.options import Options, check
 from pipestats.wrap.prefetch_queue import PATIENCE_SECONDS, PrefetchQueue, close_source
 from pipestats.wrap.probe import Probe
@@ -121,6 +122,10 @@ class _Cursor(Cursor):
         for lane in call.lanes:
             lane.count("buffer_found", found)
             lane.count("buffer_room", self.target.depth)
+        if self.first:
+            source = self.target.source  # An iterator's length may be only what is left of it.
+            self.length = 0 if isinstance(source, Iterator) else length_of(source)
+            self._note_length(call)
         self.first = False
         call.produce(element, rows)
         self.target.show_in(call.lanes)

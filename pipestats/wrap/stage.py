@@ -18,7 +18,7 @@ from pipestats.stats import Kind
 from pipestats.wrap import dispatch, picklers, wrapper
 from pipestats.wrap.cursor import Cursor
 from pipestats.wrap.hot_path import measured_call
-from pipestats.wrap.options import Options, check
+from pipestats.wrap.options import Options, check, refuse_stream_options
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.watch import wrap_iterable
 
@@ -51,6 +51,8 @@ def stage(fn: Any = _ABSENT, tag: Any = None, **options: Any) -> Any:
         raise TypeError(f"fn must be a callable, not {type(fn).__name__}; watch() takes iterables")
     if tag is None:
         raise TypeError('tag is missing: write @stage("tag") or stage(fn, "tag")')
+    if not decorated and _style(fn) is not _generate:
+        refuse_stream_options(options)
     if disabled():
         check(tag, options)
         return fn

@@ -118,7 +118,7 @@ def _passes(name: str, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
             if cursor.probe.kind == Kind.LOADER:
                 ask("before_pass", source)
             iterator = fresh.open(start, source)
-            fresh.length = length_of(wrapper.innermost(source))
+            fresh.length = length_of(source)
             if cursor.probe.kind == Kind.LOADER:
                 fresh.follow(source, iterator)
             return _wrap(fresh, iterator)

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 import pipestats as ps
+from pipestats.monitors.watchdog import _Watch
 from pipestats.stats.backlog import Backlog
 from pipestats.wrap import backlog
 from tests.conftest import eventually
@@ -58,6 +59,95 @@ def test_without_the_option_a_stall_on_a_queue_mentions_it(agg, clock):
         clock.sleep(600)
         report = ps.report(agg)
     assert report.verdict == "stalled" and "backlog=queue.qsize" in " ".join(report.advice)
+
+
+def test_the_watchdog_mentions_it_once(agg, clock, caplog):
+    watch = _Watch(agg, 10, lambda stall: None)
+    with consumer(agg, clock, backlog=None) as (inbox, settle):
+        for n in range(2):
+            inbox.put(n)
+            settle()
+            clock.sleep(600)
+            watch.look()
+    assert caplog.text.count("backlog=queue.qsize") == 1
+
+
+def test_a_handler_that_hangs_is_not_blamed_on_the_input(agg, clock):
+    waiting = [0]
+
+    def work(message):
+        clock.sleep(0.01)
+        agg.snapshot()
+        if message == 29:
+            for waiting[0] in range(1, 30):
+                clock.sleep(1)
+                agg.snapshot()
+            return ps.report(agg, stall_after=60), ps.report(agg)
+
+    handle = ps.stage(work, "handle", aggregator=agg)
+    source = clock.paced(0.09, range(30))
+    for message in ps.watch(source, "recv", aggregator=agg, backlog=lambda: waiting[0]):
+        reports = handle(message)
+    slow, stuck = reports
+    assert (slow.verdict, slow.loop_bottleneck) == ("consumer-bound", "handle")
+    assert slow.headline.endswith("busy 92% of the time")
+    assert (stuck.verdict, stuck.bottleneck) == ("stalled", None)
+    assert stuck.advice[0] == "The backlog is 29."
+
+
+def test_work_that_piles_up_after_the_last_wait_does_not_explain_the_waits(agg, clock):
+    waiting = [0]
+    source = clock.paced(0.09, range(30))
+    for message in ps.watch(source, "recv", aggregator=agg, backlog=lambda: waiting[0]):
+        agg.snapshot()
+        for waiting[0] in range(1, 30 if message == 29 else 0):
+            clock.sleep(1)
+            report = ps.report(agg)
+    assert report.verdict == "consumer-bound"
+
+
+def test_a_task_that_hangs_is_a_stall_while_others_go_on(agg, clock):
+    @ps.stage("handle", aggregator=agg)
+    async def handle(message):
+        clock.sleep(0.1)
+        await asyncio.sleep(1000 if message == 10 else 0)
+
+    async def messages(numbers):
+        for number in numbers:
+            yield number
+
+    async def work(numbers):
+        async for message in ps.watch(messages(numbers), "recv", aggregator=agg):
+            await handle(message)
+
+    async def main():
+        numbers = iter(range(60))
+        await asyncio.wait(
+            [asyncio.create_task(work(numbers)) for _ in range(2)], return_when="FIRST_COMPLETED"
+        )
+        return ps.report(agg)
+
+    assert [stall.tag for stall in asyncio.run(main()).stalls] == ["handle"]
+
+
+def test_frequent_reads_do_not_each_wait_for_the_function(agg, clock, monkeypatch):
+    monkeypatch.setattr(backlog, "_LONGEST_REST", 5)
+    reader = backlog._Reader()
+    monkeypatch.setattr(reader, "_read", lambda: reads.append(clock.sleep(0.008)))
+    reads, probe = [], ps.watch([], "recv", aggregator=agg)._pipestats.probe
+    reader.add(probe)
+    for _ in range(20):
+        reader.refresh()
+    assert len(reads) < 10
+    reader._probes.clear()
+    reader._wake.set()
+
+
+@pytest.mark.parametrize("options", [{"total": 5}, {"backlog": int}])
+def test_a_plain_function_refuses_the_options_of_a_stream(agg, options):
+    with pytest.raises(TypeError, match="needs a stream"):
+        ps.stage(abs, "abs", aggregator=agg, **options)
+    assert list(ps.stage(lambda: (yield 1), "one", aggregator=agg, **options)()) == [1]
 
 
 def overloaded(agg, clock, amounts):

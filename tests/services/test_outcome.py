@@ -45,6 +45,24 @@ def test_a_crash_keeps_the_last_success_of_an_earlier_run(script, tmp_path):
     assert bad(SUCCESS) == good(SUCCESS) < bad("sent_timestamp_seconds")
 
 
+def test_a_worker_that_crashes_has_failed(script, tmp_path):
+    script("""
+        import inspect, multiprocessing
+        import pipestats as ps
+
+        def job():
+            sending = ps.write_textfile("job.prom")
+            # Newer Pythons run a worker's exit hooks only once its exception is gone.
+            if "_exit_function" in inspect.getsource(multiprocessing.Process._bootstrap):
+                1 / 0
+            with sending:
+                1 / 0
+
+        multiprocessing.get_context("fork").Process(target=job).start()
+    """, check=False)  # fmt: skip
+    assert outcome(Series((tmp_path / "job.prom").read_text())) == {"failed"}
+
+
 def test_the_gateway_keeps_it_too(agg):
     (port,) = free_ports(1)
     with daemon("prometheus-pushgateway", port, "--persistence.file="):

@@ -1,12 +1,15 @@
 """Progress, monitors that fire by the clock, and LogMonitor's fields."""
 
+import functools
 import logging
 
+import numpy as np
 import pytest
 
 import pipestats as ps
 from pipestats.cli.history import History
 from pipestats.stats.progress import Progress
+from pipestats.wrap.lengths import length_of
 from tests.cli.test_top import drawn
 from tests.prometheus.helpers import scrape
 
@@ -51,6 +54,34 @@ def test_a_length_or_a_total_gives_progress(agg, clock, source, options):
 def test_a_costly_length_or_a_wrong_total_gives_none(agg, clock, source, options):
     wrapper = ps.watch(source(), "read", aggregator=agg, **options)
     assert progress_in_second_pass(agg, clock, lambda: wrapper) is None
+
+
+@pytest.mark.parametrize(("source", "options"), [(Files, {}), (Counting, {"total": 200})])
+def test_prefetch_gives_progress(agg, clock, source, options):
+    ahead = ps.prefetch(source(), "read", aggregator=agg, **options)
+    assert progress_in_second_pass(agg, clock, lambda: ahead)[:2] == (50, 200)
+
+
+def test_a_length_runs_none_of_the_programs_other_code():
+    queries = []
+
+    class Table:
+        def __len__(self):
+            return queries.append(1) or 7
+
+    class Source:
+        table, files, array, size = Table(), Files(), np.zeros((30, 2)), 8
+        counted = property(lambda self: len(self.table))
+        cached = functools.cached_property(lambda self: len(self.table))
+        rows = property(lambda self: self.array.shape[0])
+
+    def length(method):
+        return length_of(type("Sized", (Source,), {"__len__": method})())
+
+    assert length(lambda self: len(self.table)) == length(lambda self: self.counted) == 0
+    assert length(lambda self: self.cached) == length(lambda self: 1 if self.table else 2) == 0
+    assert length(lambda self: len(self.files) // self.size) == 25
+    assert (length(lambda self: self.rows), queries) == (30, [])
 
 
 def test_a_loaders_length_is_its_batches(agg, clock):

@@ -61,6 +61,14 @@ def test_a_sink_that_hangs_holds_up_no_element(agg, clock, monkeypatch):
     release.set()
 
 
+def test_an_async_sink_is_refused():
+    async def sink(figures):
+        pass
+
+    with pytest.raises(TypeError, match="async"):
+        ps.export(sink)
+
+
 def test_the_last_window_is_sent_at_exit(script):
     source = """
         import pipestats as ps

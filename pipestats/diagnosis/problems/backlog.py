@@ -16,11 +16,8 @@ from pipestats.stats.text import amount, count, duration, quoted
 _LEAST_SECONDS, _LEAST_RISE = 1.0, 10  # Less may be one burst of work.
 _LEAST_FACTOR = 1.1  # A large backlog must grow by this factor.
 _PARTS, _NEAR_PEAK = 4, 0.9  # It rises in each part of the time, and is still near its peak.
-_STRETCHES = (
-    1,
-    1 / 4,
-    1 / 16,
-)  # These last shares of the time are tried, since it may have been level.
+# The backlog may have been level before it rose, so these last shares of the time are each tried.
+_STRETCHES = (1, 1 / 4, 1 / 16)
 
 
 def problems(snapshot: Snapshot) -> Iterator[Problem]:
