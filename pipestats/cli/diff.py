@@ -101,7 +101,7 @@ def _settings(report: Report) -> dict[tuple[str | None, str], object]:
     for tag, stage in report.snapshot.items():
         if (settings := stage.section(LoaderSettings)).workers is not None:
             values = vars(settings) | ({"workers": "varied"} if settings.varied else {})
-            found |= {(tag, name): value for name, value in values.items() if name != "varied"}
+            found |= {(tag, name): values[name] for name in values if name not in ("varied", "gpu")}
     return found
 
 

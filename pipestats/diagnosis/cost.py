@@ -11,6 +11,8 @@ from pipestats.stats import Lane, Snapshot, StageStats, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.signs import Signs
 
+OPENING = "Measuring cost about"  # The advice from this sentence on is the report's small print.
+REMEDY = "It cost most in"
 _MUCH = 0.05  # Above this share of the loop's time, the report says what to change.
 _LEAST_NS = 20e6  # A smaller cost is mostly that of setting up, which no option changes.
 _QUICK_SECONDS = 200e-6  # Beside a slower element, timing it costs under the share above.
@@ -19,7 +21,7 @@ _COSTLY_ELEMENT_NS = 10e3  # Timing and recording an element takes less than thi
 
 def sentences(snapshot: Snapshot, graph: Graph, loop: Loop) -> Iterator[str]:
     spent = sum(lane.measuring_ns for lane in graph.lanes)
-    sentence = f"Measuring cost about {text.duration(spent / NANO)}"
+    sentence = f"{OPENING} {text.duration(spent / NANO)}"
     if loop.steps < 1 or not loop.total:
         yield sentence + "."
         return
@@ -31,7 +33,7 @@ def sentences(snapshot: Snapshot, graph: Graph, loop: Loop) -> Iterator[str]:
     if delays.total() > max(_MUCH * whole, _LEAST_NS):
         tag = delays.most_common(1)[0][0]
         remedy = _remedy(snapshot[tag])
-        yield f"It cost most in {text.quoted(tag)}{f', {remedy}' if remedy else ''}."
+        yield f"{REMEDY} {text.quoted(tag)}{f', {remedy}' if remedy else ''}."
 
 
 def _recurring(lane: Lane) -> int:

@@ -11,7 +11,7 @@ from pipestats.stats.fields import FieldStats
 
 HEADINGS = ("field", "type", "missing", "min", "mean", "max", "distinct")
 _GROUPS, _STAGES = 5, 3  # the most groups named for a stage, and the most tables of fields
-_FIELDS = 20  # The tables share this many lines.
+_FIELDS, _LEAST_FIELDS = 20, 4  # the most fields in all tables, and the least room for one table
 _LONGEST_TYPE = 20
 _LAST_DATE = 2.5e11  # Python's dates end soon after this many seconds.
 
@@ -32,12 +32,17 @@ def groups(report: Report) -> list[str]:
     return lines
 
 
-def fields(report: Report) -> list[str]:
+def fields(report: Report, room: int) -> list[str]:
+    """The tables keep to `room` lines, but the first one is always shown."""
     stages = ranked(report)
-    tags, lines = list(stages)[:_STAGES], []
+    # A table has two lines of headings, and one line says what is left out.
+    count = min(max((room - 1) // (_LEAST_FIELDS + 2), 1), _STAGES)
+    tags, lines = list(stages)[:count], []
+    most = min(max(room - 1 - 2 * len(tags), _LEAST_FIELDS), _FIELDS)
     left = sum(map(len, stages.values()))
-    for tag in tags:
-        shown = stages[tag][: _FIELDS // len(tags)]
+    for done, tag in enumerate(tags):
+        shown = stages[tag][: most // (len(tags) - done)]
+        most -= len(shown)
         left -= len(shown)
         lines += text.wrap(f"Fields of {text.quoted(tag)}:", "  ")
         table = [HEADINGS, *(cells(*one) for one in shown)]

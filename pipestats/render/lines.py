@@ -10,7 +10,7 @@ from pipestats.diagnosis.report import Report
 from pipestats.stats import StageStats, text
 
 _SHOWN, _SHOWN_INSIDE = 3, 2
-_LEAST_SHOWN, _LEAST_INSIDE = 0.02, 0.1  # Smaller shares are left to the HTML and the JSON.
+_LEAST_SHOWN, _LEAST_INSIDE = 0.05, 0.1  # Smaller shares are left to the HTML and the JSON.
 _MUCH_UNSEEN = 0.25
 
 

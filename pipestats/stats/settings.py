@@ -20,6 +20,7 @@ class LoaderSettings(Section, name="loader_settings"):
     iterable: bool = False  # Its dataset is a stream.
     shards: int | None = None  # the stream's, where its library tells
     varied: bool = False  # Loaders with different numbers of workers have shared the tag.
+    gpu: bool = False  # The process was using a GPU when the pass began.
 
     @classmethod
     def merged(cls, parts: Sequence[LoaderSettings]) -> LoaderSettings:

@@ -27,14 +27,16 @@ def test_an_input_bound_chain(agg, clock):
     report = ps.report(agg)
     assert (report.root, report.verdict, report.bottleneck) == ("train", "input-bound", "parse")
     assert (report.wait_fraction, report.max_speedup) == pytest.approx((0.7, 2.5), rel=0.02)
-    assert str(report).splitlines()[:7] == [
+    assert str(report).splitlines() == [
         'INPUT-BOUND: "train" waits for data 70% of the time',
+        'Fixing "parse" gains at most 2.5x; then the loop\'s own work is the limit.',
+        "It is CPU-bound in main (100% CPU): move it to worker processes, or make it",
+        "  cheaper.",
+        "",
         "stage    where  in  out    rate  self/elem   cpu  share",
         "train    main   50   50  99.4/s        0 s           0%",
         "  read   main        50  99.4/s    1.00 ms    0%    14%",
         "  parse  main        50  99.4/s    6.00 ms  100%    86%  <- bottleneck",
-        'Fixing "parse" gains at most 2.5x; then the loop\'s own work is the limit.',
-        "It is CPU-bound in main (100% CPU): move it to worker processes, or make it",
     ]
     assert json.loads(report.to_json())["bottleneck"] == "parse"
     assert ps.report(ps.Snapshot.from_json(report.snapshot.to_json())) == report

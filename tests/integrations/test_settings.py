@@ -47,8 +47,9 @@ def test_any_stage_records_the_cores_and_they_do_not_add_up(agg, watch):
 
 
 @pytest.mark.parametrize("how", ["watch", "iterator", "instrument"])
-def test_a_loaders_settings_are_recorded(agg, watch, stats, how):
+def test_a_loaders_settings_are_recorded(agg, watch, stats, how, monkeypatch):
     data = pytest.importorskip("torch.utils.data")
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: False)  # Another test may use a GPU.
     from pipestats.integrations.torch import instrument
 
     loader = data.DataLoader(range(8), 4, num_workers=1, prefetch_factor=3, persistent_workers=True)

@@ -47,7 +47,14 @@ def settings(loader: Any) -> Any:
         bool(read("pin_memory")),
         is_stream,
         count(ask("shards", dataset)) if is_stream else None,
+        gpu=_uses_gpu(),
     )
+
+
+def _uses_gpu() -> bool:
+    """`is_initialized` reads a flag, where `is_available` would load the driver."""
+    backends = map(sys.modules.get, ("torch.cuda", "torch.xpu"))
+    return any(getattr(backend, "is_initialized", bool)() for backend in backends)
 
 
 def length(loader: Any) -> int:

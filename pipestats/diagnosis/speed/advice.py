@@ -10,7 +10,7 @@ from pipestats.diagnosis.lanes import by_tag, elements
 from pipestats.diagnosis.outliers import without_outliers
 from pipestats.diagnosis.speed.gain import NO_GAIN, Gain
 from pipestats.diagnosis.speed.loop import Loop
-from pipestats.stats import Kind, Snapshot, StageStats, text
+from pipestats.stats import Snapshot, StageStats, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.text import percent, printable, quoted
 
@@ -32,13 +32,13 @@ def _at_most(gain: Gain) -> str:
     return f"at most {times(gain.whole)}{alone}"
 
 
-def gain(graph: Graph, tag: str, gain: Gain) -> str:
+def gain(tag: str, gain: Gain, gpu: bool = False) -> str:
     if gain.whole > _MOST_GAIN:
         return f"Nearly all of this loop's time goes into {quoted(tag)}."
     then = "the loop's own work" if gain.limit is None else quoted(gain.limit)
     sentence = f"Fixing {quoted(tag)} gains {_at_most(gain)}; then {then} is the limit."
-    if graph.roots[0].kind == Kind.LOADER:
-        sentence += " If a GPU works on while the loop waits, the gain is smaller."
+    if gpu:
+        sentence += " If the GPU works on while the loop waits, the gain is smaller."
     return sentence
 
 

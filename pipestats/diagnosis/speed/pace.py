@@ -16,7 +16,7 @@ from pipestats.diagnosis.speed.workers import loader_of
 from pipestats.stats import Kind, Snapshot, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.incidents import Incidents
-from pipestats.stats.settings import Cores
+from pipestats.stats.settings import Cores, LoaderSettings
 from pipestats.stats.text import percent, quoted
 
 INPUT_BOUND = 0.2  # the least share of its time that an input-bound loop waits
@@ -99,7 +99,8 @@ def pace_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace:
     elif blame.shares:
         tag, gain = _bottleneck(blame, cores)
         pace.bottleneck, pace.max_speedup, pace.shares = tag, gain.whole, dict(blame.shares)
-        pace.advice += [advice.gain(graph, tag, gain), *remedies.of(snapshot, blame, tag, loader)]
+        gpu = snapshot[graph.root].section(LoaderSettings).gpu
+        pace.advice += [advice.gain(tag, gain, gpu), *remedies.of(snapshot, blame, tag, loader)]
         pace.advice += outliers.sentences(tag, snapshot[tag])
         straggler = advice.straggling_worker(graph, tag, snapshot[tag])
         if straggler and tag not in blame.under_gil:  # A thread may only have had fewer turns.
@@ -174,7 +175,7 @@ def _waiting_at_edges(graph: Graph, loop: Loop, time: float, how: str) -> Pace:
         "input-bound",
         f"{quoted(graph.roots[0].tag)} waits {percent(waits)} of the time, {how} "
         f"(start-up {text.duration(loop.startup / max(loop.passes, 1) / NANO)})",
-        [advice.gain(graph, tag, gain)],
+        [advice.gain(tag, gain)],
         waits,
         tag,
         gain.whole,
