@@ -26,6 +26,7 @@ _COLOURS = {
 _HEADINGS = ("stage", "where", "out", "rate", "size", "p50", "p99", "self/elem", "cpu", "share")
 _WIDE_ONLY = ("where", "size", "p50", "p99")
 _WIDE = 120
+_LEAST_TABLE = 3  # These lines are the headings, one stage, and the number of the others.
 _LEAST_TREND, _MOST_TREND = 10, 60
 
 
@@ -38,7 +39,6 @@ def draw(title: str, frame: Frame, width: int, height: int | None = None) -> Gro
     verdict = f"{judged.verdict.upper()}: {judged.headline}{scope}"
     head = [
         Text(text.clip(title, width), "bold"),
-        *(line for one in whole.problems[:3] for line in _paragraph(str(one), width, "red")),
         *_paragraph(verdict, width, f"bold {_COLOURS[judged.verdict]}"),
     ]
     if progress := whole.root and Progress.of(whole.snapshot[whole.root]):
@@ -46,6 +46,8 @@ def draw(title: str, frame: Frame, width: int, height: int | None = None) -> Gro
     alarms = [str(stall) for stall in whole.stalls if str(stall) != judged.headline][:3]
     head += [line for alarm in alarms for line in _paragraph(alarm, width, "red")]
     table = _table(frame, width)
+    problems = [line for one in whole.problems[:3] for line in _paragraph(str(one), width, "red")]
+    head[1:1] = problems[: max(height - len(head) - _LEAST_TABLE, 0) if height else None]
     if height and len(head) + len(table) > height:
         table = table[: max(height - len(head) - 1, 1)]
         table.append(Text(f"and {text.plural(len(frame.rows) + 1 - len(table), 'more stage')}"))

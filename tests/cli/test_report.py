@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import pipestats as ps
+from pipestats.store import layout
 from tests.cli.conftest import PIPESTATS, execute
 from tests.conftest import eventually
 
@@ -176,4 +177,5 @@ def test_another_layouts_store_gets_a_clear_message(cli, home):
     store = home / "tmp" / f"pipestats-{'0' * 24}"
     store.mkdir(0o700)
     (store / "0-0.stats").write_bytes(b"pipestats store\x01".ljust(2**16, b"\0"))
-    assert "it has store layout 1, and this pipestats reads layout 2" in cli("report").err
+    message = f"it has store layout 1, and this pipestats reads layout {layout.VERSION}:"
+    assert message in cli("report").err

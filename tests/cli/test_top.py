@@ -73,7 +73,8 @@ def test_a_frame_fits_and_tags_stay_text(history, width):
     assert max(map(text.width, lines)) <= width
     [marked] = [line for line in lines if "<-" in line]
     assert marked.startswith("  [bold") and "\x1b" not in "".join(lines)
-    assert (text.printable(TAG) in marked, "p99" in lines[2]) == (width > 60, width == 160)
+    [headings] = [line for line in lines if line.startswith("stage")]
+    assert (text.printable(TAG) in marked, "p99" in headings) == (width > 60, width == 160)
 
 
 def test_a_short_terminal_says_what_it_leaves_out(history):
