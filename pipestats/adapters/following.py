@@ -9,6 +9,7 @@ import os
 import sys
 from typing import Any
 
+from pipestats.disk import job
 from pipestats.hooks import adapters
 from pipestats.notices import disabled
 
@@ -30,6 +31,7 @@ def follow(version: str) -> bool:
         return False
     for adapter in () if disabled() else adapters:
         adapter.install(options)
+    job.extend_lineage()
     atexit.register(_note_crash)
     return True
 

@@ -136,12 +136,15 @@ def steady(
     """The aggregator as no later `reset` changes it, and if `whole` as no earlier one has.
 
     With `own_rank` it leaves out a job's other ranks, which monitor and export themselves.
+    Without it, it has the whole job.
     """
     if not isinstance(aggregator, _Default):
         return aggregator
     twin = object.__new__(_Default)
     view = (None if whole else aggregator._view) or View()
-    vars(twin).update(vars(aggregator), _view=replace(view, own_rank=own_rank))
+    vars(twin).update(
+        vars(aggregator), _view=replace(view, own_rank=own_rank, whole_job=not own_rank)
+    )
     return twin
 
 

@@ -53,7 +53,7 @@ def main(arguments: Namespace) -> int:
     if _rank() and (launch := os.environ.get("TORCHELASTIC_RUN_ID")) and not job.path():
         # The ranks that one torchrun has started share a job, since a hang shows only beside them.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        os.environ[job.NAME] = f"torchrun-{launch}-{os.getppid()}-{attempt}"
+        os.environ[job.NAME] = f"{job.BY_RUN}{launch}-{os.getppid()}-{attempt}"
     # Ranks that each run this command in one job would otherwise each save all of it.
     own_rank = bool(job.path() and _rank())
     folder, variables = _open_job()
@@ -64,6 +64,7 @@ def main(arguments: Namespace) -> int:
     if program and (not supervisor or supervisor.fork()):
         process.become_main()
         os.environ.update(variables)
+        job.extend_lineage()
         for adapter in adapters:
             adapter.install(options)
         is_reported[0] = True
@@ -88,7 +89,7 @@ def main(arguments: Namespace) -> int:
 
 def _open_job() -> tuple[str, dict[str, str]]:
     """The store's directory, and the variables that lead the program's processes to it."""
-    os.environ[job.NAME] = os.environ.get(job.NAME) or f"run-{os.urandom(12).hex()}"
+    os.environ[job.NAME] = os.environ.get(job.NAME) or f"{job.BY_RUN}{os.urandom(12).hex()}"
     os.environ[job.FOLDER] = folder = job.path() or ""
     with contextlib.suppress(OSError):  # The program's first write reports it.
         job.join(folder, leaves=not hasattr(os, "fork"))
@@ -108,9 +109,7 @@ def _finish(request: Request, ending: Ending, is_reported: bool = False) -> int:
     # What a killed program has left stays for `pipestats report PID`.
     if ending.code >= 0 or ending.code == -signal.SIGINT:
         job.leave(request.folder)
-        if os.environ[job.NAME].startswith(
-            "run-"
-        ):  # A worker that is still ending can't remove it.
+        if job.is_by_run() and not request.own_rank:  # A worker that is still ending won't do it.
             directory.mark(request.folder, directory.ENDED)
     return end_as(ending)
 

@@ -44,9 +44,8 @@ class Supervisor:
     def __init__(self) -> None:
         self._signals = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
-        self._on_child = signal.signal(
-            signal.SIGCHLD, signal.SIG_DFL
-        )  # Ignoring it hides the code.
+        # While SIGCHLD is ignored, the system discards the program's exit code.
+        self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.pid = 0
 
     def fork(self) -> bool:

@@ -19,6 +19,8 @@ from pipestats.disk import directory, system
 
 NAME = "PIPESTATS_JOB"
 FOLDER = "_PIPESTATS_FOLDER"  # `pipestats run` sets it, since its program may change TMPDIR.
+BY_RUN = "pipestats-run-"  # It begins the name of a job that the user has not asked for.
+_LINEAGE = "_PIPESTATS_LINEAGE"  # It lists the programs that led to this one, and then this one.
 _KEEPER = "keeper-"  # It marks a process that is part of the job, but may not hold its lock.
 _LAUNCHER = "launcher-"  # It marks a process whose pid stands for the job.
 _FORKED_WITHOUT_EXEC = 0x40  # This is Linux's PF_FORKNOEXEC.
@@ -37,6 +39,24 @@ def path() -> str | None:
     own, given = directory.PREFIX + token, os.environ.get(FOLDER, "")
     fits = given.endswith(own) and os.path.isdir(given)
     return given if fits else os.path.join(directory.base(), own)
+
+
+def is_by_run() -> bool:
+    return os.environ.get(NAME, "").startswith(BY_RUN)
+
+
+def family() -> str:
+    """Names the processes that would share the default store without a job."""
+    return os.path.basename(directory.family_path()).removeprefix(directory.PREFIX)
+
+
+def lineage() -> list[str]:
+    return os.environ.get(_LINEAGE, "").split()
+
+
+def extend_lineage() -> None:
+    """Let this program tell the programs that it starts from the others in its job."""
+    os.environ[_LINEAGE] = " ".join(dict.fromkeys([*lineage(), family()]))
 
 
 def join(folder: str, leaves: bool = True) -> None:

@@ -18,6 +18,7 @@ from pipestats.monitors.live import with_stacks
 from pipestats.monitors.run import Run
 from pipestats.notices import check_callable, check_number
 from pipestats.stats import InFlight, Snapshot, StageStats, text
+from pipestats.store import View
 from pipestats.wrap.stacks import stack_of
 
 logger = logging.getLogger("pipestats")
@@ -152,7 +153,7 @@ class _Watch:
         self._compared = polled.end
         if store and (view := getattr(self._source, "_view", None)) and view.own_rank:
             rank = store.rank()  # Each rank has a watchdog of its own.
-        found = hangs(store.snapshot() if store else polled, self._after)
+        found = hangs(store.snapshot(view=View(whole_job=True)) if store else polled, self._after)
         own = {(one.worker, one.index): one for one in found if rank in (None, one.rank)}
         known, self._hung = self._hung, set(own)
         for key in own.keys() - known:

@@ -56,12 +56,15 @@ class File:
         self._life: system.Held | None = None
         self._descriptor: system.Held | None = None
 
-    def claim(self, folder: str, pool: str, rank: int | None = None) -> None:
-        """Take over a dead process's file and add to its counts, or else make a new file."""
+    def claim(self, folder: str, pool: str, rank: int | None = None, family: str = "") -> None:
+        """Take over a dead process's file and add to its counts, or else make a new file.
+
+        With a `family`, it takes over only that family's files.
+        """
         self._folder = folder
         pool += "" if rank is None else f" of rank {rank}"
-        prefix = f"{zlib.crc32(pool.encode(errors='replace')):08x}-"
-        listed = set(os.listdir(folder))
+        prefix = f"{family}{zlib.crc32(pool.encode(errors='replace')):08x}-"
+        listed = {a for a in os.listdir(folder) if a.startswith((family, RETIRED))}
         names = sorted(
             a for a in listed if a.endswith(directory.SUFFIX) and RETIRED + _token(a) not in listed
         )

@@ -242,18 +242,21 @@ class Store:
         file = File(_weakly(self._unwritable))
         number, worker = process.loader_worker(), not self._owner
         pool = threads.pool_of(process.process_name()) if number is None else f"worker {number}"
+        kin = job.family() if self._in_job and job.is_by_run() else ""
         if self._key and process.is_bootstrapping() and not _is_familys(self.path):
             file.provisional = True  # The parent ran this import too, and counted its calls.
         elif self.path:
             try:
                 self._open_directory()
-                file.claim(self.path, pool, self.rank())
+                file.claim(self.path, pool, self.rank(), kin)
             except OSError as error:
                 self._unwritable(error)
         _record_deaths(file)
         stacks = system.offer_stacks(self.path) if file.path and self.path else None
         ids = {"pid": os.getpid(), "parent": os.getppid(), "program": _program(), "stacks": stacks}
         ids["rank"] = self.rank()
+        if kin:
+            ids |= {"family": kin, "lineage": " ".join(job.lineage())}
         file.write_json(("process",), {**ids, "worker": worker and bool(self.path)})
         return file
 
@@ -320,10 +323,13 @@ class Store:
             )
         rank = self.rank()
         files, others = self.read(tags), [source.read() for source in self.sources]
-        if view and view.own_rank and rank is not None:
+        view = view or View()
+        if self._in_job and job.is_by_run() and not view.whole_job:
+            files = _of_this_program(files, rank)
+        if view.own_rank and rank is not None:
             # Rank 0 takes the processes without a rank, so that the ranks' parts add up.
             files = [file for file in files if (file.rank or 0) == rank]
-        return (view or View()).snapshot(files, others, self._start, tags)
+        return view.snapshot(files, others, self._start, tags)
 
     def address(self) -> tuple[Any, ...]:
         """What `attach` needs to find the store from another process."""
@@ -349,6 +355,20 @@ def _is_familys(path: str | None) -> bool:
     return (
         path is not None and path in (directory.family_path(), job.path()) and os.path.isdir(path)
     )
+
+
+def _of_this_program(files: list[Contents], rank: int | None) -> list[Contents]:
+    """What this process would see without `pipestats run`, and the programs that it has started.
+
+    The other ranks are left out even where this one has started them, as under Lightning.
+    """
+    own, last = job.family(), " ".join(job.lineage()[-1:])
+    return [
+        file
+        for file in files
+        if file.process.get("family", own) == own
+        or (last in file.process["lineage"] and (rank is None or file.rank in (None, rank)))
+    ]
 
 
 def _program() -> str:

@@ -12,13 +12,14 @@ from pipestats.store.reader import Tags, assemble
 
 @dataclass(frozen=True)
 class View:
-    """Which of a store's files and sources count. By default, all do."""
+    """Which of a store's files and sources count. By default, all of the program's do."""
 
     start: float | None = None
     hidden: frozenset[str] = frozenset()  # the tokens of files that are left out
     # Workers and remote sources that go on count from these snapshots. A source's key is its place.
     since: Mapping[str | int, Snapshot] = field(default_factory=dict)
     own_rank: bool = False  # A job's other ranks are left out.
+    whole_job: bool = False  # The other programs in a job that `pipestats run` made count too.
 
     def snapshot(
         self, files: list[Contents], others: Sequence[Snapshot], start: float, tags: Tags

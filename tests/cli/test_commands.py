@@ -259,3 +259,33 @@ def test_saved_hosts_are_merged_and_none_counts_twice(cli, saved, home):
     assert loaded(home / "all.json")["train"].elements == 60
     assert "count twice" in cli("report", "ab.json", "a.json").err
     assert "uses that file" in cli("report", *hosts, "--save", "c.json").err
+
+
+COUNTED = """
+    import os, subprocess, sys, pipestats as ps
+    list(ps.watch(range(int(sys.argv[1])), "read"))
+    for count in sys.argv[2:]:
+        ranked = {"RANK": "1"} if "RANK" in os.environ else {}
+        subprocess.run([sys.executable, __file__, count], env=os.environ | ranked)
+    print(ps.snapshot()["read"].elements)
+"""
+RANK_0 = {"RANK": "0", "WORLD_SIZE": "2"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "command", "seen"),
+    [
+        ({}, [], "10 100 111"),
+        (RANK_0, [sys.executable], "10 100 1"),
+        (RANK_0 | {"TORCHELASTIC_RUN_ID": "none"}, [], "10 100 1"),
+        (RANK_0 | {"PIPESTATS_JOB": "run-1"}, [], "11 111 111"),
+    ],
+)
+def test_a_program_sees_its_children_but_no_sibling_or_other_rank_unless_asked(
+    home, monkeypatch, variables, command, seen
+):
+    write(home / "job.py", COUNTED)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    done = execute(*PIPESTATS, "run", *command, "job.py", "1", "10", "100")
+    assert done.stdout.split() == seen.split()
