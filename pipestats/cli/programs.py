@@ -59,7 +59,7 @@ def _ended(snapshot: Snapshot) -> Snapshot:
 
 
 def readable_stores(skip: Iterable[str] | None = None) -> list[ProgramStore]:
-    """Oldest first. It says why a store is unreadable, except in a later look that has `skip`."""
+    """Oldest first. It says why a store is unreadable, unless it is given `skip`."""
     found = [ProgramStore(path) for path in set(store_directories()).difference(skip or ())]
     for one in found:
         if skip is None and one.problems and not one.pid:
@@ -69,9 +69,10 @@ def readable_stores(skip: Iterable[str] | None = None) -> list[ProgramStore]:
 
 def of_program(pid: int) -> list[ProgramStore]:
     """The stores of the program that this process is, or works for."""
-    everything = readable_stores()
+    everything = readable_stores(skip=())
     matches = [source for source in everything if pid in source.pids]
     if not matches:
+        readable_stores()  # Only now may it matter why some can't be read.
         raise CommandError(
             f"no statistics for process {pid}: it has wrapped nothing yet, has ended normally, or "
             "has another user or TMPDIR. `pipestats report` lists the programs."

@@ -55,7 +55,8 @@ def diagnose(
     if current := [call for call in causes if _holds_up(call, snapshot, graph)]:
         stall = str(stalls.Stall.of(current[0]))
         sentences.remove(f"{stall}.")
-        if amounts := services.readings(snapshot, graph.root):
+        if path := services.queue_of(snapshot, graph.root):
+            amounts = services.readings(snapshot, path[0])
             # The work that piles up during a stall would give a wrong verdict on the time before.
             pace = Pace("stalled", stall, [f"The backlog is {count(round(amounts[-1][1]))}."])
         elif pace.verdict != "unknown":

@@ -26,13 +26,25 @@ def waiting_since(found: tuple[Reading, ...]) -> float | None:
 
 
 def root_of(snapshot: Snapshot) -> str | None:
-    """The stage with a backlog that has most waiting, or else most elements."""
+    """The end of the pipeline that has most work waiting, or else most elements."""
     amounts = {tag: found[-1][1] for tag in snapshot if (found := readings(snapshot, tag))}
-    inner = {
-        tag for tag, to in snapshot.feeds if any(a.kind != Kind.SPAN for a in snapshot[to].lanes)
-    }
-    tags = [tag for tag in amounts if tag not in inner]
-    return max(tags, key=lambda tag: (amounts[tag], snapshot[tag].elements), default=None)
+    tag = max(amounts, key=lambda tag: (amounts[tag], snapshot[tag].elements), default=None)
+    return _downstream(snapshot, tag)[-1] if tag else None
+
+
+def queue_of(snapshot: Snapshot, root: str | None) -> list[str]:
+    """The stages from one with a backlog to `root`, or none if no such stage feeds it."""
+    paths = (_downstream(snapshot, tag) for tag in snapshot if readings(snapshot, tag))
+    return min((path[: path.index(root) + 1] for path in paths if root in path), key=len, default=[])
+
+
+def _downstream(snapshot: Snapshot, tag: str) -> list[str]:
+    """The stage, the stream that reads it, the one that reads that, and so on."""
+    path, feeds = [tag], sorted(snapshot.feeds)
+    streams = {lane.tag for lane in snapshot.lanes if lane.kind in figures.STREAMS}
+    while ends := [to for one, to in feeds if one == path[-1] and to in streams - set(path)]:
+        path.append(ends[0])
+    return path
 
 
 def waits_for_work(snapshot: Snapshot, call: InFlight, limit: float) -> bool:
@@ -45,20 +57,20 @@ def waits_for_work(snapshot: Snapshot, call: InFlight, limit: float) -> bool:
     return False
 
 
-def was_empty(snapshot: Snapshot, tag: str | None, wait_fraction: float) -> bool:
-    """Whether the loop's wait is explained by an empty queue."""
-    found, end = readings(snapshot, tag), snapshot.end
-    if found and not any(call.tag == tag for call in snapshot.in_flight):
+def was_empty(
+    snapshot: Snapshot, tag: str, found: tuple[Reading, ...], wait_fraction: float
+) -> bool:
+    """Whether an empty queue explains the loop's wait for the stage."""
+    end = snapshot.end
+    if not any(call.tag == tag for call in snapshot.in_flight):
         # Work that has piled up since the last wait says nothing about the waits.
-        end = max((lane.last for lane in snapshot[tag or ""].lanes), default=end)
+        end = max((lane.last for lane in snapshot[tag].lanes), default=end)
         found = tuple(one for one in found if one[0] <= end) or found[:1]
     ends = itertools.pairwise((*found, *((max(end, time), amount) for time, amount in found[-1:])))
     lengths = [(b[0] - a[0], min(a[1], b[1])) for a, b in ends]
     empty = sum(seconds for seconds, amount in lengths if not amount)
     whole = sum(seconds for seconds, _ in lengths)
-    return bool(found) and (
-        empty >= _EXPLAINED * wait_fraction * whole if whole else not found[-1][1]
-    )
+    return empty >= _EXPLAINED * wait_fraction * whole if whole else not found[-1][1]
 
 
 def handlers(snapshot: Snapshot, tag: str) -> dict[str, float]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from pipestats.aggregators.memory import poll
 from pipestats.diagnosis import services
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import steady_self
@@ -114,9 +113,10 @@ class ThroughputMonitor(RateMonitor):
         """A consumer that has waited for an empty queue is not slow."""
         if rates.tag is None or rates.wait_fraction < INPUT_BOUND:
             return False
-        found = services.readings(taken := poll(self._source(), [rates.tag]), rates.tag)
-        since = services.waiting_since(found)
-        return bool(found) and (since is None or taken.end - since < rates.seconds)
+        if not (path := services.queue_of(taken := self._source().snapshot(), rates.tag)):
+            return False
+        since = services.waiting_since(services.readings(taken, path[0]))
+        return since is None or taken.end - since < rates.seconds
 
     def _below_floors(self, rates: Rates) -> list[str]:
         idle = not rates.elements_per_second

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import queue
 import threading
 
 import pytest
@@ -33,6 +34,29 @@ def test_an_empty_queue_is_idle_and_no_stall(agg, clock):
     assert (report.root, report.verdict, report.stalls, report.problems) == ("recv", "idle", (), ())
     assert (metrics("verdict", verdict="idle"), metrics("stalled_seconds", tag="recv")) == (1, 0)
     assert (metrics("backlog", tag="recv"), metrics("loop_wait_ratio", tag="recv")) == (0, None)
+
+
+@pytest.mark.parametrize("outer", [ps.watch, ps.prefetch])
+def test_a_queue_behind_another_stage_is_idle_too(agg, clock, outer):
+    inbox = queue.Queue()
+    source = ps.watch(iter(inbox.get, None), "recv", aggregator=agg, backlog=inbox.qsize)
+
+    def work():
+        for _ in outer(map(str, source), "parse", aggregator=agg):
+            clock.sleep(0.01)
+            inbox.task_done()
+
+    def settle():
+        inbox.join()
+        eventually(lambda: len(agg.snapshot().in_flight) == 2)
+
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    trickle(agg, clock, inbox, settle)
+    report = ps.report(agg)
+    inbox.put(None), thread.join()
+    assert (report.root, report.verdict) == ("parse", "idle")
+    assert report.headline.startswith('"recv" waits for work')
 
 
 def test_a_consumer_that_never_had_work_is_idle(agg, clock):
@@ -248,7 +272,8 @@ def test_a_function_that_hangs_holds_nothing_up(agg, monkeypatch):
         eventually(lambda: backlog._reader._is_quick and agg.snapshot()["recv"].sections["backlog"])
 
 
-def test_a_throughput_monitor_is_quiet_when_work_is_scarce(agg, clock):
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_throughput_monitor_is_quiet_when_work_is_scarce(agg, clock, nested):
     def run(waiting):
         slow, paces = [], itertools.chain([0.001] * 100, [1] * 50)
         monitor = ps.ThroughputMonitor(every_n_steps=10, min_rows_per_second=5, action=slow.append)
@@ -256,7 +281,7 @@ def test_a_throughput_monitor_is_quiet_when_work_is_scarce(agg, clock):
             map(clock.sleep, paces), "recv", aggregator=agg, backlog=lambda: waiting
         )
         with ps.Run([monitor], agg) as one:
-            list(one.steps(messages))
+            list(one.steps(ps.watch(messages, "parse", aggregator=agg) if nested else messages))
         return len(slow)
 
     assert run(0) == 0 < run(100)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from pipestats.diagnosis import services
 from pipestats.diagnosis.speed.pace import INPUT_BOUND, Pace
-from pipestats.stats import Snapshot
+from pipestats.stats import Kind, Snapshot
 from pipestats.stats.text import count, percent, quoted
 
 _SETTLED_SECONDS = 1.0  # A queue that has been empty or not for this long says how things are now.
 _MOSTLY = 0.5  # A handler is named if it has this share of the handlers' time.
 
 
-def with_backlog(snapshot: Snapshot, tag: str | None, pace: Pace) -> Pace:
+def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
     """`pace` is the verdict that the times alone give."""
-    if tag is None or not (found := services.readings(snapshot, tag)):
+    if not (path := services.queue_of(snapshot, root)):
         return pace
+    found = services.readings(snapshot, path[0])
+    # Behind prefetch(), the thread that reads the queue is not the one that handles the work.
+    ahead = [one for one in path if any(a.kind == Kind.PREFETCH for a in snapshot[one].lanes)]
+    tag = ahead[-1] if ahead else path[0]
     busy, since = services.utilization(snapshot, tag), services.waiting_since(found)
     lanes = [lane for lane in snapshot[tag].lanes if lane.elements]
     several = len({lane.owner for lane in lanes}) > 1 or any(lane.task for lane in lanes)
@@ -23,13 +27,15 @@ def with_backlog(snapshot: Snapshot, tag: str | None, pace: Pace) -> Pace:
     rests = since is None and bool(waits) and min(waits) >= _SETTLED_SECONDS
     piled_up = since is not None and snapshot.end - since >= _SETTLED_SECONDS
     often_waits = 1 - busy >= INPUT_BOUND
-    explained = services.was_empty(snapshot, tag, 1 - busy)
+    explained = services.was_empty(snapshot, tag, found, 1 - busy)
     if rests or (often_waits and explained and not piled_up):
-        return Pace("idle", f"{quoted(tag)} waits for work to arrive; {load}")
+        return Pace("idle", f"{quoted(path[0])} waits for work to arrive; {load}")
     waiting = f"{count(round(found[-1][1]))} waiting"
     if often_waits and not explained:  # Work waits, and so does the loop: receiving is slow.
         if pace.verdict == "input-bound":
             pace.headline += f", with {waiting}"
+        return pace
+    if len(path) > 1 and since is None:  # No work waits, so the times say all that there is.
         return pace
     times = services.handlers(snapshot, tag)
     handler = max(times, key=times.__getitem__, default=None)
@@ -40,7 +46,7 @@ def with_backlog(snapshot: Snapshot, tag: str | None, pace: Pace) -> Pace:
         advice = [f"{part}{'the' if part else 'The'} handling is in {quoted(handler)}{cure}."]
     else:
         handler, advice = None, [] if times else advice
-    headline = f"{quoted(tag)} has {waiting}, and {load}"
+    headline = f"{quoted(path[0])} has {waiting}, and {load}"
     gain = pace.max_speedup if pace.verdict == "consumer-bound" else None
     return Pace(
         "consumer-bound",
