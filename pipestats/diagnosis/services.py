@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 
 from pipestats.diagnosis import lanes as figures
-from pipestats.stats import InFlight, Kind, Lane, Snapshot
+from pipestats.stats import InFlight, Lane, Snapshot
 from pipestats.stats.backlog import Backlog, Reading
 from pipestats.stats.histogram import NANO
 
@@ -35,7 +35,9 @@ def root_of(snapshot: Snapshot) -> str | None:
 def queue_of(snapshot: Snapshot, root: str | None) -> list[str]:
     """The stages from one with a backlog to `root`, or none if no such stage feeds it."""
     paths = (_downstream(snapshot, tag) for tag in snapshot if readings(snapshot, tag))
-    return min((path[: path.index(root) + 1] for path in paths if root in path), key=len, default=[])
+    return min(
+        (path[: path.index(root) + 1] for path in paths if root in path), key=len, default=[]
+    )
 
 
 def _downstream(snapshot: Snapshot, tag: str) -> list[str]:

@@ -42,7 +42,8 @@ class _Reader:
         if self._running and self._is_quick and now() >= self._rests_until:
             self._asked.append(answered := threading.Event())
             self._wake.set()
-            if not answered.wait(_PATIENCE_SECONDS):
+            # The thread may have ended just now, and would then never answer.
+            if self._running and not answered.wait(_PATIENCE_SECONDS):
                 self._is_quick = False
 
     def _run(self) -> None:
@@ -61,6 +62,8 @@ class _Reader:
             with self._lock:
                 if not self._probes:
                     self._running = False
+                    for answered in self._asked:
+                        answered.set()
                     return
 
     def _read(self) -> None:

@@ -179,3 +179,12 @@ def test_another_layouts_store_gets_a_clear_message(cli, home):
     (store / "0-0.stats").write_bytes(b"pipestats store\x01".ljust(2**16, b"\0"))
     message = f"it has store layout 1, and this pipestats reads layout {layout.VERSION}:"
     assert message in cli("report").err
+
+
+def test_it_is_left_out_of_a_report_on_another_program(cli, home, start):
+    store = home / "tmp" / f"pipestats-{'0' * 24}"
+    store.mkdir(0o700)
+    (store / "0-0.stats").write_bytes(b"pipestats store\x01".ljust(2**16, b"\0"))
+    job = start(STUCK)
+    assert "layout" not in cli("report", job.pid).err
+    assert "layout" in cli("report", os.getppid()).err

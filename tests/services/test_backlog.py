@@ -167,6 +167,17 @@ def test_frequent_reads_do_not_each_wait_for_the_function(agg, clock, monkeypatc
     reader._wake.set()
 
 
+def test_a_reader_is_answered_when_the_last_wrapper_has_gone(agg, monkeypatch):
+    monkeypatch.setattr(backlog, "_SHORTEST_PAUSE", 60)
+    reader, probe = backlog._Reader(), ps.watch([], "recv", aggregator=agg)._pipestats.probe
+    monkeypatch.setattr(reader, "_read", lambda: None)
+    reader.add(probe)
+    eventually(lambda: reader._wake._cond._waiters)
+    reader._probes.clear()
+    reader.refresh()
+    assert reader._is_quick
+
+
 @pytest.mark.parametrize("options", [{"total": 5}, {"backlog": int}])
 def test_a_plain_function_refuses_the_options_of_a_stream(agg, options):
     with pytest.raises(TypeError, match="needs a stream"):
