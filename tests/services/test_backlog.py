@@ -117,6 +117,7 @@ def test_a_handler_that_hangs_is_not_blamed_on_the_input(agg, clock):
     assert slow.headline.endswith("busy 92% of the time")
     assert (stuck.verdict, stuck.bottleneck) == ("stalled", None)
     assert stuck.advice[0] == "The backlog is 29."
+    assert stuck.problems[0].message.endswith("None has been taken for 29.0 s.")
 
 
 def test_work_that_piles_up_after_the_last_wait_does_not_explain_the_waits(agg, clock):
@@ -207,6 +208,7 @@ def test_a_growing_backlog_is_a_problem_and_the_handler_is_named(agg, clock):
     assert report.headline == '"recv" has 1,075 waiting, and its consumer is busy 100% of the time'
     assert [(one.kind, one.tag) for one in report.problems] == [("backlog", "recv")]
     assert "from 100 to 1,075" in report.problems[0].message
+    assert "Add consumers" in report.problems[0].message
     assert ps.report(ps.Snapshot.from_json(report.snapshot.to_json())) == report
 
 

@@ -29,11 +29,14 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
         stretches = ([r for r in found if r[0] >= end - (end - since) * n] for n in _STRETCHES)
         if rising := next(filter(_grows, stretches), None):
             (began, first), (_, last) = rising[0], rising[-1]
+            taken = max((lane.last for lane in snapshot[tag].lanes if lane.elements), default=began)
+            cure = "Add consumers, or make them quicker."
+            if taken < (began + end) / 2:  # More consumers would most likely hang as well.
+                cure = f"None has been taken for {duration(end - taken)}."
             message = (
                 f"The work waiting for {quoted(tag)} grew from {count(round(first))} to "
                 f"{count(round(last))} in {duration(end - began)}, by "
-                f"{amount((last - first) / (end - began))} a second. "
-                "Add consumers, or make them quicker."
+                f"{amount((last - first) / (end - began))} a second. {cure}"
             )
             yield Problem("backlog", message, tag, time=began)
 
