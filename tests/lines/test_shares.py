@@ -1,6 +1,7 @@
 """Each line's share, on a fake clock."""
 
 import importlib.util
+import itertools
 import json
 import sys
 
@@ -308,3 +309,16 @@ def test_the_cost_of_tracing_is_not_blamed_on_sizing(agg, burn, watch, monkeypat
     report = ps.report(agg)
     assert report.measuring_seconds > 0.04
     assert "It cost most" not in str(report)
+
+
+def test_a_line_that_calls_a_library_thousands_of_times(burn, stage, shares, tmp_path):
+    source = "def parse():\n" + "    burn(0.01)\n" * 30
+    library = load(tmp_path / "site-packages" / "dates.py", source, burn=burn)
+
+    def work(number):
+        list(itertools.starmap(library.parse, [()] * 1200))
+        burn(120)
+
+    drive(stage(work), calls=14)
+    share = next(share for source, share in shares().items() if "starmap" in source)
+    assert share == pytest.approx(75, abs=3)  # settrace charges a little for its own events.

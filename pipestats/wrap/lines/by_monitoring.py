@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from pipestats.clock import now
-from pipestats.wrap.lines.code import Code
+from pipestats.wrap.lines.code import Code, known
 from pipestats.wrap.lines.trace import Trace
 
 monitoring: Any = getattr(sys, "monitoring", None)
@@ -20,6 +20,7 @@ monitoring: Any = getattr(sys, "monitoring", None)
 _TOOL, _TOOLS = 4, 6  # Python reserves the numbers 0, 1, 2 and 5 for other kinds of tool.
 _NAME = "pipestats"
 _MOST_STRAYS = 1000  # So many events may come from other threads and from nested stages.
+_MOST_PASSED = 100  # After so many events from library frames that aren't followed, they are off.
 _REARM_EVENTS = 10  # Turning a loop's events on again costs as much as so many events.
 
 
@@ -27,7 +28,7 @@ class MonitoringTrace(Trace):
     def __init__(self, found: dict[int, CodeType], searches: bool) -> None:
         super().__init__()
         self._found, self._searches = found, searches
-        self._strays, self._has_tool = 0, False
+        self._strays, self._passed, self._has_tool = 0, 0, False
         events = monitoring.events
         self._starts = events.PY_START | events.PY_RESUME
         self._all = self._starts | events.LINE | events.PY_RETURN | events.PY_YIELD
@@ -90,6 +91,13 @@ class MonitoringTrace(Trace):
         self.is_spoiled |= self._strays > _MOST_STRAYS
         return monitoring.DISABLE if self.is_spoiled else None
 
+    def _pass_over(self, code: CodeType) -> Any:
+        """A frame of this call isn't followed. A library's time goes to its caller in any case."""
+        if not ((seen := known.get(id(code))) and seen.package):
+            return self._stray()
+        self._passed += 1
+        return monitoring.DISABLE if self._passed > _MOST_PASSED else None
+
     def _depth(self, frame: FrameType | None, reach: int) -> int:
         """The place in the stack of this frame, or of one of its nearest callers; else 0.
 
@@ -114,14 +122,14 @@ class MonitoringTrace(Trace):
             return self.follow(frame, self.stack[-1].code)
         if self.muted or id(code) not in self._found:
             return monitoring.DISABLE
-        return self._stray()
+        return self._pass_over(code)
 
     def _on_line(self, code: CodeType, line: int) -> Any:
         moment = now()
         if self.is_paused or threading.get_ident() != self.thread:
             return self._stray()
         if not (depth := self._depth(sys._getframe(1), 1)):
-            return monitoring.DISABLE if self.muted else self._stray()
+            return monitoring.DISABLE if self.muted else self._pass_over(code)
         if depth < len(self.stack):
             self.leave(depth, moment)
         if self.muted and line in self.muted.loop:
