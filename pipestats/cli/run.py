@@ -31,6 +31,10 @@ from pipestats.hooks import adapters
 from pipestats.notices import disabled
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+_HINTS: dict[int | None, str] = {
+    errno.ENOEXEC: '; put "sh" before it, or give it a #! line',
+    errno.EACCES: '; put "sh" before it, or make it executable',
+}
 _AFTER_KILL = (
     "import sys, time; sys.path[:0] = {path!r}; from pipestats.cli import summary as s; "
     "s.write_after(s.{request!r}, s.Ending(-9, False, time.time()))"
@@ -130,7 +134,7 @@ def _starting(argv: list[str]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        hint = '; put "sh" before it, or give it a #! line' if error.errno == errno.ENOEXEC else ""
+        hint = _HINTS.get(error.errno, "")
         raise CommandError(f"can't run {argv[0]}: {error.strerror}{hint}") from None
 
 

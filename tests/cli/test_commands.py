@@ -289,3 +289,9 @@ def test_a_program_sees_its_children_but_no_sibling_or_other_rank_unless_asked(
         monkeypatch.setenv(name, value)
     done = execute(*PIPESTATS, "run", *command, "job.py", "1", "10", "100")
     assert done.stdout.split() == seen.split()
+
+
+def test_a_shell_script_that_is_not_executable_gets_a_hint(home):
+    write(home / "job.sh", "true")
+    done = execute(*PIPESTATS, "run", "job.sh")
+    assert done.returncode == 2 and "make it executable" in " ".join(done.stderr.split())
