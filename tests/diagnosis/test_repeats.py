@@ -6,9 +6,12 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+import pipestats as ps  # noqa: E402
 from benchmarks import problems  # noqa: E402
 from benchmarks.problems import FAULTS, GENERATORS, HEALTHY, STREAM, Job, Noise  # noqa: E402
 from pipestats.adapters.torch import generators, repeats  # noqa: E402
+from pipestats.stats.repeats import Repeats, Sketch  # noqa: E402
+from pipestats.stats.settings import LoaderSettings  # noqa: E402
 
 FORKED = "iterable, fork x2"
 
@@ -122,3 +125,12 @@ def test_fingerprints_stop_at_the_budget_and_their_time_is_counted(clock, monkey
     assert sum(lane.measuring_ns for lane in report.snapshot["train/fetch"].lanes) >= 0.999e6 * len(
         taken
     )
+
+
+@pytest.mark.parametrize(("shards", "remedy"), [(None, "get_worker_info"), (2, "several shards")])
+def test_workers_that_have_their_own_shards_are_not_told_to_split(shards, remedy):
+    sketches = [Sketch(None, n, 0, "samples", tuple(range(50)), (1,) * 50) for n in (0, 1)]
+    sections = {"train": LoaderSettings(2, shards=shards), "train/fetch": Repeats(tuple(sketches))}
+    stages = {tag: ps.StageStats(sections={one.name: one}) for tag, one in sections.items()}
+    [problem] = ps.report(ps.Snapshot(stages)).problems
+    assert remedy in problem.message

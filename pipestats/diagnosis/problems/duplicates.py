@@ -10,6 +10,7 @@ from pipestats.diagnosis.problems import batches
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Snapshot
 from pipestats.stats.repeats import CHECKED_PASSES, ORDERED, SKETCH_SIZE, Order, Repeats, Sketch
+from pipestats.stats.settings import LoaderSettings
 from pipestats.stats.text import percent, quoted
 
 # Data with natural repeats has them within each reader too. So a reader counts only if it has so
@@ -26,7 +27,7 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
     for tag, stage in snapshot.items():
         repeats = stage.section(Repeats)
         if repeats.sketches or repeats.orders:
-            messages = _workers(tag, repeats), _ranks(snapshot, tag, repeats)
+            messages = _workers(snapshot, tag, repeats), _ranks(snapshot, tag, repeats)
             for message in filter(None, (*messages, _epochs(snapshot, tag, repeats))):
                 yield Problem("duplicates", message, tag, time=repeats.time)
 
@@ -52,15 +53,21 @@ def epochs(snapshot: Snapshot, loader: str) -> list[list[Order]]:
     return found
 
 
-def _workers(tag: str, repeats: Repeats) -> str | None:
+def _workers(snapshot: Snapshot, tag: str, repeats: Repeats) -> str | None:
     streams = [one for one in repeats.sketches if one.is_stream]
     passes = grouped(streams, lambda one: (one.rank, one.pass_id, one.source))
     if not (count := max((len(p) for p in passes if _are_alike([[s] for s in p])), default=0)):
         return None
+    loader = batches.loader_of(tag)
+    remedy = (
+        "Give each worker its own part in the dataset's __iter__, by "
+        "torch.utils.data.get_worker_info()."
+    )
+    if loader in snapshot and snapshot[loader].section(LoaderSettings).shards:
+        remedy = "Each worker reads shards of its own, so look for the same data in several shards."
     return (
-        f"The {count} workers of {quoted(batches.loader_of(tag))} hand out the same elements, so "
-        f"{percent(1 - 1 / count)} of them are repeats. Give each worker its own part in the "
-        "dataset's __iter__, by torch.utils.data.get_worker_info()."
+        f"The {count} workers of {quoted(loader)} hand out the same elements, so "
+        f"{percent(1 - 1 / count)} of them are repeats. {remedy}"
     )
 
 
