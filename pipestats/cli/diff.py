@@ -12,7 +12,7 @@ from pipestats.cli import diff_data, files
 from pipestats.cli.files import CommandError, say
 from pipestats.diagnosis import Report, diagnose
 from pipestats.diagnosis.graph import by_host
-from pipestats.diagnosis.lanes import by_owner
+from pipestats.diagnosis.lanes import at_once, by_owner
 from pipestats.stats import text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.settings import Cores, LoaderSettings
@@ -122,7 +122,10 @@ def _speed(report: Report) -> float | None:
         return None
     graphs = by_host(report.snapshot.lanes, report.root).values()
     roots = [lane for graph in graphs for lane in graph.roots]
-    longest = max(sum(a.covered_ns + a.gap_ns for a in lanes) for lanes in by_owner(roots))
+    longest = 0.0
+    for graph in graphs:
+        times = [sum(a.covered_ns + a.gap_ns for a in lanes) for lanes in by_owner(graph.roots)]
+        longest = max([longest, *times, sum(times) / at_once(graph.roots)])
     rows = stage.rows * sum(lane.elements for lane in roots) / stage.elements
     return rows * NANO / longest if longest else None
 

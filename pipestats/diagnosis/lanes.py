@@ -122,6 +122,13 @@ def threads(lanes: Sequence[Lane]) -> float:
     return len({lane.owner for lane in lanes}) / len(processes(lanes))
 
 
+def at_once(lanes: Iterable[Lane]) -> int:
+    """The most threads that were under way together. A script's programs may run in turn."""
+    spans = [(min(map(_began, own)), max(a.last for a in own)) for own in by_owner(lanes)]
+    starts, ends = np.sort(np.reshape(spans, (-1, 2)), axis=0).T
+    return int(max(np.arange(len(starts)) + 1 - np.searchsorted(ends, starts), default=1)) or 1
+
+
 def overlap(a: Sequence[Lane], b: Sequence[Lane]) -> float:
     """For how many seconds both were under way; negative if they never were."""
     began = max(min(_began(lane) for lane in lanes) for lanes in (a, b))

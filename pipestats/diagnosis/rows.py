@@ -37,10 +37,11 @@ def rows(
     fed = {id(lane) for lanes in stages.values() for lane in graph.producers(lanes)}
     others = [lane for lane in graph.lanes if id(lane) not in fed and lane.tag != graph.root]
     starts = [*by_tag(graph.inputs).values(), *by_tag(others).values(), *stages.values()]
+    loop_seconds = _loop_seconds(loop) / figures.at_once(graph.roots)
     for start in starts:
         # The loop's stages get rates over the loop's time, and other trees over their own.
         in_loop = any(start[0] is lane for lane in graph.inputs)
-        seconds = _loop_seconds(loop) if in_loop else _seconds(start)
+        seconds = loop_seconds if in_loop else _seconds(start)
         pending: list[tuple[list[Lane], str | None, int, float]] = [(start, None, 0, seconds)]
         while pending:
             lanes, consumer, depth, seconds = pending.pop()
@@ -73,10 +74,10 @@ def rows(
 
 
 def _loop_seconds(loop: Loop) -> float:
-    """How long all the elements would have taken at the steady pace."""
+    """How long all the elements would have taken at the steady pace, in one thread."""
     if loop.steps < 1:
         return 0.0
-    return loop.steady * (loop.steps + loop.passes) / loop.steps / loop.threads / NANO
+    return loop.steady * (loop.steps + loop.passes) / loop.steps / NANO
 
 
 def _seconds(lanes: list[Lane]) -> float:

@@ -140,7 +140,7 @@ def test_a_pool_is_blamed_only_if_the_steps_follow_it(length, named):
 def loader_run(workers, make_ms, cpu, step_ms, step_cpu=0.0, cores=8, **settings):
     """100 batches from `workers` workers, of which as many as there are shards have work."""
     reading, starved = min(workers, settings.pop("reading", workers)), settings.pop("starved", 0)
-    period = max(make_ms / reading, step_ms)
+    period, sets = max(make_ms / reading, step_ms), settings.pop("sets", 1)
 
     def thread(cpu_ms):
         return {"thread_ns": int(period * MS), "thread_cpu_ns": int(cpu_ms * MS)}
@@ -151,7 +151,10 @@ def loader_run(workers, make_ms, cpu, step_ms, step_cpu=0.0, cores=8, **settings
     for n in range(reading):
         busy = thread(each * cpu) | {"cpu": cpu, "consumer": "train", "gap_ms": period - each}
         busy["thread_starved_ns"] = int(period * starved * MS)
-        lanes.append(lane("train/fetch", f"worker {n}", each, **busy))
+        for turn in range(sets):
+            whole = lane("train/fetch", f"worker {turn * reading + n}", each, **busy)
+            counts = {name: count // sets for name, count in whole.counts.items()}
+            lanes.append(dataclasses.replace(whole, counts=counts))
     snapshot = snapshot_of(*lanes)
     given = {"loader_settings": LoaderSettings(workers, **settings)}
     stages = {**snapshot, "train": dataclasses.replace(snapshot["train"], sections=given)}
@@ -165,6 +168,7 @@ def loader_run(workers, make_ms, cpu, step_ms, step_cpu=0.0, cores=8, **settings
         ({"cpu": 0}, 2, 1),
         ({"cpu": 0}, 0, 30 / 70),
         ({"cpu": 0}, 4, 2),
+        ({"cpu": 0, "sets": 4}, 4, 2),  # The workers of four epochs have taken turns.
         ({"cpu": 0}, 8, 3020 / 1060),  # One batch is made, and then the steps are the limit.
         ({"cpu": 1, "cores": 2}, 6, 1),
         ({"cpu": 1, "cores": 4}, 6, 2),
@@ -314,3 +318,13 @@ def test_threads_that_queue_for_the_gil_are_blamed_by_their_cpu_time(process_cpu
     report = ps.report(snapshot_of(*lanes))
     assert report.bottleneck == slow
     assert ("under the GIL" in said(report)) == (slow == "parse")
+
+
+@pytest.mark.parametrize(("second_start", "rate"), [(1, 200), (20, 100)])
+def test_the_rates_of_loops_add_up_only_if_they_ran_together(second_start, rate):
+    one = lane("train", "main", 5, gap_ms=5, kind="iterator")
+    other = dataclasses.replace(
+        one, owner=one.owner._replace(process="other"), first=second_start, last=second_start + 8
+    )
+    report = ps.report(snapshot_of(one, other))
+    assert report.stages[0].elements_per_second == pytest.approx(rate)

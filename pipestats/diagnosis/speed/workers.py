@@ -111,7 +111,9 @@ def loader_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Loader | None:
         make_cpu = min(cpu, make)
         make, send_cpu = max(make - starved, make_cpu), process_cpu - make_cpu
         take = min(contention.cpu_time(lanes), main.cpu) or _TAKE_NS * batches
-        if make < _IDLE * len(workers) * loop.total:  # Then the usual wait is the hand-over too.
+        # An epoch's workers are listed apart from the last one's, if those had yet to end.
+        at_once = min(len(workers), settings.workers or 0)
+        if make < _IDLE * at_once * loop.total:  # Then the usual wait is the hand-over too.
             take = max(take, snapshot[tag].latency_seconds.quantile(0.5) * NANO * batches)
         start = edges(graph, lanes)[tag] / ((settings.workers or 0) + 1)
         rest, rest_cpu = loop.total - waited, main.process_cpu - take
