@@ -43,6 +43,7 @@ class Supervisor:
 
     def __init__(self) -> None:
         self._signals = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+        self._stops = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
         # While SIGCHLD is ignored, the system discards the program's exit code.
         self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -70,7 +71,6 @@ class Supervisor:
         with open(os.devnull, "r+b") as nothing:  # A pipe must close when the program closes it.
             for number in {0, 1} - {nothing.fileno()}:
                 os.dup2(nothing.fileno(), number)
-        stops = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
         # The sentinel can't tell of these, and a second one does no harm.
         harmless = {signal.SIGCHLD, signal.SIGCONT, signal.SIGWINCH, signal.SIGURG}
         sentinel, was_asked = self._sentinel(if_killed), False
@@ -78,7 +78,9 @@ class Supervisor:
         to_group: set[int] = set()
         while True:
             number, sender = self._next_signal()
-            if number not in harmless:
+            if number in self._stops:  # One without a sender is the terminal's, to the group.
+                to_group |= set() if sender else {number}
+            elif number not in harmless:
                 earlier, sentinel = sentinel, self._sentinel(if_killed)
                 time.sleep(_SETTLE_SECONDS)
                 to_group |= {earlier()} & {number, *signal.sigpending()}
@@ -89,7 +91,7 @@ class Supervisor:
                     os.kill(target, number) if target else None
             to_group.discard(number)
             was_asked |= number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-            stop = number if number in stops else None if number == signal.SIGCONT else stop
+            stop = number if number in self._stops else None if number == signal.SIGCONT else stop
             while (change := os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
                 is_stopped = os.WIFSTOPPED(change[1])
                 if not (is_stopped or os.WIFCONTINUED(change[1])):
@@ -120,7 +122,8 @@ class Supervisor:
                 ["sh", "-c", _SENTINEL],
                 {**os.environ, "PROGRAM": str(self.pid), "THEN": if_killed},
                 file_actions=[(os.POSIX_SPAWN_DUP2, read, 0)],
-                setsigmask=(),
+                # A child that is stopped before its exec would keep this call from returning.
+                setsigmask=self._stops,
                 setsigdef=self._signals,
             )
         except OSError:
