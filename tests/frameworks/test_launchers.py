@@ -117,7 +117,7 @@ def test_a_command_for_each_rank_gives_files_that_merge(tmp_path):
 
 APP = """
 import pipestats as ps
-from pipestats.export.prometheus.aggregator import exporter_of
+from pipestats.exporters.prometheus.aggregator import exporter_of
 
 handle = ps.stage(lambda: None, "handle")
 
