@@ -90,7 +90,7 @@ class FieldStats:
         return (
             len(self.whole)
             if self.whole
-            else sketches.distinct_in(self.registers or b"\0" * sketches.REGISTERS)
+            else min(sketches.distinct_in(self.registers or b"\0" * sketches.REGISTERS), self.count)
         )
 
     def quantile(self, q: float) -> float:

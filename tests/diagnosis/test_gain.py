@@ -209,6 +209,12 @@ def test_workers_that_mostly_sleep_are_not_short_of_cores_for_waking_late():
     assert "won't help" not in said(loader_run(8, 240, 0.02, 10, cores=2, starved=0.2))
 
 
+def test_no_advice_promises_more_than_no_input_would_gain(monkeypatch):
+    monkeypatch.setattr("pipestats.diagnosis.speed.workers.Loader.best", lambda _: (0, 2.4))
+    assert "num_workers=0" not in said(loader_run(2, 10, 0, 10))
+    assert "num_workers=0" in said(loader_run(2, 60, 0, 10))
+
+
 def test_what_one_run_cannot_tell_is_not_predicted(agg, clock):
     assert loader_run(2, 60, 0, 10, iterable=True).speedup_with(workers=4) is None
     assert loader_run(2, 60, 0, 10, varied=True).speedup_with(workers=4) is None

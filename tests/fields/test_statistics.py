@@ -290,3 +290,9 @@ def test_an_image_whose_pixels_are_not_read_has_the_same_form(mode):
     (read,), (unread,) = flatten(image)[""], flatten(image, pixels=False)[""]
     assert (unread.dtype, unread.shape) == (read.dtype, read.shape) == ("uint8", np.shape(image))
     assert unread.numbers is None and read.numbers.size == 8 * len(mode)
+
+
+@pytest.mark.parametrize("count", [2000, 3000, 5000, 8000])
+def test_distinct_is_never_above_the_count(agg, count):
+    list(ps.watch([np.arange(count) + 0.5], "s", aggregator=agg, fields=True))
+    assert 0.95 * count <= agg.snapshot()["s"].fields[""].distinct <= count

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from pipestats.diagnosis import lanes as figures
@@ -114,7 +115,8 @@ def pace_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace:
             name, share = quoted(parts.largest), percent(part / (loop.steady + loop.filling.total))
             pace.headline += f", but {name} takes {share}"
             pace.advice[:0] = own
-    pace.advice += [*remedies.workers(loader), *remedies.startup(snapshot, graph, loop)]
+    most = (pace.max_speedup or 1) if verdict == "consumer-bound" else math.inf
+    pace.advice += [*remedies.workers(loader, most), *remedies.startup(snapshot, graph, loop)]
     return pace
 
 

@@ -10,6 +10,7 @@ from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import by_tag
 from pipestats.diagnosis.speed import contention
 from pipestats.diagnosis.speed.blame import Blame
+from pipestats.diagnosis.speed.gain import NO_GAIN
 from pipestats.diagnosis.speed.loop import Loop, edges
 from pipestats.diagnosis.speed.workers import IN_MAIN, Loader
 from pipestats.stats import Kind, Lane, Snapshot, text
@@ -35,8 +36,9 @@ def without_workers(sentence: str) -> str:
     return _MORE_WORKERS.sub(lambda found: ": " if found[1] else "", sentence)
 
 
-def workers(loader: Loader | None) -> Iterator[str]:
-    if loader and (best := loader.best()):
+def workers(loader: Loader | None, most: float) -> Iterator[str]:
+    """A prediction well above `most`, the gain with no input at all, is not to be trusted."""
+    if loader and (best := loader.best()) and best[1] <= most * NO_GAIN:
         count, gain = best
         more = count > max(loader.settings.workers or 0, 1)
         waits = more and loader.make_cpu < _MOSTLY * loader.make
