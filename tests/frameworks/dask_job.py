@@ -41,7 +41,12 @@ def start_worker(name, *arguments, **variables):
 
 
 def on(client, name, function, *arguments, **options):
-    """It waits for the worker, if that has yet to start."""
+    """It waits for the worker, since a task for an unknown name may run on another."""
+
+    def names():
+        return [one["name"] for one in client.scheduler_info(n_workers=-1)["workers"].values()]
+
+    eventually(lambda: name in names() or time.sleep(0.05), 120)
     return client.submit(function, *arguments, workers=[name], pure=False, **options).result(300)
 
 
@@ -265,7 +270,8 @@ def shut_down(_):
 if __name__ == "__main__":
     # Only reads and closing workers bring counts here, and a busy machine may answer late.
     _engine.PERIOD, _engine.PATIENCE, driver._GRACE = 3600, 120, 3600
-    start("scheduler", "scheduler", "--port=0")
+    # A task that kills its worker must not be stolen by one that has no nanny.
+    start("scheduler", "scheduler", "--port=0", DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING="False")
     start_worker("a")
     start_worker("b", "--no-nanny")
     try:
