@@ -49,7 +49,7 @@ class Timer:
         self._due_at = now() + budget.wait_after(self._tag, _FIRST_COST) if self._eager <= 0 else 0
         self._lane = weakref.proxy(lane)
         self._plain: deque[float] = deque(maxlen=_KEPT_PLAIN)  # the CPU time of each
-        self._mean = self._spent = 0.0
+        self._mean = self._spent = self._dearest = 0.0
         self._traces = self._written = 0
         self._pending: list[Lines] = []
         self._codes: dict[str, Code] = {}
@@ -131,7 +131,9 @@ class Timer:
         lane.count("traced", 1)
         self._traces, self._eager = self._traces + 1, self._eager - 1
         is_needed = self._written + len(self._pending) < LEAST_CALLS
-        allowed = _NEEDED_SECONDS if is_needed else min(_EAGER_SECONDS, _EAGER_COST * self._mean)
+        # One trace may meet a garbage collection, which says nothing of what the others cost.
+        needed = _NEEDED_SECONDS + min(max(self._dearest, seconds), _NEEDED_SECONDS)
+        allowed = needed if is_needed else min(_EAGER_SECONDS, _EAGER_COST * self._mean)
         if self._eager > 0 and self._spent + seconds > allowed:
             lane.count("traced", self._eager)
             self._eager = 0
@@ -143,7 +145,7 @@ class Timer:
             for handle in handles:
                 handle.add(section)
         seconds += cpu_now() - start
-        self._spent += seconds
+        self._spent, self._dearest = self._spent + seconds, max(self._dearest, seconds)
         self._due_at = max(self._due_at, now()) + budget.wait_after(self._tag, seconds)
         if trace.met_rival:
             self._eager, self._due_at = 0, float("inf")
