@@ -40,9 +40,12 @@ def pair(name, saved, *flags):
     for number in range(EPOCHS + 1):
         order = -1 if number % 2 else 1
         epochs.append([epoch(process) for process in both[::order]][::order])
-    report = " ".join([process.communicate()[1] for process in both][1].split())
+    for process in both:
+        process.communicate()
+    snapshot = ps.Snapshot.from_json(Path(saved).read_text())
+    report = " ".join(ps.report(snapshot).advice)  # The text leaves a small cost out.
     stated = float(re.search(r"and ([\d.]+)% of the loop's time", report)[1]) / 100
-    return epochs[1:], ps.Snapshot.from_json(Path(saved).read_text()), stated
+    return epochs[1:], snapshot, stated
 
 
 def measure(name, saved):

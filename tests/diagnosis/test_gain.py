@@ -215,6 +215,16 @@ def test_no_advice_promises_more_than_no_input_would_gain(monkeypatch):
     assert "num_workers=0" in said(loader_run(2, 60, 0, 10))
 
 
+def test_a_samplers_time_is_not_taken_for_the_hand_over():
+    snapshot = loader_run(2, 4, 0, 10).snapshot
+    train = dataclasses.replace(snapshot["train"].lanes[0], busy_ns=2000 * MS, covered_ns=2000 * MS)
+    sampler = lane("train/sampler", "main", 20, kind="sampler", caller="train")
+    stages = dict(snapshot_of(train, sampler, *snapshot["train/fetch"].lanes))
+    stages["train"] = dataclasses.replace(stages["train"], sections=snapshot["train"].sections)
+    report = ps.report(dataclasses.replace(snapshot, _stages=stages))
+    assert report.speedup_with(workers=0) == pytest.approx(30 / 34, rel=0.02)
+
+
 def test_what_one_run_cannot_tell_is_not_predicted(agg, clock):
     assert loader_run(2, 60, 0, 10, iterable=True).speedup_with(workers=4) is None
     assert loader_run(2, 60, 0, 10, varied=True).speedup_with(workers=4) is None

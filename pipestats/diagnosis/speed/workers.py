@@ -113,8 +113,9 @@ def loader_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Loader | None:
         take = min(contention.cpu_time(lanes), main.cpu) or _TAKE_NS * batches
         # An epoch's workers are listed apart from the last one's, if those had yet to end.
         at_once = min(len(workers), settings.workers or 0)
-        if make < _IDLE * at_once * loop.total:  # Then the usual wait is the hand-over too.
-            take = max(take, snapshot[tag].latency_seconds.quantile(0.5) * NANO * batches)
+        if make + starved < _IDLE * at_once * loop.total:  # Then the usual wait is hand-over too.
+            usual = snapshot[tag].latency_seconds.quantile(0.5) * NANO * batches
+            take = max(take, min(usual - sum(map(figures.own, stays)), waited))
         start = edges(graph, lanes)[tag] / ((settings.workers or 0) + 1)
         rest, rest_cpu = loop.total - waited, main.process_cpu - take
         # The shortest step waited for no core.
