@@ -225,6 +225,13 @@ def test_a_samplers_time_is_not_taken_for_the_hand_over():
     assert report.speedup_with(workers=0) == pytest.approx(30 / 34, rel=0.02)
 
 
+def test_a_long_start_up_does_not_move_the_blame_to_the_queue():
+    start = {"passes": 1, "startup_ns": 11_000 * MS, "startup_self_ns": 11_000 * MS}
+    train = lane("train", "main", 120, kind="loader", gap_ms=0.1, **start)
+    slow = lane("slow", "worker 0", 8, gap_ms=2, consumer="train")
+    assert ps.report(snapshot_of(train, slow)).bottleneck == "slow"
+
+
 def test_what_one_run_cannot_tell_is_not_predicted(agg, clock):
     assert loader_run(2, 60, 0, 10, iterable=True).speedup_with(workers=4) is None
     assert loader_run(2, 60, 0, 10, varied=True).speedup_with(workers=4) is None

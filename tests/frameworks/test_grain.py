@@ -149,7 +149,7 @@ def test_a_loaders_operations_are_stages_and_it_resumes_as_before():
 
 def test_worker_processes(script):
     source = """
-        import time
+        import os, time
         import grain
         import pipestats as ps
 
@@ -158,6 +158,10 @@ def test_worker_processes(script):
                 return 60
 
             def __getitem__(self, index):
+                # On a busy machine one worker starts seconds later, which would be the real cause.
+                open(f"began{index % 2}", "w").close()
+                while not os.path.exists(f"began{1 - index % 2}"):
+                    time.sleep(0.01)
                 time.sleep(0.03)
                 return index
 

@@ -46,7 +46,7 @@ def test_a_cell_that_is_run_again_shows_no_old_faults(cell):
     assert (status, outputs["execute_result"][0]["data"]["text/plain"]) == ("ok", "4")
     assert "INPUT-BOUND" in shown["text/plain"] and "element 17" in shown["text/plain"]
     assert "loader/fetch" in shown["text/html"]
-    (shown,) = [one["data"] for one in cell(source.format(0, -1, 0.1))[1]["display_data"]]
+    (shown,) = [one["data"] for one in cell(source.format(0, -1, 0.4))[1]["display_data"]]
     assert "CONSUMER-BOUND" in shown["text/plain"] and "NaN" not in shown["text/plain"]
 
 

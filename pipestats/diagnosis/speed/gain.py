@@ -30,6 +30,7 @@ class Gain(NamedTuple):
     whole: float  # the speed-up of the whole run
     in_loop: float  # that of the loop alone
     limit: str | None  # the stage that then sets the pace, or LOOP
+    steady: float = 1.0  # the speed-up of the loop's steps, without start-up
 
 
 def gain_of(loop: Loop, left: float, limit: str | None, elsewhere: float = 0.0) -> Gain:
@@ -74,7 +75,10 @@ class Model:
         steady, limit = max(limits, key=lambda entry: entry[0])
         paid = loop.startup + loop.closing - edges(graph, graph.inputs)[self._fixed]
         left = min(steady, loop.steady) + max(paid, 0.0)
-        return gain_of(loop, left, limit, 0.0 if in_body else self._elsewhere())
+        gain = gain_of(loop, left, limit, 0.0 if in_body else self._elsewhere())
+        before = loop.steady + loop.filling.total
+        after = min(steady, loop.steady) + loop.filling.total - loop.filling.get(self._fixed, 0.0)
+        return gain._replace(steady=before / max(after, _LEAST_TIME * before))
 
     def _thread(self, chain: list[Lane], size: float, span: float, path: tuple[Pool, ...]) -> Times:
         """Each stage's time after the fix, where `size` threads share this chain's work."""

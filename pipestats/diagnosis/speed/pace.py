@@ -135,10 +135,10 @@ def _bottleneck(blame: Blame, cores: float) -> tuple[str, Gain]:
     shares = blame.shares
     largest, *others = sorted(shares, key=shares.__getitem__, reverse=True)[:_CANDIDATES]
     gains = {largest: Model(blame, largest, cores).gain()}
-    if gains[largest].in_loop <= NO_GAIN:
+    if gains[largest].steady <= NO_GAIN:
         gains |= {t: Model(blame, t, cores).gain() for t in others if shares[t] >= _LEAST_SHARE}
-    best = max(gains, key=lambda tag: gains[tag].in_loop)
-    best = best if gains[best].in_loop > _CLEAR_GAIN else largest
+    best = max(gains, key=lambda tag: gains[tag].steady)
+    best = best if gains[best].steady > _CLEAR_GAIN else largest
     return best, gains[best]
 
 
