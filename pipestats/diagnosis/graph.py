@@ -10,7 +10,7 @@ import numpy as np
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.lanes import STREAMS, by_owner, by_tag, elements, grouped
-from pipestats.stats import Kind, Lane, Role
+from pipestats.stats import Kind, Lane, Role, Snapshot
 
 _RESOLUTION = 0.001  # seconds: what a hand-over between threads or processes may take
 _ALIKE = 0.5  # A task that is active for this share of the busiest one's time may be its peer.
@@ -255,6 +255,11 @@ class Graph:
         own, busy = sum(map(figures.steady_self, lanes)), sum(map(figures.steady_busy, lanes))
         may_consume = lanes[0].kind != Kind.SPAN or lanes[0].tag == self.root
         return may_consume and own >= _LEAST_OWN * busy
+
+
+def sinks_of(snapshot: Snapshot) -> set[str]:
+    """The stages that return no data."""
+    return {tag for tag, s in snapshot.items() if s.size_bytes.count and not s.size_bytes.sum}
 
 
 def by_host(

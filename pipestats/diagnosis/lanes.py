@@ -150,6 +150,12 @@ def timeline(lanes: Iterable[Lane]) -> Intervals:
     return times[times[:, 1].argsort()]
 
 
+def whole_from(lanes: Iterable[Lane]) -> float:
+    """The moment from which no timeline lacks an element, since each holds only the latest."""
+    cut = (float(a.timeline[0, 0]) for a in lanes if 0 < len(a.timeline) < a.elements)
+    return max(cut, default=0.0)
+
+
 def gaps(lane: Lane) -> Intervals:
     """The lengths of its consumer's latest steps."""
     return lane.timeline[1:, 0] - lane.timeline[:-1, 1]

@@ -31,7 +31,7 @@ _MOST_RINGS = {layout.SMALL_RING: 512, layout.LARGE_RING: 48}  # They come to 15
 RETIRED = "retired-"  # With a file's token, it marks a file that no process may take over.
 
 
-def _token(path: str) -> str:
+def token_of(path: str) -> str:
     return path.removesuffix(directory.SUFFIX).rpartition("-")[2]
 
 
@@ -66,7 +66,9 @@ class File:
         prefix = f"{family}{zlib.crc32(pool.encode(errors='replace')):08x}-"
         listed = {a for a in os.listdir(folder) if a.startswith((family, RETIRED))}
         names = sorted(
-            a for a in listed if a.endswith(directory.SUFFIX) and RETIRED + _token(a) not in listed
+            a
+            for a in listed
+            if a.endswith(directory.SUFFIX) and RETIRED + token_of(a) not in listed
         )
         others = [name for name in names if not name.startswith(prefix)]
         fitting = [name for name in names if name.startswith(prefix)]
@@ -116,7 +118,7 @@ class File:
         self.words = {name: at for at, name in enumerate(self.read_json(("counters",), []))}
         self.chunks, self.path = [chunk], path
         self._rings.update(name[1] for name in self.blocks if name[0] == "ring")
-        self.token = _token(path)
+        self.token = token_of(path)
         return True
 
     def _extend(self, offset: int, size: int) -> memoryview:

@@ -14,7 +14,7 @@ from pipestats.stats import GroupStats, RunStats, Snapshot, StageStats
 from pipestats.stats.histogram import NANO
 from pipestats.stats.stage import MAX_GROUPS, OTHER_GROUP
 from pipestats.store import layout, suspensions
-from pipestats.store.file import File
+from pipestats.store.file import File, token_of
 from pipestats.store.layout import DamagedError
 from pipestats.store.parse import Contents, Parser
 
@@ -76,7 +76,7 @@ class Reader:
             if not isinstance(error, FileNotFoundError):
                 self._complain("", f"{path} can't be read: {error.strerror}")
         for file in paths:
-            token = os.path.basename(file).removesuffix(directory.SUFFIX).rpartition("-")[2]
+            token = token_of(file)
             if token not in found and not (own and token == own.token):
                 try:
                     found[token] = self._read_file(file, token, tags)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pipestats.diagnosis.falls import FACTOR, LEAST_STEPS, Fall, Stretch, fall_in
-from pipestats.diagnosis.graph import Graph, by_host
+from pipestats.diagnosis.graph import Graph, by_host, sinks_of
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Kind, Snapshot
 from pipestats.stats.backlog import Backlog
@@ -30,7 +30,7 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
     outer = {a.tag for a in snapshot.lanes if (a.caller or a.consumer) not in stages}
     if not any(fall_in(snapshot[tag].section(History)) for tag in outer):
         return
-    sinks = {tag for tag, s in snapshot.items() if s.size_bytes.count and not s.size_bytes.sum}
+    sinks = sinks_of(snapshot)
     graphs = [
         one for one in by_host(snapshot.lanes, snapshot.run.root, sinks).values() if one.roots
     ]

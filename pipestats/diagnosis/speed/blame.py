@@ -107,9 +107,7 @@ def lockstep(pool: Pool, consumers: list[Lane]) -> float:
     work, waits = figures.timeline(pool.outermost), figures.timeline(consumers)
     if not len(work) or not len(waits):
         return 0.0
-    # A timeline holds only the latest elements, so compare from where all of them are whole.
-    cut = [a.timeline[0, 0] for a in pool.outermost if 0 < len(a.timeline) < a.elements]
-    start = max(waits[:, 0].min(), *cut, 0)
+    start = max(waits[:, 0].min(), figures.whole_from(pool.outermost))
     work, waits = (figures.union(times.clip(start, waits[-1, 1])) for times in (work, waits))
     worked, waited = figures.length(work), figures.length(waits)
     both = figures.common(work, waits)

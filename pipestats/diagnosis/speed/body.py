@@ -59,10 +59,8 @@ def _self_times(graph: Graph, outermost: list[Lane]) -> Times:
 def _waited(graph: Graph, loop: Loop, pool: Pool) -> float:
     """The loop's time in which the pool worked, if its steps wait for that as in `pool.map`."""
     reads, work = graph.roots[0].timeline, figures.timeline(pool.outermost)
-    # A timeline holds only the latest elements, so compare from where all of them are whole.
-    cut = [a.timeline[0, 0] for a in pool.outermost if 0 < len(a.timeline) < a.elements]
     steps = np.column_stack((reads[:-1, 1], reads[1:, 0]))
-    steps = steps[steps[:, 0] >= max(cut, default=0.0)]
+    steps = steps[steps[:, 0] >= figures.whole_from(pool.outermost)]
     if not len(work) or len(steps) < _LEAST_STEPS:
         return 0.0
     busy = figures.union(work)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis.graph import Graph, Pool, by_host
+from pipestats.diagnosis.graph import Graph, Pool, by_host, sinks_of
 from pipestats.diagnosis.lanes import by_owner, by_tag, elements, steady_busy, steady_self
 from pipestats.stats import Kind, Lane, Snapshot
 from pipestats.stats.histogram import NANO
@@ -104,8 +104,7 @@ def slowest_loop(snapshot: Snapshot, root: str | None) -> tuple[Graph, Loop, dic
     The last value has each host's loop.
     """
     lanes = [figures.since(lane, snapshot.start) for lane in snapshot.lanes]
-    sinks = {tag for tag, s in snapshot.items() if s.size_bytes.count and not s.size_bytes.sum}
-    graphs = by_host(lanes, root, sinks) or {"": Graph([], root)}
+    graphs = by_host(lanes, root, sinks_of(snapshot)) or {"": Graph([], root)}
     # Beside ranks, a process without one only prepares or launches.
     ranked = {h: g for h, g in graphs.items() if g.roots and g.roots[0].owner.rank is not None}
     graphs = ranked or graphs
