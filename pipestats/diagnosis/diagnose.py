@@ -75,6 +75,7 @@ def diagnose(
     sentences += advice.unseen(snapshot)
     if graph.lanes:  # Too few elements give no advice on measuring either.
         sentences += list(cost.sentences(snapshot, graph, loop))[: 1 if short else None]
+    sentences += advice.hosts(loops)
     sentences += descriptions.sentences(snapshot, graph)
     return Report(
         root=graph.root,

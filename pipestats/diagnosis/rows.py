@@ -70,7 +70,20 @@ def rows(
             )
             ordered = by_tag(sorted(producers, key=lambda lane: -lane.first)).values()
             pending += [(producer, tag, depth + 1, seconds) for producer in ordered]
-    return [*found.values(), *(StageRow(tag) for tag in snapshot if tag not in found)]
+    return [*found.values(), *(_elsewhere(snapshot, tag) for tag in snapshot if tag not in found)]
+
+
+def _elsewhere(snapshot: Snapshot, tag: str) -> StageRow:
+    """A stage that only other ranks or hosts have run, or none."""
+    lanes = list(snapshot[tag].lanes)
+    return StageRow(
+        tag,
+        where=figures.where(lanes),
+        elements=elements(lanes),
+        self_seconds_per_element=figures.self_per_element(lanes),
+        cpu_share=figures.cpu_share(lanes),
+        rows=snapshot[tag].rows,
+    )
 
 
 def _loop_seconds(loop: Loop) -> float:

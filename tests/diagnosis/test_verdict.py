@@ -281,6 +281,20 @@ def test_a_straggling_host_is_named():
     assert (report.verdict, report.straggler) == ("input-bound", "rank 1")
 
 
+@pytest.mark.parametrize(("ranks", "rest"), [(2, "rank 0 10%"), (10, "2 more, rank 0 10%")])
+def test_no_rank_is_lost(ranks, rest):
+    lanes = [[lane("train", "main", 1 + n, gap_ms=9 - n, kind="loader")] for n in range(ranks)]
+    lanes[0].append(lane("save", "main", 1))
+    whole = ps.Snapshot.merged([snapshot_of(*one).on_host("a", n) for n, one in enumerate(lanes)])
+    report = ps.report(whole)
+    (waits,) = [one for one in report.advice if f"follow rank {ranks - 1}," in one]
+    assert waits.endswith(f"{rest} ({whole['train'].elements // ranks} elements).")
+    assert (report.stages[-1].where, report.stages[-1].elements) == (
+        "rank 0/main",
+        whole["save"].elements,
+    )
+
+
 def test_workers_alone_ask_for_the_loader_to_be_wrapped():
     report = ps.report(snapshot_of(lane("read", "worker 0", 5, kind="iterator")))
     assert report.verdict == "unknown"

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 import sys
 
 import pytest
@@ -98,6 +99,7 @@ def test_lightnings_own_launcher_loses_no_rank(tmp_path):
     (tmp_path / "train.py").write_text(DATASET + LIGHTNING)
     done = run_python([*RUN, "train.py"], tmp_path)
     assert done.stderr.count("INPUT-BOUND") == 1
+    assert re.search(r"waits: rank 1 \d+% \(16 elements\), rank 0", " ".join(done.stderr.split()))
     report = ps.report(ps.Snapshot.from_json((tmp_path / "run.json").read_bytes()))
     assert (report.straggler, fetched(report.snapshot)) == ("rank 1", {0: 32, 1: 32})
     assert "duplicates" not in [problem.kind for problem in report.problems]

@@ -17,6 +17,7 @@ from pipestats.stats.text import percent, printable, quoted
 _MOST_GAIN = 100  # A larger gain would rest on a few microseconds.
 _SMALL_GAIN = 1.5  # A smaller gain is shown with two decimals.
 _MOST_NAMES = 3  # A sentence names at most this many stages.
+_MOST_HOSTS = 8  # The list of ranks names at most this many.
 _LEAST_ELEMENTS = 3  # Fewer say nothing of a worker's or a loop's pace.
 _SLOW_WORKER, _SLOW_HOST = 1.75, 1.5  # Healthy peers differ by less than these factors.
 _HOST_DELAY = 0.2  # A host straggles only if it loses this share of a step.
@@ -85,6 +86,23 @@ def straggling_host(loops: Mapping[str, Loop]) -> tuple[str, str] | None:
                     f"step, against {text.duration(usual)} on the others."
                 )
     return None
+
+
+def hosts(loops: Mapping[str, Loop]) -> Iterator[str]:
+    """The rest of the report follows one rank or host, so this shows them all."""
+    reading = [(printable(h), loop) for h, loop in loops.items() if loop.steps + loop.passes > 0]
+    reading.sort(key=lambda one: -one[1].wait_fraction)
+    waits = [
+        f"{host} {percent(loop.wait_fraction)} ({text.plural(loop.steps + loop.passes, 'element')})"
+        for host, loop in reading
+    ]
+    if waits[_MOST_HOSTS:]:
+        waits[_MOST_HOSTS - 1 : -1] = [f"{len(waits) - _MOST_HOSTS:,} more"]
+    if waits[1:]:
+        yield (
+            f"The verdict and the table follow {reading[0][0]}, which waits most for data. "
+            f"The waits: {', '.join(waits)}."
+        )
 
 
 def consumer(graph: Graph, gain: Gain, rival: str | None, own: list[str]) -> Iterator[str]:
