@@ -17,9 +17,9 @@ import threading
 import time
 
 import pipestats as ps
+from pipestats.store.assembly import assemble
 from pipestats.store.layout import DamagedError
 from pipestats.store.parse import Parser
-from pipestats.store.reader import assemble
 
 fork = multiprocessing.get_context("fork")
 ELEMENT = b"1234567"

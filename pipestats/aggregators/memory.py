@@ -133,10 +133,10 @@ def fresh_default() -> Iterator[InMemoryAggregator]:
 def steady(
     aggregator: StatsAggregator, whole: bool = False, own_rank: bool = True
 ) -> StatsAggregator:
-    """The aggregator as no later `reset` changes it, and if `whole` as no earlier one has.
+    """A twin of the aggregator that no later `reset` changes.
 
-    With `own_rank` it leaves out a job's other ranks, which monitor and export themselves.
-    Without it, it has the whole job.
+    With `whole`, it ignores earlier resets too. With `own_rank`, it leaves out a job's other ranks,
+    which monitor and export themselves. Otherwise it has the whole job.
     """
     if not isinstance(aggregator, _Default):
         return aggregator

@@ -13,8 +13,8 @@ from pipestats.stats.sections import Findings
 from pipestats.store import SIZE_OFF, UNSIZED, LaneWriter, Where
 
 # Each field of a Measurement adds to the counter of its name. The ring holds `rows` and `unsized`.
-COUNTED = [f.name for f in fields(Measurement) if f.name in COUNTERS.keys() - {"rows", "unsized"}]
-_counts = attrgetter(*COUNTED)
+_COUNTED = [f.name for f in fields(Measurement) if f.name in COUNTERS.keys() - {"rows", "unsized"}]
+_counts = attrgetter(*_COUNTED)
 
 
 class Delivery(NamedTuple):
@@ -40,7 +40,7 @@ def write(
 def write_counts(lane: LaneWriter, m: Measurement) -> None:
     if m.finding:  # It comes first, so that whoever sees the counts can also see where.
         write_finding(lane, m.finding)
-    for name, count in zip(COUNTED, _counts(m), strict=True):
+    for name, count in zip(_COUNTED, _counts(m), strict=True):
         lane.count(name, count)
 
 

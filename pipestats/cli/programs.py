@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pipestats.cli.files import CommandError, say
-from pipestats.disk import job
+from pipestats.disk import directory, job
 from pipestats.stats import Snapshot, text
-from pipestats.store import Reader, assemble, store_directories
+from pipestats.store import Reader, assemble
 
 
 class ProgramStore:
@@ -60,7 +60,7 @@ def _ended(snapshot: Snapshot) -> Snapshot:
 
 def readable_stores(skip: Iterable[str] | None = None) -> list[ProgramStore]:
     """Oldest first. It says why a store is unreadable, unless it is given `skip`."""
-    found = [ProgramStore(path) for path in set(store_directories()).difference(skip or ())]
+    found = [ProgramStore(path) for path in set(directory.stores()).difference(skip or ())]
     for one in found:
         if skip is None and one.problems and not one.pid:
             say(next(iter(one.problems.values())))

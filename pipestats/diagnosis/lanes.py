@@ -10,13 +10,13 @@ import numpy as np
 
 from pipestats.stats import Kind, Lane
 from pipestats.stats.histogram import NANO
+from pipestats.stats.worker import STREAMS as STREAMS
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     Intervals = NDArray[np.float64]
 
-STREAMS = (Kind.ITERATOR, Kind.LOADER, Kind.PREFETCH)
 _FEW_ELEMENTS = 2  # A lane needs more elements than this to have a usual pace.
 _REST_STEPS = 3  # A gap longer than this many steps is a rest between loops.
 _TYPICAL_SAMPLES = 3  # Sampled calls that are this many times shorter than the mean are untypical.

@@ -21,7 +21,7 @@ ENDED = "ended"  # It marks a store that its program couldn't remove, so that th
 
 
 def base() -> str:
-    """The temporary directory. tempfile skips a full one, so workers could disagree on it."""
+    """The temporary directory. tempfile would skip a full one, and workers then disagree."""
     for chosen in map(os.environ.get, ("TMPDIR", "TEMP", "TMP")):
         if chosen and os.path.isdir(chosen):
             return os.path.abspath(chosen)
@@ -39,8 +39,12 @@ def family_path() -> str:
     key = bytes(multiprocessing.current_process().authkey)
     # A key that the user chose, unlike the 32 random bytes, may be another program's too.
     salt = b"" if len(key) == 32 or os.name != "posix" else b"%d" % os.getpgrp()
-    token = blake2b(key + salt, digest_size=12, person=b"pipestats").hexdigest()
-    return os.path.join(base(), PREFIX + token)
+    return os.path.join(base(), name_for(key + salt, b"pipestats"))
+
+
+def name_for(key: bytes, purpose: bytes) -> str:
+    """A directory's name that follows from the key, and doesn't give it away."""
+    return PREFIX + blake2b(key, digest_size=12, person=purpose).hexdigest()
 
 
 def ensure(path: str, create: bool) -> None:

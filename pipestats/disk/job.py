@@ -11,9 +11,6 @@ import contextlib
 import os
 import time
 
-# Not hmac or hashlib: they use OpenSSL, whose locks hang a child forked while a thread held one.
-from _blake2 import blake2b
-
 from pipestats import process
 from pipestats.disk import directory, system
 
@@ -35,8 +32,8 @@ def path() -> str | None:
     if not (name := os.environ.get(NAME)):
         return None
     user = b"%d " % getattr(os, "geteuid", int)()
-    token = blake2b(user + os.fsencode(name), digest_size=12, person=b"pipestats job").hexdigest()
-    own, given = directory.PREFIX + token, os.environ.get(FOLDER, "")
+    own = directory.name_for(user + os.fsencode(name), b"pipestats job")
+    given = os.environ.get(FOLDER, "")
     fits = given.endswith(own) and os.path.isdir(given)
     return given if fits else os.path.join(directory.base(), own)
 
@@ -140,9 +137,12 @@ def _is_over(folder: str) -> bool:
 
 
 def _is_parents_worker() -> bool:
-    """A server such as gunicorn may replace all its workers at once, and never import pipestats."""
+    """Whether the parent must keep the job alive, though it may never import pipestats.
+
+    A server such as gunicorn may replace all its workers at once.
+    """
     try:
-        forked = int(_status("self")[_FLAGS]) & _FORKED_WITHOUT_EXEC
+        forked = int(system.status("self")[_FLAGS]) & _FORKED_WITHOUT_EXEC
         is_python = os.path.samefile("/proc/self/exe", f"/proc/{os.getppid()}/exe")
     except (OSError, LookupError):
         return False
@@ -151,12 +151,5 @@ def _is_parents_worker() -> bool:
 
 def _identity(pid: str) -> str:
     """A running process's pid and start time, since a pid alone is reused."""
-    status = _status(pid)
+    status = system.status(pid)
     return f"{pid}-{status[_START]}" if status and status[_STATE] != "Z" else ""
-
-
-def _status(pid: str) -> list[str]:
-    try:
-        return process.read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()
-    except OSError:
-        return []

@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from pipestats import process
+
 if sys.platform != "win32":
     import fcntl
 
@@ -42,7 +44,7 @@ class Held:
 
     def close(self, close: Callable[[int], None] = os.close) -> None:
         """It doesn't unlock: in a forked child, the lock is still the parent's."""
-        try:  # with no global, since this also runs while the interpreter shuts down
+        try:  # It uses no global, since it also runs while the interpreter shuts down.
             number, self._number = self.fileno(), -1
             close(number)
         except (OSError, AttributeError):
@@ -52,11 +54,11 @@ class Held:
 
 
 def is_private_directory(path: str) -> bool:
-    status = os.lstat(path)
+    found = os.lstat(path)
     if sys.platform == "win32":
-        return stat.S_ISDIR(status.st_mode)
-    mine = status.st_uid == os.geteuid() and not status.st_mode & 0o077
-    return mine and stat.S_ISDIR(status.st_mode)
+        return stat.S_ISDIR(found.st_mode)
+    mine = found.st_uid == os.geteuid() and not found.st_mode & 0o077
+    return mine and stat.S_ISDIR(found.st_mode)
 
 
 def locks_directories() -> bool:
@@ -85,11 +87,17 @@ def unlock(descriptor: int) -> None:
             fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
+def status(pid: int | str) -> list[str]:
+    """The fields of /proc/PID/stat after the process's name, or none where it can't be read."""
+    try:
+        return process.read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+    except OSError:
+        return []
+
+
 def is_stopped(pid: int) -> bool:
     """Whether the process is suspended now, where the kernel tells."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid:d}/stat", "rb") as file:
-        return file.read().rpartition(b") ")[2].startswith(b"T")
-    return False
+    return status(pid)[:1] == ["T"]
 
 
 @contextlib.contextmanager
@@ -136,9 +144,9 @@ def free_bytes(path: str) -> float:
         import shutil
 
         return shutil.disk_usage(path).free
-    status = os.statvfs(path)
+    found = os.statvfs(path)
     # A file system without a limit reports a size of 0.
-    return status.f_bavail * status.f_frsize if status.f_blocks else math.inf
+    return found.f_bavail * found.f_frsize if found.f_blocks else math.inf
 
 
 _stack_files: dict[int, int] = {}  # by pid, so that a forked child makes its own

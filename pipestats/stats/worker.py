@@ -26,6 +26,9 @@ class Kind(_Text):
         return self not in (Kind.SPAN, Kind.SAMPLER, Kind.PIN)
 
 
+STREAMS = (Kind.ITERATOR, Kind.LOADER, Kind.PREFETCH)  # These are read in passes.
+
+
 class Role(_Text):
     MAIN = "main"  # It is the main thread of the program's main process.
     LOADER = "loader"  # It is the main thread of a loader's worker process.

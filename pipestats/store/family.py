@@ -33,6 +33,11 @@ def default_path() -> str:
     return settings().get(DEFAULT) or job.path() or directory.family_path()
 
 
+def is_parents(path: str | None) -> bool:
+    """Whether a worker that is still starting can be sure that its parent reads this directory."""
+    return bool(path and path in (directory.family_path(), job.path()) and os.path.isdir(path))
+
+
 def rank() -> int | None:
     """A spawned worker learns its rank from its parent, where no launcher's variables give it."""
     noted: tuple[int | None, int, bool] = settings().get(_RANK, (None, 0, False))

@@ -58,6 +58,12 @@ class StageHandle:
             lane.take_over(thread)
         return lane
 
+    def drop_lanes(self) -> list[LaneWriter]:
+        """Let later calls make new lanes, as in a new file. Returns the old ones."""
+        lanes, self.lanes, self.slow = self.lanes, {}, 0.0
+        self.hot_lanes.clear()
+        return list(lanes.values())
+
     def group(self, name: str) -> str:
         """The name to count under. All processes agree on it, or its count would be partial."""
         store, tag = self.store, self.name

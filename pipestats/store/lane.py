@@ -8,6 +8,7 @@ from pipestats.clock import now
 from pipestats.stats.counters import COUNTERS
 from pipestats.stats.histogram import NANO
 from pipestats.store import layout
+from pipestats.store.calls import Slot
 from pipestats.store.file import File
 from pipestats.store.layout import LAP, LARGE_RING, SMALL_RING, TINY_RING, USED, Name
 from pipestats.store.suspensions import LONG, Log
@@ -17,29 +18,17 @@ from pipestats.store.totals import Keep, Totals
 if TYPE_CHECKING:
     from pipestats.store.handle import StageHandle
 
-BRIEF_SECONDS = 100e-6  # A faster stage samples CPU time once per ring, not once per stride.
+_BRIEF_SECONDS = 100e-6  # A faster stage samples CPU time once per ring, not once per stride.
 _STRIDE = 17  # a prime, so that it doesn't keep step with batches or workers
 _SAMPLE_SECONDS = 0.25  # The stride grows until this much of the stage's time lies between samples.
 _BRIEF_LAPS = 4  # A lane that fills a large ring without a pause samples once in so many laps.
-_WARM_UP = 12
+_WARM_UP = 12  # A lane's first so many calls all sample.
 _HEAD_WORDS = layout.COLUMNS_AT // 8  # The columns follow them in `head`.
 _PATH_READINGS = 10  # Apart from sizing, the hot path costs about this many readings of the clock.
-_COLD_SECONDS = 5e-6
+_COLD_SECONDS = 5e-6  # Cold caches add at most this much to the hot path.
 _COSTLY_SECONDS = 50e-6  # A lane whose measuring costs more pauses often, to count that cost.
 
 Where = tuple[str | None, str | None, bool]  # A lane's caller, consumer and task.
-
-
-class Slot:
-    """Where a call shows other processes that it is in flight."""
-
-    __slots__ = ("began", "index")
-
-    def __init__(self, memory: memoryview) -> None:
-        self.bind(memory)
-
-    def bind(self, memory: memoryview) -> None:
-        self.began, self.index = memory[:8].cast("d"), memory[8:16].cast("q")
 
 
 class LaneWriter:
@@ -81,7 +70,7 @@ class LaneWriter:
         return self._words.cast("B")[layout.SLOT_AT :]
 
     def _first_capacity(self) -> int:
-        """That of the ring which an earlier writer used, or else the usual one if there is room."""
+        """The capacity of an earlier writer's ring, or else the usual one if there is room."""
         file = self._file
         if file.read(("totals", LARGE_RING, *self._identity)):
             return LARGE_RING
@@ -114,7 +103,7 @@ class LaneWriter:
         self.capacity, self.limit, self.used = capacity, used, used
 
     def detach(self, scratch: File) -> None:
-        """In a forked child: a call that is open must not write into the parent's file."""
+        """Keep an open call from writing into a file that is damaged, or is a parent's."""
         self._open_in(scratch)
         for slot in (self.slot, *self._slots):
             slot.bind(memoryview(bytearray(layout.SLOT.size)))
@@ -150,7 +139,7 @@ class LaneWriter:
 
     @property
     def is_brief(self) -> bool:
-        return self.seen >= _WARM_UP and self.spent < self.seen * BRIEF_SECONDS
+        return self.seen >= _WARM_UP and self.spent < self.seen * _BRIEF_SECONDS
 
     def sampled(self, sizing: float) -> None:
         """Note the end of a call on the general path. A lane's first few calls all sample."""
@@ -167,10 +156,11 @@ class LaneWriter:
             self.count("measuring_peak_ns", amount)
 
     def _note_cost(self, seconds: float) -> None:
-        """One slow call may have met an import, a garbage collection or a wait for a core."""
+        """The estimate at most doubles, since one slow call may have met a garbage collection."""
         self._sizing = min(seconds, 2 * self._sizing) or seconds
 
     def promote(self, caller: StageContext) -> None:
+        """Let calls from this caller take the hot path, until `demote`."""
         if self.provisional:  # Only the general path notices that the worker has started.
             return
         if caller not in self._callers:
@@ -327,7 +317,7 @@ class LaneWriter:
         if before.laps:
             mean = (totals.latencies.total - before.latencies.total) / capacity / NANO
             self.seen, self.spent = _WARM_UP, _WARM_UP * mean
-        quick = capacity < LARGE_RING and lap_seconds < capacity * BRIEF_SECONDS
+        quick = capacity < LARGE_RING and lap_seconds < capacity * _BRIEF_SECONDS
         if quick and self._file.grants_ring(LARGE_RING):
             try:
                 self._open_ring(LARGE_RING, totals)

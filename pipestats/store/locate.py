@@ -20,7 +20,8 @@ from pipestats.store import family, threads
 from pipestats.store.reader import Reader
 from pipestats.store.store import Store, borrowed, remove, stores
 
-_attached: collections.deque[Store] = collections.deque(maxlen=16)  # outlive a pool's tasks
+# These are kept, so that each of a pool's tasks needn't open the store again.
+_attached: collections.deque[Store] = collections.deque(maxlen=16)
 _default: dict[None, Store] = {}
 _default_lock = threading.RLock()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import struct
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,16 +18,19 @@ from pipestats.stats.histogram import NANO
 from pipestats.stats.sections import Section
 from pipestats.stats.slowest import Slowest
 from pipestats.stats.stage import RECENT
+from pipestats.stats.worker import STREAMS
 from pipestats.store import layout
+from pipestats.store.calls import NO_THREAD, in_flight, key_at, open_slots
 from pipestats.store.layout import DamagedError, Name
 from pipestats.store.suspensions import Log
-from pipestats.store.totals import STREAMS, Keep, Totals
+from pipestats.store.totals import Keep, Totals
 
 _WORDS = struct.Struct(f"{layout.WORDS}q")
 _CELL = struct.Struct("4q")
 _NO_NOTE = (0, b"")
 _BATCH = 32  # Lanes with tiny rings may be many, so this many are merged and cached as one.
-NO_THREAD = ("", Role.OTHER, 0)  # A thread's note holds its name, its role and the kernel's id.
+
+Tags = Collection[str] | None  # the stages to read, or None for all
 
 
 class _Blocks:
@@ -37,7 +40,7 @@ class _Blocks:
 
     def __init__(self, identity: Name) -> None:
         self.identity, self.words = identity, 0
-        self.rings: tuple[tuple[int, int, int], ...] = ()  # Each begins with its ring's capacity.
+        self.rings: tuple[tuple[int, int, int], ...] = ()  # each with its capacity first
         self.totals: tuple[tuple[int, int, int], ...] = ()
 
 
@@ -45,7 +48,6 @@ class _Blocks:
 class Contents:
     """What one file held when it was read."""
 
-    length: int = 0
     alive: bool = False
     token: str = ""
     process: dict[str, Any] = field(default_factory=dict)
@@ -53,11 +55,11 @@ class Contents:
     cells: dict[Name, tuple[int, ...]] = field(default_factory=dict)
     groups: list[tuple[int, str, str, GroupStats]] = field(default_factory=list)
     calls: list[InFlight] = field(default_factory=list)
-    interrupted: list[InFlight] = field(default_factory=list)  # as they were at that moment
+    interrupted: list[InFlight] = field(default_factory=list)  # the calls that Ctrl-C ended
     root: tuple[float, str] | None = None
     counters: list[str] = field(default_factory=list)  # the name of each of a lane's words
     data: bytes = b""
-    words_at: list[int] = field(default_factory=list)  # for all lanes, read or not
+    words_at: list[int] = field(default_factory=list)  # where each lane's words begin in `data`
 
     @property
     def rank(self) -> int | None:
@@ -71,25 +73,6 @@ class Contents:
         return sum(words[word] for words in lanes for word in wanted)
 
 
-def key_at(block: memoryview | None, index: int) -> str | None:
-    shown, key = layout.KEY.unpack_from(block) if block else (None, b"")
-    return (
-        key.rstrip(b"\0").decode(errors="ignore")
-        if shown in (index, layout.LATEST) and any(key)
-        else None
-    )
-
-
-def open_slots(name: Name, body: bytes | memoryview) -> Iterator[tuple[int, float, int]]:
-    """The offset, start time and index of each call that a block shows in flight."""
-    if name[0] in ("lane", "slots"):
-        at = layout.SLOT_AT if name[0] == "lane" else 0
-        for began, index in layout.SLOT.iter_unpack(body[at:]):
-            if began:
-                yield at, began, index
-            at += layout.SLOT.size
-
-
 class Parser:
     """Reads one file again and again, and redoes only the lanes that changed."""
 
@@ -101,8 +84,7 @@ class Parser:
         self._stages: dict[str, tuple[list[StageStats], StageStats]] = {}
         self._values: dict[Name, tuple[bytes, Any]] = {}
 
-    def parse(self, data: bytes, alive: bool, tags: Collection[str] | None) -> Contents:
-        """Where `tags` is given, other stages' lanes are left out."""
+    def parse(self, data: bytes, alive: bool, tags: Tags) -> Contents:
         try:
             return self._parse(data, alive, tags)
         except DamagedError:
@@ -110,12 +92,8 @@ class Parser:
         except (ValueError, TypeError, LookupError, ArithmeticError, struct.error) as error:
             raise DamagedError("a block holds impossible values") from error
 
-    def _parse(self, data: bytes, alive: bool, tags: Collection[str] | None) -> Contents:
-        contents, view, busy = (
-            Contents(len(data), alive, self._token, data=data),
-            memoryview(data),
-            [],
-        )
+    def _parse(self, data: bytes, alive: bool, tags: Tags) -> Contents:
+        contents, view, busy = Contents(alive, self._token, data=data), memoryview(data), []
         lanes: dict[Name, _Blocks] = {}
         keys: dict[Name, memoryview] = {}
         notes: dict[Name, tuple[int, bytes]] = {}
@@ -200,27 +178,7 @@ class Parser:
         return value
 
     def _call(self, entry: Any, moment: float, dead: bool) -> InFlight:
-        tag, thread, _, caller, consumer, _, worker, role, native, pid, began, index, key = entry
-        if not 0 < began < 1e12:
-            raise DamagedError("a call has an impossible start")
-        index, age = (index if index >= 0 else None), max(moment - began, 0.0)
-        age -= 0.0 if dead else self._log.seconds(began, moment, final=False)
-        owner = Worker("", None, self._token, thread, Role(role))
-        return InFlight(
-            tag,
-            worker,
-            owner,
-            index,
-            began + EPOCH,
-            age,
-            caller,
-            consumer,
-            dead,
-            pid,
-            native,
-            None,
-            key,
-        )
+        return in_flight(entry, self._token, moment, dead, self._log)
 
     def _merged(
         self, batch: list[_Blocks], view: memoryview, values: dict[Name, Any]
@@ -256,7 +214,7 @@ class Parser:
         if min(totals.first, totals.last, *totals.counts.values()) < 0 or not totals.last < 1e12:
             raise DamagedError("a lane holds impossible records")
         counts = summed((counts, totals.counts))
-        # Another program's own counter is taken for a stage's.
+        # A counter that this program hasn't declared is taken to be a stage's.
         own = {n: counts.pop(n) for n in [*counts] if n in COUNTERS and COUNTERS[n].scope == "lane"}
         tag, name, kind, *where = blocks.identity
         has_ended = own.get("position") == int(totals.last * NANO)
@@ -276,7 +234,7 @@ class Parser:
         )
 
 
-def _batches(lanes: Iterable[_Blocks], tags: Collection[str] | None) -> list[list[_Blocks]]:
+def _batches(lanes: Iterable[_Blocks], tags: Tags) -> list[list[_Blocks]]:
     batches: list[list[_Blocks]] = []
     filling: dict[str, list[_Blocks]] = {}  # by tag
     for lane in lanes:

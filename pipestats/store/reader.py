@@ -1,26 +1,20 @@
-"""Reads a store's files into a Snapshot. It takes no lock that a writer could wait for."""
+"""Reads a store's files. It takes no lock that a writer could wait for."""
 
 from __future__ import annotations
 
 import os
 import stat
-import struct
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 
-from pipestats.clock import EPOCH, now
 from pipestats.disk import directory, system
-from pipestats.stats import GroupStats, RunStats, Snapshot, StageStats
-from pipestats.stats.histogram import NANO
-from pipestats.stats.stage import MAX_GROUPS, OTHER_GROUP
+from pipestats.stats import Snapshot
 from pipestats.store import layout, suspensions
 from pipestats.store.file import File, token_of
 from pipestats.store.layout import DamagedError
-from pipestats.store.parse import Contents, Parser
+from pipestats.store.parse import Contents, Parser, Tags
 
-_TRIES = 5  # a copy made while a note changed twice fails its checksum; the next one won't
-
-Tags = Collection[str] | None
+_TRIES = 5  # A copy that was made while a note changed twice fails its checksum.
 
 
 class _KnownFile:
@@ -47,12 +41,13 @@ class _KnownFile:
     def remembered(self, tags: Tags) -> Contents:
         try:
             return replace(self.parser.parse(self.good, False, tags), calls=[])
-        except DamagedError:  # in a lane that the last reading left out
+        except DamagedError:  # The damage is in a lane that the last reading left out.
             return Contents()
 
 
 class Reader:
     def __init__(self, complain: Callable[[str, str], None]) -> None:
+        """`complain` is told the token of a file that can't be read, and why."""
         self._complain = complain
         self._files: dict[str, _KnownFile] = {}
         self._log = suspensions.Log()
@@ -122,42 +117,6 @@ def _unless_suspended(files: list[Contents]) -> list[Contents]:
     return files
 
 
-def assemble(files: list[Contents], start: float | None, tags: Tags = None) -> Snapshot:
-    """One snapshot from all the files of a store."""
-    declared = sorted(
-        (words[1], name[1], bool(words[0]))
-        for contents in files
-        for name, words in contents.cells.items()
-        if name[0] == "tag"
-    )
-    parts: dict[str, list[StageStats]] = {
-        tag: [] for _, tag, _ in declared if tags is None or tag in tags
-    }
-    for contents in files:
-        for tag, stage in contents.stages:
-            parts.setdefault(tag, []).append(stage)
-    program = StageStats.merged(parts.pop("", []))
-    scanning = {tag for _, tag, scans in declared if scans}
-    groups = _groups(files)
-    stages = {}
-    for tag, found in parts.items():
-        stage = StageStats.merged(found) if found else StageStats()
-        if tag in scanning or tag in groups:
-            stage = replace(stage, scans=tag in scanning, groups=groups.get(tag, {}))
-        stages[tag] = stage
-    end = now() + EPOCH
-    began = [moment / NANO + EPOCH for moment, _, _ in declared if moment][:1]
-    return Snapshot(
-        stages,
-        min([end, *began, start or end]),
-        end,
-        tuple(call for contents in files for call in contents.calls),
-        len({a.process.get("pid") for a in files if a.alive and a.process.get("worker")}),
-        _run(files),
-        program,
-    )
-
-
 def _with_rank(file: Contents) -> Contents:
     if file.rank is None:
         return file
@@ -165,31 +124,3 @@ def _with_rank(file: Contents) -> Contents:
     own, count = own.on_host("", file.rank), len(file.calls)
     calls = list(own.in_flight)
     return replace(file, stages=list(own.items()), calls=calls[:count], interrupted=calls[count:])
-
-
-def _groups(files: list[Contents]) -> dict[str, dict[str, GroupStats]]:
-    # The oldest names are kept, so that no count ever moves from a group to "other".
-    stages: dict[str, dict[str, GroupStats]] = {}
-    entries = [entry for contents in files for entry in contents.groups if entry[0]]
-    for _, tag, name, new in sorted(entries, key=lambda entry: entry[0]):
-        groups = stages.setdefault(tag, {})
-        if name not in groups and len(groups) - (OTHER_GROUP in groups) >= MAX_GROUPS:
-            name = OTHER_GROUP
-        groups[name] = groups.get(name, GroupStats()) + new
-    return stages
-
-
-def _run(files: list[Contents]) -> RunStats:
-    roots = [contents.root for contents in files if contents.root]
-    run = RunStats(max(roots)[1] if roots else None)
-    cells = [cell for contents in files for cell in contents.cells.items()]
-    for (kind, *name), words in sorted(cells, key=lambda cell: cell[1][1]):
-        if kind == "steps":
-            run.steps[name[0]] = run.steps.get(name[0], 0) + words[0]
-        elif kind == "value" and words[1]:
-            value = struct.unpack("d", struct.pack("q", words[0]))[0]
-            run.values.setdefault(name[0], {})[name[1]] = value
-        elif kind == "event":
-            events = run.events.setdefault(name[0], {})
-            events[name[1]] = events.get(name[1], 0) + words[0]
-    return run

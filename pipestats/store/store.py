@@ -22,25 +22,24 @@ from pipestats.stats import InFlight, Kind, Snapshot
 from pipestats.stats.settings import Cores
 from pipestats.stats.stage import S
 from pipestats.stats.text import printable, quoted
-from pipestats.store import family, threads
-from pipestats.store.file import RETIRED, File
+from pipestats.store import calls, family, restart, threads
+from pipestats.store.file import File
 from pipestats.store.handle import StageHandle
-from pipestats.store.parse import NO_THREAD, Contents, key_at, open_slots
-from pipestats.store.reader import Reader, Tags, assemble
+from pipestats.store.membership import Membership
+from pipestats.store.parse import Contents, Tags
+from pipestats.store.reader import Reader
 from pipestats.store.suspensions import Log, Witness
 from pipestats.store.view import View
 
 MAX_TAGS = 1000
 OVERFLOW_TAG = "(too many tags)"
-_KEPT_DEATHS = 32
 
-before_read: list[Callable[[], None]] = []
-on_restart: list[Callable[[list[StageHandle]], None]] = []  # These forget what they have gathered.
+before_read: list[Callable[[], None]] = []  # These write what they have held back.
 borrowed: set[str] = set()  # Other programs' stores, which wrappers unpickled here record into.
 
 
 class Store:
-    """Without a path, it stays in this process's memory."""
+    """A store without a path stays in this process's memory."""
 
     def __init__(self, path: str | None, owner: bool = False, creates: bool = False) -> None:
         self._path = path
@@ -48,9 +47,9 @@ class Store:
         self.sources: list[Any] = []  # Each has a `read` that gives what other hosts recorded.
         self.relay: Any = None  # It is pickled with the store, and opens one on another host.
         self._owner, self._creates = owner, creates
-        self._had_owner = owner  # It stays true in a forked child.
-        self._is_default = self._in_job = False
-        self._rank: int | None = None
+        self._had_owner = owner  # Unlike `_owner`, it stays true in a forked child.
+        self._is_default = False
+        self._member = Membership()
         self._start = now() + EPOCH
         self._handles: dict[tuple[str, str, str], StageHandle] = {}
         self._tags: set[str] = set()
@@ -58,7 +57,6 @@ class Store:
         self._said: set[object] = set()
         self._file: File | None = None
         self._retired: list[File] = []  # This process's earlier files, in which calls may be open.
-        self._directory: system.Held | None = None
         self._reset()
         stores.add(self)
 
@@ -71,10 +69,10 @@ class Store:
             path = family.default_path() if default else directory.new_path()
             store = cls(path, process.is_main_process() or not inherits, creates=True)
             store._key, store._is_default = key, default
-            store._in_job = path == job.path()
+            store._member.in_job = path == job.path()
             if store._owner:
                 _own(store, key)
-        except OSError as error:  # with no descriptor left, not even a module can be imported
+        except OSError as error:  # Without a free descriptor, even an import fails.
             store = cls(None)
             store._unwritable(error)
         return store
@@ -87,7 +85,7 @@ class Store:
         return self._path
 
     def _follow_parent(self, key: str) -> None:
-        """An import can't know the parent's path, and a fork server has a family of its own."""
+        """Look up the parent's path, which a worker that is still importing can't know."""
         if self._file and not self._file.provisional:
             return
         path = family.default_path() if self._is_default else family.settings().get(key)
@@ -110,10 +108,7 @@ class Store:
         file, self._file = self._file, None
         scratch = File(lambda error: None)
         for handle in list(self._handles.values()):
-            lanes, handle.lanes = handle.lanes, {}
-            handle.hot_lanes.clear()
-            handle.slow = 0.0
-            for lane in lanes.values():
+            for lane in handle.drop_lanes():
                 lane.detach(scratch)
         if file:
             file.close()
@@ -121,29 +116,15 @@ class Store:
     def restart(self) -> View:
         """Record into a new file from now on. Returns the view of all that comes after."""
         with self._lock:
-            files, start, own = self.read(), now() + EPOCH, self._file
-            hidden = {a.token for a in files if not a.alive or (own and a.token == own.token)}
-            hidden |= {file.token for file in self._retired}
-            for token in hidden:
-                directory.mark(self.path, RETIRED + token)
-            since: dict[str | int, Snapshot] = {
-                file.token: assemble([file], start) for file in files if file.token not in hidden
-            }
-            since.update(enumerate(source.read() for source in self.sources))
+            found, own = self.read(), [self._file] if self._file else []
+            view = restart.view_from_now(self.path, found, self._retired + own, self.sources)
             handles, self._file = list(self._handles.values()), None
             for handle in handles:
-                handle.lanes, handle.slow = {}, 0.0
-                handle.hot_lanes.clear()
-            for forget in on_restart:
-                forget(handles)
+                handle.drop_lanes()
+            restart.forget(handles)
             self.file()  # Without a file in use, the program would seem to have ended.
-            # A closed file's open calls would seem to have died.
-            busy = {file.token for file in files if file.calls}
-            for file in self._retired:
-                if file.token not in busy:
-                    file.close()
-            self._retired = [a for a in self._retired if a.token in busy] + ([own] if own else [])
-        return View(start, frozenset(hidden), since)
+            self._retired = restart.close_idle(self._retired, found) + own
+        return view
 
     def add_source(self, source: Any, relay: Any) -> None:
         self.sources.append(source)
@@ -160,21 +141,15 @@ class Store:
             directory.ensure(path, create=True)
         if self._file:  # What it has recorded so far stays where it is.
             self._reset()
-            for forget in on_restart:
-                forget(list(self._handles.values()))
+            restart.forget(list(self._handles.values()))
         self._path, self._key, self.relay, self._owner = path, None, relay, False
-        self._in_job = False
+        self._member.in_job = False
         self.file()
 
     def rank(self) -> int | None:
-        """This process's rank in a job. It may get one late, and its file then says so."""
-        if self._in_job and (rank := family.rank()) != self._rank:
-            self._rank = rank
-            for file in filter(None, (self._file, *self._retired)):
-                file.write_json(
-                    ("process",), file.read_json(("process",), {}) | {"rank": self._rank}
-                )
-        return self._rank
+        """This process's rank, if the store is a job's."""
+        self._member.update_rank((self._file, *self._retired))
+        return self._member.rank
 
     def cell(self, *name: str) -> memoryview:
         """Four words of this process's own, for a Run's figures."""
@@ -242,33 +217,25 @@ class Store:
         file = File(_weakly(self._unwritable))
         number, worker = process.loader_worker(), not self._owner
         pool = threads.pool_of(process.process_name()) if number is None else f"worker {number}"
-        kin = job.family() if self._in_job and job.is_by_run() else ""
-        if self._key and process.is_bootstrapping() and not _is_familys(self.path):
+        if self._key and process.is_bootstrapping() and not family.is_parents(self.path):
             file.provisional = True  # The parent ran this import too, and counted its calls.
         elif self.path:
             try:
                 self._open_directory()
-                file.claim(self.path, pool, self.rank(), kin)
+                file.claim(self.path, pool, self.rank(), self._member.family)
             except OSError as error:
                 self._unwritable(error)
-        _record_deaths(file)
+        calls.record_deaths(file)
         stacks = system.offer_stacks(self.path) if file.path and self.path else None
         ids = {"pid": os.getpid(), "parent": os.getppid(), "program": _program(), "stacks": stacks}
-        ids["rank"] = self.rank()
-        if kin:
-            ids |= {"family": kin, "lineage": " ".join(job.lineage())}
+        self.rank()
+        ids |= self._member.note()
         file.write_json(("process",), {**ids, "worker": worker and bool(self.path)})
         return file
 
     def _open_directory(self) -> None:
         assert self.path
-        if self._in_job:
-            job.join(self.path)
-        directory.ensure(self.path, self._creates)
-        if self._owner and not self._in_job and os.name == "posix":
-            # systemd-tmpfiles spares a directory that is locked.
-            self._directory = system.Held(self.path)
-            system.lock(self._directory.fileno(), shared=True)
+        self._member.enter(self.path, self._creates, self._owner)
 
     def _unwritable(self, error: OSError) -> None:
         pass_signal(error)
@@ -321,15 +288,9 @@ class Store:
                 f"({printable(min(borrowed))}). To count them here, pickle the plain object "
                 "(pipestats.unwrap) and wrap it after loading.",
             )
-        rank = self.rank()
+        self.rank()
         files, others = self.read(tags), [source.read() for source in self.sources]
-        view = view or View()
-        if self._in_job and job.is_by_run() and not view.whole_job:
-            files = _of_this_program(files, rank)
-        if view.own_rank and rank is not None:
-            # Rank 0 takes the processes without a rank, so that the ranks' parts add up.
-            files = [file for file in files if (file.rank or 0) == rank]
-        return view.snapshot(files, others, self._start, tags)
+        return (view or View()).snapshot(self._member, files, others, self._start, tags)
 
     def address(self) -> tuple[Any, ...]:
         """What `attach` needs to find the store from another process."""
@@ -350,44 +311,8 @@ def _weakly(method: Callable[..., None]) -> Callable[..., None]:
     return lambda *arguments: (reference() or (lambda *_: None))(*arguments)
 
 
-def _is_familys(path: str | None) -> bool:
-    """Whether a worker that is still starting can be sure that its parent reads this directory."""
-    return (
-        path is not None and path in (directory.family_path(), job.path()) and os.path.isdir(path)
-    )
-
-
-def _of_this_program(files: list[Contents], rank: int | None) -> list[Contents]:
-    """What this process would see without `pipestats run`, and the programs that it has started.
-
-    The other ranks are left out even where this one has started them, as under Lightning.
-    """
-    own, last = job.family(), " ".join(job.lineage()[-1:])
-    return [
-        file
-        for file in files
-        if file.process.get("family", own) == own
-        or (last in file.process["lineage"] and (rank is None or file.rank in (None, rank)))
-    ]
-
-
 def _program() -> str:
     return os.path.basename(sys.argv[0]) if getattr(sys, "argv", None) else ""
-
-
-def _record_deaths(file: File) -> None:
-    """Keep a record of the calls in which the file's last writer died, and free their slots."""
-    pid = file.read_json(("process",), {}).get("pid", 0)
-    deaths = []
-    for name, block in list(file.blocks.items()):
-        body = block.cast("B")
-        for at, began, index in open_slots(name, body):
-            thread = file.read_json(("thread", name[3]), NO_THREAD)
-            key = key_at(file.blocks.get(("key", *name[2:4])), index)
-            deaths.append([*name[2:], *thread, pid, began, index, key])
-            body[at : at + 8].cast("d")[0] = 0.0
-    if deaths:
-        file.write_json(("deaths",), (file.read_json(("deaths",), []) + deaths)[-_KEPT_DEATHS:])
 
 
 def _own(store: Store, key: str) -> None:
@@ -400,17 +325,17 @@ def _own(store: Store, key: str) -> None:
     # Unlike atexit, this runs after the children have been joined, and never in one of them.
     Finalize(store, remove, (weakref.ref(store), store.path), exitpriority=-100)
     Finalize(store, settings.pop, (key, None))
-    if store._in_job:
+    if store._member.in_job:
         with contextlib.suppress(OSError):  # The first write reports it.
             store._open_directory()
 
 
 def remove(reference: Callable[[], Store | None], path: str) -> None:
-    if store := reference():  # a later exit hook may still ask for a snapshot
+    if store := reference():  # A later exit hook may still ask for a snapshot.
         store._said.add("store")
         store._creates = False
         store.read(tags=())
-        if store._in_job:  # Its last member removes it.
+        if store._member.in_job:  # Its last member removes it.
             return
     if not directory.remove(path):  # Windows and NFS keep a file that is open.
         if store:
@@ -425,8 +350,6 @@ def remove(reference: Callable[[], Store | None], path: str) -> None:
 def _after_fork() -> None:
     for store in list(stores):
         store._owner, store.sources = False, []
-        store._directory = None
-        for file in store._retired:
-            file.close()
-        store._retired = []
+        store._member.after_fork()
+        store._retired = restart.close_idle(store._retired)
         store._reset()

@@ -86,7 +86,7 @@ def note(folder: str, start: float, end: float) -> None:
 
 
 class Witness:
-    """A thread that logs this process's suspensions until `stop`. One to a store does the work."""
+    """A thread that logs this process's suspensions until `stop`. Only one in a store is active."""
 
     def __init__(self, folder: str | None) -> None:
         self._stop, self._pid = threading.Event(), os.getpid()

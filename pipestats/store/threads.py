@@ -34,9 +34,9 @@ class StageContext:
         self.in_loop = False  # whether its latest call was made under a running event loop
         self.index = 0  # a function stage's next position
         self._callees: weakref.WeakSet[StageContext] | None = None
-        self.sampling = False
+        self.sampling = False  # whether it is a twin, which `sampled` makes
         self.twin: StageContext | None = None
-        self.origin: StageContext | None = None  # A twin shares this context's callees.
+        self.origin: StageContext | None = None  # the context that this one is the twin of
 
     @property
     def callees(self) -> weakref.WeakSet[StageContext]:
@@ -68,12 +68,12 @@ class ThreadState:
         self.pool = pool
         self.id = f"{pool}#{next(_numbers.setdefault(pool, itertools.count()))}"
         self.root = StageContext(None)
-        # Not a set, which another thread couldn't read while this one adds to it.
+        # It is no set, since another thread couldn't read one while this thread adds to it.
         self._lanes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.generation = 0
-        self.occupy()
+        self._occupy()
 
-    def occupy(self) -> None:
+    def _occupy(self) -> None:
         self.context = self.root  # the innermost open stage
         # These are running totals, so that a call can tell how much of each passed inside it.
         self.nested_seconds = self.idle_seconds = 0.0
@@ -175,7 +175,7 @@ def _take_state() -> ThreadState:
         except ValueError:  # Another thread took it first.
             continue
         state.pool = pool
-        state.occupy()
+        state._occupy()
         return state
     return ThreadState(pool)
 

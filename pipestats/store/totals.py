@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipestats.clock import EPOCH
-from pipestats.stats import Kind
 from pipestats.stats.counters import summed
 from pipestats.stats.histogram import NANO, Histogram
 from pipestats.stats.history import MOST_BINS, Epochs, History
 from pipestats.stats.sections import Section
 from pipestats.stats.slowest import KEPT, SlowElement, Slowest
+from pipestats.stats.worker import STREAMS
 from pipestats.store import layout
 from pipestats.store.layout import Name
 from pipestats.store.suspensions import LONG, Log, within
@@ -28,7 +28,6 @@ _FOLDED = (  # These counters follow from a ring's records.
 _SCALARS = struct.Struct(f"q2dq{len(_FOLDED)}Q")
 _BINS = struct.Struct("2dI")
 _THREAD_BINS, _TINY_BINS = 32, 2  # A process may have thousands of threads, so theirs are fewer.
-STREAMS = (Kind.ITERATOR, Kind.LOADER, Kind.PREFETCH)
 _OPENING = layout.FIRST | layout.STARTUP
 _HISTOGRAM = struct.Struct("q16sqqdHHB")
 _MAGNITUDE, _LATEST = 2**63 - 1, int(np.float64(4e9).view(np.int64))
@@ -168,7 +167,7 @@ class Totals(NamedTuple):
         )
 
     def slowest(self, worker: str, shown: int | None) -> list[SlowElement]:
-        """`shown` is the index of the lane's latest call, which tells whether positions hold."""
+        """A position is an element's index only if the latest call's index, `shown`, agrees."""
         holds = shown in (self.position - 1, self.position)
         return [
             SlowElement(position if holds else None, None, worker, seconds, own, end, True)

@@ -1,4 +1,4 @@
-"""A part of a store's past, for starting afresh while every count stays in its file."""
+"""The part of a store that a snapshot shows. Every count stays in its file all the same."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pipestats.stats import Snapshot
-from pipestats.store.parse import Contents
-from pipestats.store.reader import Tags, assemble
+from pipestats.store.assembly import assemble
+from pipestats.store.membership import Membership
+from pipestats.store.parse import Contents, Tags
 
 
 @dataclass(frozen=True)
@@ -16,15 +17,22 @@ class View:
 
     start: float | None = None
     hidden: frozenset[str] = frozenset()  # the tokens of files that are left out
-    # Workers and remote sources that go on count from these snapshots. A source's key is its place.
+    # Live workers' files (by token) and remote sources (by number) count from these snapshots on.
     since: Mapping[str | int, Snapshot] = field(default_factory=dict)
     own_rank: bool = False  # A job's other ranks are left out.
     whole_job: bool = False  # The other programs in a job that `pipestats run` made count too.
 
     def snapshot(
-        self, files: list[Contents], others: Sequence[Snapshot], start: float, tags: Tags
+        self,
+        member: Membership,
+        files: list[Contents],
+        others: Sequence[Snapshot],
+        start: float,
+        tags: Tags,
     ) -> Snapshot:
         start = self.start or start
+        files = files if self.whole_job else member.of_this_program(files)
+        files = member.of_this_rank(files) if self.own_rank else files
         files = [file for file in files if file.token not in self.hidden]
         whole = assemble([file for file in files if file.token not in self.since], start, tags)
         parts: dict[str | int, Snapshot] = dict(enumerate(others))
