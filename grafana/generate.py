@@ -47,6 +47,7 @@ def health():
     silent = f"time() - pipestats_sent_timestamp_seconds{{{PROCESS}}} > {SILENT_SECONDS}"
     states = [
         ("finished", "text", f'{outcome} and pipestats_outcome{{outcome="succeeded"}}'),
+        ("ended", "text", f'{outcome} and pipestats_outcome{{outcome="unknown"}}'),
         ("up", "green", f"pipestats_running{{{PROCESS}}} == 1 unless {silent}"),
         ("down", "red", f"{was_there} == 1 unless (pipestats_running unless {silent})"),
         ("failed", "red", f'{outcome} and pipestats_outcome{{outcome="failed"}}'),
@@ -55,7 +56,8 @@ def health():
     yield tiles(
         "Up?",
         "Worst first. Down: it was running in the last hour, and can no longer be scraped or has "
-        "stopped pushing. A scraped job that has ended looks the same.",
+        "stopped pushing. A scraped job that has ended looks the same. Ended: it may have failed, "
+        "since only a `with` block sees the status of sys.exit().",
         "none",
         f"topk({MOST_TILES}, {codes})",
         WHO_LEGEND,

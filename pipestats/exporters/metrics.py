@@ -12,6 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from pipestats.diagnosis import services
 from pipestats.diagnosis.report import Verdict
+from pipestats.exporters.outcome import OUTCOMES
 from pipestats.exporters.state import State, oldest_by_tag
 from pipestats.stats import FieldStats, Histogram, Snapshot, StageStats
 from pipestats.stats.counters import COUNTERS, Counter
@@ -27,7 +28,6 @@ LATENCY_BOUNDS_NS = (
     *(2**n for n in range(31, 38)),
 )
 MOST_FIELDS = 100  # of a stage, since each costs five series
-OUTCOMES = ("running", "succeeded", "failed")
 LAST_SUCCESS = "pipestats_last_success_timestamp_seconds"
 
 Row = tuple[tuple[str, ...], float | Histogram]  # label values, and the series' value
@@ -263,7 +263,7 @@ _DERIVED = [
     _single("sent_timestamp_seconds", "When this was pushed or written.", lambda r: r.sent),
     _single(
         LAST_SUCCESS.removeprefix("pipestats_"),
-        "When the job last ended without an exception.",
+        "When the job last succeeded.",
         lambda r: r.last_success,
     ),
     _single("process_id", "The process to give to `pipestats report`.", lambda r: os.getpid()),

@@ -10,17 +10,13 @@ from contextlib import AbstractContextManager
 from multiprocessing.util import Finalize
 
 from pipestats import process
+from pipestats.exporters.outcome import of_block, of_program, script_frame
 from pipestats.notices import disabled, warn
 from pipestats.stats.text import printable
 
 logger = logging.getLogger("pipestats")
 
 _publishers: dict[str, Publisher] = {}  # the open ones, by destination
-
-
-def _outcome(error: BaseException | None) -> str:
-    is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
-    return "succeeded" if error is None or is_clean_exit else "failed"
 
 
 class Publisher(AbstractContextManager["Publisher"]):
@@ -47,7 +43,7 @@ class Publisher(AbstractContextManager["Publisher"]):
             return
         if previous := _publishers.get(destination):
             previous.close()
-        _publishers[destination] = self
+        _publishers[destination], self._script = self, script_frame()
         # One thread sends everything, so that old totals never overtake newer ones.
         self._thread = threading.Thread(
             target=self._run, args=(every_seconds, at_once), name="pipestats publisher", daemon=True
@@ -59,13 +55,15 @@ class Publisher(AbstractContextManager["Publisher"]):
 
     def close(self) -> bool:
         """Send the final totals, waiting no longer than the timeout. True if they arrived."""
-        return self._end(sys.exc_info()[1])
+        main = threading.main_thread()
+        in_exit_hook = threading.current_thread() is main and not main.is_alive()
+        return self._end(None if in_exit_hook else of_block(sys.exc_info()[1]))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._end(error)
+        self._end(of_block(error))
 
-    def _end(self, error: BaseException | None) -> bool:
-        self._outcome = self._outcome or _outcome(error)
+    def _end(self, outcome: str | None) -> bool:
+        self._outcome = self._outcome or outcome
         if self._finish:
             self._finish()
         return self._delivered
@@ -86,10 +84,8 @@ class Publisher(AbstractContextManager["Publisher"]):
         return True
 
     def _wait(self) -> None:
-        # At exit, Python has kept the exception that ended the program. So does a prompt.
-        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        # A worker of multiprocessing gets here while its exception is still on its way up.
-        self._outcome = self._outcome or _outcome(sys.exc_info()[1] or uncaught)
+        self._outcome = self._outcome or of_program(self._script)
+        self._script = None  # It would keep the program's globals from being finalized.
         _publishers.pop(self._destination, None)
         self._closing.set()
         # A socket's own timeout is for each operation, so it doesn't bound a trickling answer.

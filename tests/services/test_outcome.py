@@ -45,6 +45,24 @@ def test_a_crash_keeps_the_last_success_of_an_earlier_run(script, tmp_path):
     assert bad(SUCCESS) == good(SUCCESS) < bad("sent_timestamp_seconds")
 
 
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ("sys.exit(1)", "unknown"),
+        ("atexit.register(sending.close); raise SystemExit('no input')", "unknown"),
+        ("with contextlib.suppress(SystemExit): sys.exit(1)", "succeeded"),
+    ],
+)
+def test_an_exit_whose_status_is_hidden_is_no_success(script, tmp_path, ending, expected):
+    start = (
+        "import atexit, contextlib, sys, pipestats; sending = pipestats.write_textfile('a.prom')"
+    )
+    done = script(f"{start}\n{ending}", check=False)
+    series = Series((tmp_path / "a.prom").read_text())
+    assert (outcome(series), series("running")) == ({expected}, 0)
+    assert (series(SUCCESS) is None) == bool(done.returncode) == (expected == "unknown")
+
+
 def test_a_worker_that_crashes_has_failed(script, tmp_path):
     script("""
         import inspect, multiprocessing
