@@ -5,19 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from pipestats.diagnosis import services
-from pipestats.diagnosis.graph import Graph
-from pipestats.diagnosis.lanes import steady_self
-from pipestats.diagnosis.problems.slowdown import whose_time_rose
 from pipestats.diagnosis.speed.pace import INPUT_BOUND
 from pipestats.monitors.base import Action, check_action
 from pipestats.monitors.rates import RateMonitor, Rates
+from pipestats.monitors.usual import Usual
 from pipestats.notices import check_name, check_number, warn
-from pipestats.stats import Snapshot, text
-from pipestats.stats.histogram import NANO
+from pipestats.stats import text
 
-_HISTORY = 50  # polls whose median is the usual rate
-_LEAST_HISTORY = 2
-_SETTLED = 5  # The median of this many polls or more is a rate that the run is held to.
 _MOST_RATELESS = 3
 
 
@@ -40,11 +34,8 @@ class ThroughputMonitor(RateMonitor):
     run_on_all_workers = True
     _warned = False
     _rateless = 0  # training polls in a row that gave no rate
-    _history: tuple[float, ...] = ()
-    _best = 0.0  # the highest usual rate so far
-    _usual_costs: tuple[float, dict[str, float]] | None = None  # those of a poll at that rate
-    _spent: tuple[int, dict[str, float]] | None = None  # a step, and each stage's self time by then
-    _PER_MODE = (*RateMonitor._PER_MODE, "_history", "_best", "_usual_costs", "_spent")
+    _usual: Usual | None = None
+    _PER_MODE = (*RateMonitor._PER_MODE, "_usual")
 
     def __init__(
         self,
@@ -87,8 +78,10 @@ class ThroughputMonitor(RateMonitor):
         if self._off():
             return False
         rates = self._rates(step)
-        snapshot = self._source().snapshot() if self._slowdown else Snapshot()
-        costs = self._costs(step, snapshot)
+        fallen: list[str] = []
+        if self._slowdown:
+            self._usual = self._usual or Usual()
+            fallen = self._usual.check(step, self._source().snapshot(), rates, self._slowdown)
         if self._mode == "train":
             self._rateless = 0 if rates else self._rateless + 1
             if self._rateless > _MOST_RATELESS:
@@ -99,7 +92,7 @@ class ThroughputMonitor(RateMonitor):
         idle = not rates.elements_per_second
         if self._mode != "train" and self.run and (self.run.global_step or idle):
             return False
-        problems = self._below_floors(rates) + self._below_usual(rates, snapshot, costs)
+        problems = self._below_floors(rates) + fallen
         self.rates = rates
         if not problems or self._lacks_work(rates):
             return False
@@ -146,28 +139,3 @@ class ThroughputMonitor(RateMonitor):
         if not self._warned:
             self._warned = True
             warn(f"pipestats: {message}")
-
-    def _costs(self, step: int, snapshot: Snapshot) -> dict[str, float]:
-        """Each stage's self time per step since the last poll."""
-        spent = {tag: sum(map(steady_self, s.lanes)) / NANO for tag, s in snapshot.items()}
-        (since, before), self._spent = self._spent or (0, {}), (step, spent)
-        return {tag: (spent[tag] - before.get(tag, 0)) / max(step - since, 1) for tag in spent}
-
-    def _below_usual(self, rates: Rates, snapshot: Snapshot, costs: dict[str, float]) -> list[str]:
-        unit = "rows" if rates.tag else "steps"
-        rate, history = getattr(rates, f"{unit}_per_second"), self._history
-        pace = 1 / rates.steps_per_second
-        usual = sorted(history)[(len(history) - 1) // 2] if len(history) >= _LEAST_HISTORY else 0.0
-        # The usual rate never sinks, or it would follow a gradual decline.
-        usual = max(usual, self._best)
-        self._best = usual if len(history) >= _SETTLED else 0.0
-        if self._slowdown and rate * self._slowdown < usual:  # It is kept out of the history.
-            said = [f"{text.amount(rate)} {unit}/s, against a usual {text.amount(usual)}"]
-            if rates.tag and self._usual_costs and pace > self._usual_costs[0]:
-                graph, (usual_pace, before) = Graph(snapshot.lanes, rates.tag), self._usual_costs
-                said.append(whose_time_rose(graph, before, costs, pace - usual_pace)[1])
-            return said
-        if rate >= usual:
-            self._usual_costs = pace, costs
-        self._history = (*history[1 - _HISTORY :], rate)
-        return []

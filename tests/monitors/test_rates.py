@@ -165,3 +165,21 @@ def test_a_slow_sink_is_named_and_not_the_stage_that_the_loop_reads(agg, clock):
         for _ in run.steps(batches(agg, clock, 100)):
             write(0.2 if run.global_step > 51 else 0.01)
     assert '"write", in the loop\'s body, rose from 10.0 ms to 200 ms' in run.stop_reason
+
+
+@pytest.mark.parametrize(
+    ("usual", "slow", "cause"),
+    [
+        ((0.01, 0), (0.01, 0.05), "; the cause is a wait for a free core"),
+        ((0.003, 0.009), (0.015, 0.045), '; the time in "read" rose'),
+    ],
+)
+def test_a_wait_for_a_core_is_not_the_stages_time(agg, clock, usual, slow, cause):
+    def read():
+        for work, starved in [usual] * 201 + [slow] * 50:
+            yield clock.burn(work), clock.starve(starved)
+
+    monitor = ps.ThroughputMonitor(every_n_steps=40, max_slowdown=2, action="stop")
+    with ps.Run([monitor], agg) as run:
+        list(run.steps(ps.watch(read(), "read", aggregator=agg)))
+    assert cause in run.stop_reason and run.stop_reason.count("core") == cause.count("core")

@@ -22,6 +22,7 @@ _SCARCER = 1.5  # Cores became scarce if each second of work takes this many tim
 _BUFFER_LASTS = 4  # A full buffer may hide a slow producer for this many times its capacity.
 
 Costs = Mapping[str, float]  # By tag, self time for each step of the loop.
+Step = tuple[float, float]  # A step's seconds, and those of them that waited for a core.
 
 
 def problems(snapshot: Snapshot) -> Iterator[Problem]:
@@ -53,15 +54,7 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
     tag, cause = whose_time_rose(graphs[0], before, after, rise, len(graphs))
     if tag and snapshot[tag].section(Backlog).by_process:  # Less work may have arrived.
         return
-    starved, explains = _lack_of_cores(snapshot, graphs[0], tag, fall)
-    if explains:
-        tag = None
-        cause = (
-            f"the cause is a wait for a free core, of {duration(starved)} more per step. Look for "
-            "other programs on the machine, or for too many threads"
-        )
-    elif starved:
-        cause += f". The wait for a free core grew too, by {duration(starved)} per step"
+    tag, cause = unless_starved(tag, cause, *_steps(snapshot, graphs[0], tag, fall))
     message = f"{_when(snapshot, root, fall)}. {cause[0].upper()}{cause[1:]}."
     yield Problem("slowdown", message, tag, time=fall.began)
 
@@ -97,18 +90,13 @@ def whose_time_rose(
     return tag, f"the time in {quoted(tag)}{where} rose {times}"
 
 
-def _lack_of_cores(
-    snapshot: Snapshot, graph: Graph, tag: str | None, fall: Fall
-) -> tuple[float, bool]:
-    """How much longer a step of the slowed threads waited for a core, if that is most of the rise.
-
-    The second value tells that their work alone would have made no slowdown.
-    """
+def _steps(snapshot: Snapshot, graph: Graph, tag: str | None, fall: Fall) -> tuple[Step, Step]:
+    """A step of the slowed threads, before the fall and during it."""
     root, in_loop = graph.roots[0].tag, {lane.owner for lane in graph.roots}
     owners = {lane.owner for lane in graph.lanes if lane.tag == tag} or in_loop
     tags = {lane.tag for lane in graph.lanes if lane.owner in owners}
 
-    def step(when: Stretch) -> tuple[float, float]:
+    def step(when: Stretch) -> Step:
         own = sum(map(_per_step(snapshot, root, History, "own", when).__getitem__, tags))
         starved = sum(map(_per_step(snapshot, root, Starvation, "seconds", when).__getitem__, tags))
         return _pace(snapshot[root].section(History), when) if owners & in_loop else own, starved
@@ -116,13 +104,24 @@ def _lack_of_cores(
     # The waits are read now and then, so those of the run's last steps are unknown.
     (start, end), read = fall.during, max(snapshot[one].section(Starvation).end for one in tags)
     end = read if start + _KNOWN * (end - start) < read < end else end
-    (usual, before), (slow, during) = step(fall.before), step((start, end))
+    return step(fall.before), step((start, end))
+
+
+def unless_starved(tag: str | None, cause: str, then: Step, now: Step) -> tuple[str | None, str]:
+    """What `whose_time_rose` gave, or no stage if its work alone would have made no slowdown."""
+    (usual, before), (slow, during) = then, now
     work, usual_work = slow - during, usual - before
     # Where cores were short all along, more work waits for them longer in proportion.
     is_scarcer = slow * usual_work > _SCARCER * work * usual
     if not (is_scarcer and during - before >= _MOST_OF_IT * (slow - usual) > 0):
-        return 0.0, False
-    return during - before, work < max(FACTOR * usual_work, usual_work + _NOISE * slow)
+        return tag, cause
+    starved = duration(during - before)
+    if work >= max(FACTOR * usual_work, usual_work + _NOISE * slow):
+        return tag, f"{cause}. The wait for a free core grew too, by {starved} per step"
+    return None, (
+        f"the cause is a wait for a free core, of {starved} more per step. Look for other programs "
+        "on the machine, or for too many threads"
+    )
 
 
 def _per_step(snapshot: Snapshot, root: str, kind: type[Any], column: str, when: Stretch) -> Costs:
