@@ -66,8 +66,6 @@ def fresh_backlogs(monkeypatch):
     monkeypatch.setattr("pipestats.wrap.backlog._PATIENCE_SECONDS", 30)
     monkeypatch.setattr("pipestats.wrap.backlog._QUICK_SECONDS", 1e9)
     monkeypatch.setattr("pipestats.wrap.backlog._LONGEST_REST", -1e9)
-    monkeypatch.setattr("pipestats.wrap.backlog._reader._is_quick", True)
-    monkeypatch.setattr("pipestats.wrap.backlog._reader._rests_until", -1e9)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from pipestats.stats.backlog import Backlog, Reading
 from pipestats.stats.histogram import NANO
 
 _EXPLAINED = 0.5  # An empty queue explains a wait if it was seen empty for this share of it.
+_UNSEEN = 0.1  # A figure may leave out this share of the time that it covers.
 
 
 def readings(snapshot: Snapshot, tag: str | None) -> tuple[Reading, ...]:
@@ -106,6 +107,37 @@ def utilization(snapshot: Snapshot, tag: str) -> float:
     handling = (c for c in later if c.tag != tag and c.caller not in inner)
     busy = max(sum(lane.gap_ns for lane in lanes), handled) + _ns(snapshot, handling)
     return busy / (busy + waited) if busy else 0.0
+
+
+def recent_utilization(snapshot: Snapshot, tag: str, start: float) -> tuple[float, float] | None:
+    """The same from `start`, or from where the timelines begin, and the seconds that it covers."""
+    lanes = [lane for lane in snapshot[tag].lanes if lane.elements]
+    tasks, names = any(lane.task for lane in lanes), handlers(snapshot, tag)
+    owners = {lane.owner for lane in lanes}
+    handling = [a for a in snapshot.lanes if a.owner in owners and a.tag in names]
+    handling = [lane for lane in handling if tasks and lane.caller not in names]
+    # A wait that gave no element is in no timeline, and would pass for work.
+    ended = any(a.closing_ns or (a.passes > 1 and not a.task) for a in lanes)
+    if ended or snapshot[tag].errors or (tasks and not handling):
+        return None
+    start = max(start, snapshot.start, figures.whole_from(lanes + handling))
+    # A consumer that has long been in no stage may be at work, or may have left its loop.
+    seen = {call.owner for call in snapshot.in_flight if call.tag in (tag, *names)}
+    unseen = [snapshot.end - lane.last for lane in lanes if lane.owner not in seen]
+    if max(unseen, default=0.0) > _UNSEEN * (snapshot.end - start):
+        return None
+
+    def seconds(times: Iterable[figures.Intervals]) -> float:
+        return sum(figures.length(one.clip(start)) for one in times)
+
+    waited = seconds(lane.timeline for lane in lanes)
+    gaps = (lane.timeline.ravel()[1:-1].reshape(-1, 2) for lane in lanes)
+    busy = seconds((lane.timeline for lane in handling) if tasks else gaps)
+    for call in snapshot.in_flight:
+        age = 0.0 if call.dead else min(call.seconds, snapshot.end - start)
+        waited += age * (call.tag == tag)
+        busy += age * (call.owner in owners and call.tag in names and call.caller not in names)
+    return (busy / (busy + waited), snapshot.end - start) if busy + waited > 0 else None
 
 
 def _ns(snapshot: Snapshot, calls: Iterable[InFlight]) -> float:

@@ -24,6 +24,7 @@ from pipestats.wrap.stacks import stack_of
 logger = logging.getLogger("pipestats")
 
 _LONGEST_PAUSE = 0.4  # seconds between two looks
+_IDLE_PAUSE = 0.1  # A call that was found idle is judged again after this share of the limit.
 
 Key = tuple[object, str, float]
 
@@ -117,6 +118,7 @@ class _Watch:
         self._source, self._after, self._tell = source, after, tell
         self._reported = {_key(call): call for call in poll(source, ()).in_flight if call.dead}
         self._excused: dict[Key, float] = {}  # when a call was last seen waiting for another
+        self._idle: dict[Key, float] = {}  # until when a call is taken to be waiting for work
         self._stacks: dict[Key, tuple[float, str | None]] = {}
         self._hung: set[tuple[str, int | None]] = set()
         self._hinted: set[str] = set()
@@ -125,10 +127,14 @@ class _Watch:
     def look(self) -> None:
         snapshot = poll(self._source, ())
         self._compare_ranks(snapshot)
-        if any(self._is_news(call) for call in snapshot.in_flight):
+        news = filter(self._is_news, snapshot.in_flight)
+        if any(call.dead or self._idle.get(_key(call), 0) <= snapshot.end for call in news):
             snapshot = with_stacks(self._source.snapshot(), self._limit, self._stack)
             causes, waiting = stuck(snapshot, self._limit)
             self._excused.update(dict.fromkeys(map(_key, waiting), snapshot.end))
+            idle = {*map(_key, filter(self._is_news, snapshot.in_flight))}
+            idle -= {*map(_key, causes + waiting)}
+            self._idle = dict.fromkeys(idle, snapshot.end + _IDLE_PAUSE * self._after)
             for call in filter(self._is_news, causes):
                 # A call that was waiting for another is timed from when that one recovered.
                 if call.dead or snapshot.end - self._excused.get(_key(call), 0) >= self._after:

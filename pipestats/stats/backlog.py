@@ -25,7 +25,10 @@ class Backlog(Section, name="backlog"):
         for part in parts:
             for process, readings in part.by_process.items():
                 found.setdefault(process, set()).update(readings)
-        return cls({process: _thinned(sorted(all)) for process, all in found.items() if all})
+        ordered = {process: sorted(all) for process, all in found.items() if all}
+        # Workers come and go, and the readings of one that has ended never count again.
+        oldest = max((one[-1][0] for one in ordered.values()), default=0.0) - _CURRENT_SECONDS
+        return cls({p: _thinned(one) for p, one in ordered.items() if one[-1][0] >= oldest})
 
     def since(self, earlier: Backlog) -> Backlog:
         start = max((one[-1][0] for one in earlier.by_process.values() if one), default=0.0)

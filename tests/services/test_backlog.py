@@ -157,26 +157,25 @@ def test_a_task_that_hangs_is_a_stall_while_others_go_on(agg, clock):
 
 def test_frequent_reads_do_not_each_wait_for_the_function(agg, clock, monkeypatch):
     monkeypatch.setattr(backlog, "_LONGEST_REST", 5)
-    reader = backlog._Reader()
-    monkeypatch.setattr(reader, "_read", lambda: reads.append(clock.sleep(0.008)))
-    reads, probe = [], ps.watch([], "recv", aggregator=agg)._pipestats.probe
-    reader.add(probe)
+    reads = []
+    messages = ps.watch(
+        iter("ab"), "recv", aggregator=agg, backlog=lambda: reads.append(clock.sleep(0.008)) or 0
+    )
+    next(messages)
     for _ in range(20):
-        reader.refresh()
-    assert len(reads) < 10
-    reader._probes.clear()
-    reader._wake.set()
+        backlog._refresh()
+    assert 0 < len(reads) < 10
 
 
 def test_a_reader_is_answered_when_the_last_wrapper_has_gone(agg, monkeypatch):
     monkeypatch.setattr(backlog, "_SHORTEST_PAUSE", 60)
-    reader, probe = backlog._Reader(), ps.watch([], "recv", aggregator=agg)._pipestats.probe
-    monkeypatch.setattr(reader, "_read", lambda: None)
-    reader.add(probe)
+    probe = ps.watch([], "recv", aggregator=agg, backlog=int)._pipestats.probe
+    backlog.follow(probe)
+    reader = backlog._readers[tuple(probe.handles)]
     eventually(lambda: reader._wake._cond._waiters)
-    reader._probes.clear()
-    reader.refresh()
-    assert reader._is_quick
+    reader.probes.clear()
+    backlog._refresh()
+    assert reader.is_quick and reader not in backlog._readers.values()
 
 
 @pytest.mark.parametrize("options", [{"total": 5}, {"backlog": int}])
@@ -280,9 +279,12 @@ def test_a_function_that_hangs_holds_nothing_up(agg, monkeypatch):
     messages = ps.watch(iter(range(3)), "recv", aggregator=agg, backlog=lambda: release.wait())
     try:
         assert (list(messages), agg.snapshot()["recv"].elements) == ([0, 1, 2], 3)
+        other = ps.watch(iter(range(3)), "other", aggregator=agg, backlog=lambda: 7)
+        next(other)
+        eventually(lambda: agg.snapshot().to_dict().get("other/backlog") == 7)
     finally:
         release.set()
-        eventually(lambda: backlog._reader._is_quick and agg.snapshot()["recv"].sections["backlog"])
+        eventually(lambda: agg.snapshot()["recv"].sections.get("backlog"))
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -308,6 +310,50 @@ def test_readings_stay_few():
     assert len(readings) < 100 and (5 * 997, 0) in readings
 
 
+def test_the_readings_of_ended_processes_are_dropped():
+    kept = Backlog()
+    for pid in range(100):
+        kept = Backlog.merged([kept, Backlog({str(pid): ((10.0 * pid, 1.0),)})])
+    assert list(kept.by_process) == ["98", "99"]
+
+
+def test_an_idle_watchdog_seldom_takes_a_whole_snapshot(agg, clock, monkeypatch):
+    stalls, whole, waiting = [], [], [0]
+    watch = _Watch(agg, 60, stalls.append)
+    monkeypatch.setattr(agg, "snapshot", lambda: whole.append(1) or agg._store.snapshot())
+    with consumer(agg, clock, backlog=lambda: waiting[0]):
+        clock.sleep(600)
+        for _ in range(30):
+            clock.sleep(0.4)
+            watch.look()
+        assert (stalls, len(whole)) == ([], 2)
+        waiting[0] = 5
+        for _ in range(14):
+            watch.look()
+            clock.sleep(5)
+    assert [stall.tag for stall in stalls] == ["recv"]
+
+
+@pytest.mark.parametrize(
+    ("receiving", "verdict", "load"),
+    [
+        (0, "consumer-bound", "was busy 100% of the last 20.0 s, and 1% of the whole run"),
+        (0.9, "input-bound", None),
+    ],
+)
+def test_an_old_service_is_judged_by_the_time_since_work_piled_up(
+    agg, clock, receiving, verdict, load
+):
+    waiting = [0]
+    source = map(clock.sleep, [0, 2000, *[receiving] * 20])
+    for n, _ in enumerate(ps.watch(source, "recv", aggregator=agg, backlog=lambda: waiting[0])):
+        agg.snapshot()
+        waiting[0] = 50 * bool(n)
+        report = ps.report(agg)
+        clock.sleep(1 - receiving)
+    assert report.verdict == verdict and (load or "50 waiting") in report.headline
+
+
 def test_the_loop_of_another_thread_is_found_without_the_option(agg, clock):
     def work():
         for _ in ps.watch(clock.paced(0.001, range(30)), "recv", aggregator=agg):
@@ -319,3 +365,11 @@ def test_the_loop_of_another_thread_is_found_without_the_option(agg, clock):
     report = ps.report(agg)
     assert (report.root, report.verdict) == ("recv", "consumer-bound")
     assert report.loop_bottleneck == "handle"
+
+
+def test_a_consumer_that_is_in_no_stage_has_no_recent_figure(agg, clock):
+    source = map(clock.sleep, [0, 2000, *[1] * 20])
+    messages = ps.watch(source, "recv", aggregator=agg, backlog=int)
+    list(itertools.islice(messages, 22))
+    clock.sleep(30)
+    assert ps.report(agg).headline.endswith("its consumer was busy 0% of the whole run")

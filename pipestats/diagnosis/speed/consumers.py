@@ -5,10 +5,12 @@ from __future__ import annotations
 from pipestats.diagnosis import services
 from pipestats.diagnosis.speed.pace import INPUT_BOUND, Pace
 from pipestats.stats import Kind, Snapshot
-from pipestats.stats.text import count, percent, quoted
+from pipestats.stats.text import count, duration, percent, quoted
 
 _SETTLED_SECONDS = 1.0  # A queue that has been empty or not for this long says how things are now.
-_MOSTLY = 0.5  # A handler is named if it has this share of the handlers' time.
+_MOSTLY = 0.5  # A handler is named, or receiving blamed, if it has this share of the time.
+_RECENT_SECONDS = 60.0  # A mean over a longer time than this may not be how things are now.
+_DIFFERENT = 0.1  # The recent utilization is told apart if it differs by this much.
 
 
 def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
@@ -20,14 +22,16 @@ def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
     ahead = [one for one in path if any(a.kind == Kind.PREFETCH for a in snapshot[one].lanes)]
     tag = ahead[-1] if ahead else path[0]
     busy, since = services.utilization(snapshot, tag), services.waiting_since(found)
-    lanes = [lane for lane in snapshot[tag].lanes if lane.elements]
-    several = len({lane.owner for lane in lanes}) > 1 or any(lane.task for lane in lanes)
-    load = f"its {'consumers are' if several else 'consumer is'} busy {percent(busy)} of the time"
     waits = [c.seconds for c in snapshot.in_flight if c.tag == tag and not c.dead]
     rests = since is None and bool(waits) and min(waits) >= _SETTLED_SECONDS
     piled_up = since is not None and snapshot.end - since >= _SETTLED_SECONDS
     often_waits = 1 - busy >= INPUT_BOUND
     explained = services.was_empty(snapshot, tag, found, 1 - busy)
+    start = max(snapshot.end - _RECENT_SECONDS, (piled_up and since) or 0.0)
+    recent = services.recent_utilization(snapshot, tag, start)
+    load = _load(snapshot, tag, busy, recent)
+    # An earlier lack of work doesn't explain waits since the work piled up.
+    explained &= not (piled_up and recent and recent[0] < _MOSTLY)
     if rests or (often_waits and explained and not piled_up):
         return Pace("idle", f"{quoted(path[0])} waits for work to arrive; {load}")
     waiting = f"{count(round(found[-1][1]))} waiting"
@@ -57,3 +61,14 @@ def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
         gain,
         loop_bottleneck=handler,
     )
+
+
+def _load(snapshot: Snapshot, tag: str, busy: float, recent: tuple[float, float] | None) -> str:
+    lanes = [lane for lane in snapshot[tag].lanes if lane.elements]
+    several = len({lane.owner for lane in lanes}) > 1 or any(lane.task for lane in lanes)
+    who, now, then = ("consumers", "are", "were") if several else ("consumer", "is", "was")
+    differs = not recent or abs(recent[0] - busy) >= _DIFFERENT
+    if snapshot.seconds <= _RECENT_SECONDS or not differs:
+        return f"its {who} {now} busy {percent(busy)} of the time"
+    lately = f"{percent(recent[0])} of the last {duration(recent[1])}, and " if recent else ""
+    return f"its {who} {then} busy {lately}{percent(busy)} of the whole run"
