@@ -17,18 +17,17 @@ if TYPE_CHECKING:
 
     Intervals = NDArray[np.float64]
 
-_FEW_ELEMENTS = 2  # A lane needs more elements than this to have a usual pace.
-_REST_STEPS = 3  # A gap longer than this many steps is a rest between loops.
 _TYPICAL_SAMPLES = 3  # Sampled calls that are this many times shorter than the mean are untypical.
 _MOSTLY_SAMPLED = 0.5  # Samples that cover this share of the time are typical in any case.
 
+T = TypeVar("T")
 K = TypeVar("K")
 
 
-def grouped(lanes: Iterable[Lane], key: Callable[[Lane], K]) -> dict[K, list[Lane]]:
-    groups: dict[K, list[Lane]] = {}
-    for lane in lanes:
-        groups.setdefault(key(lane), []).append(lane)
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 
@@ -48,17 +47,8 @@ def passes(lanes: Iterable[Lane]) -> int:
     return sum(lane.passes for lane in lanes)
 
 
-def since(lane: Lane, start: float) -> Lane:
-    """The lane in a window that begins at `start`, less any long rest before its first element."""
-    if not lane.first < start < lane.last:
-        return lane
-    whole = len(lane.timeline) == lane.elements > 0
-    lane = replace(lane, first=float(lane.timeline[0, 1]) if whole else start)
-    inside = max(int((lane.last - start) * NANO) - lane.covered_ns, 0)
-    rest, step = lane.gap_ns - inside, (inside + lane.covered_ns) / max(lane.elements, 1)
-    if lane.elements > _FEW_ELEMENTS and rest > _REST_STEPS * step:
-        return replace(lane, counts=lane.counts | {"gap_ns": inside})
-    return lane
+def recounted(lane: Lane, **counts: int) -> Lane:
+    return replace(lane, counts=lane.counts | counts)
 
 
 def steady_busy(lane: Lane) -> int:
@@ -102,6 +92,10 @@ def cpu_share(lanes: Sequence[Lane]) -> float | None:
     if sampled < time * _MOSTLY_SAMPLED and sampled / samples < mean / _TYPICAL_SAMPLES:
         return None
     return min(sum(lane.cpu_ns for lane in lanes) / sampled, 1.0)
+
+
+def waiting_share(lanes: Sequence[Lane]) -> float:
+    return 1 - (cpu_share(lanes) or 0)
 
 
 def where(lanes: Sequence[Lane]) -> str:
@@ -169,6 +163,11 @@ def union(times: Intervals) -> Intervals:
     reach = np.maximum.accumulate(times[:, 1])
     starts = np.flatnonzero(np.append(True, times[1:, 0] > reach[:-1]))
     return np.column_stack((times[starts, 0], reach[np.append(starts[1:] - 1, -1)]))
+
+
+def at_work(lanes: Iterable[Lane]) -> Intervals:
+    """When any of the lanes was in one of its latest calls."""
+    return union(timeline(lanes))
 
 
 def common(a: Intervals, b: Intervals) -> float:

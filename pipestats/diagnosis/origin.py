@@ -93,7 +93,7 @@ def nonfinite_origin(snapshot: Snapshot, tags: Collection[str] | None = None) ->
     return findings[min(findings, key=rank)]
 
 
-def stage_before(snapshot: Snapshot, tag: str) -> tuple[str | None, str | None]:
+def _stage_before(snapshot: Snapshot, tag: str) -> tuple[str | None, str | None]:
     """The nearest stage upstream that scans, and the nearest that doesn't if it comes first."""
     unscanned = None
     for other in _ancestors(tag, _predecessors(snapshot)):
@@ -106,7 +106,7 @@ def stage_before(snapshot: Snapshot, tag: str) -> tuple[str | None, str | None]:
 
 def sentences(snapshot: Snapshot, finding: Finding) -> Iterator[str]:
     yield f"{finding.label} first appears in {quoted(finding.tag)}: {finding.place}."
-    scanned, unscanned = stage_before(snapshot, finding.tag)
+    scanned, unscanned = _stage_before(snapshot, finding.tag)
     if scanned and (nulls := snapshot[scanned].nulls) and finding.kind == "nan":
         yield (
             f"{quoted(scanned)} before it held {text.plural(nulls, 'null')}, and a conversion to "

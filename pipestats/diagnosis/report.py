@@ -12,7 +12,7 @@ from pipestats.diagnosis.lines import Line, lines
 from pipestats.diagnosis.problems import Problem
 from pipestats.diagnosis.rows import StageRow
 from pipestats.diagnosis.speed.loop import slowest_loop
-from pipestats.diagnosis.speed.workers import loader_of
+from pipestats.diagnosis.speed.workers import loader_model
 from pipestats.diagnosis.stalls import Stall
 from pipestats.stats import Finding, Snapshot
 
@@ -50,7 +50,7 @@ class Report:
         # Workers that repeat each other's elements would give a run of another length.
         if self.verdict == "unknown" or any(one.kind == "duplicates" for one in self.problems):
             return None
-        loader = loader_of(self.snapshot, *slowest_loop(self.snapshot, self.root)[:2])
+        loader = loader_model(self.snapshot, *slowest_loop(self.snapshot, self.root)[:2])
         return loader.speedup(int(workers)) if loader else None
 
     @cached_property

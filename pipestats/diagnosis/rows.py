@@ -41,7 +41,7 @@ def rows(
     for start in starts:
         # The loop's stages get rates over the loop's time, and other trees over their own.
         in_loop = any(start[0] is lane for lane in graph.inputs)
-        seconds = loop_seconds if in_loop else _seconds(start)
+        seconds = loop_seconds if in_loop else figures.active(start) / NANO
         pending: list[tuple[list[Lane], str | None, int, float]] = [(start, None, 0, seconds)]
         while pending:
             lanes, consumer, depth, seconds = pending.pop()
@@ -91,10 +91,6 @@ def _loop_seconds(loop: Loop) -> float:
     if loop.steps < 1:
         return 0.0
     return loop.steady * (loop.steps + loop.passes) / loop.steps / NANO
-
-
-def _seconds(lanes: list[Lane]) -> float:
-    return max(lane.covered_ns + lane.gap_ns for lane in lanes) / NANO
 
 
 def _inputs(producers: list[Lane]) -> list[Lane]:

@@ -12,7 +12,7 @@ from pipestats.diagnosis.graph import by_host
 from pipestats.stats import InFlight, Kind, Role, Snapshot, StageStats, Worker, text
 from pipestats.stats.values import LOOP_BLOCKED
 
-LEAST_SECONDS, MOST_SECONDS = 1.0, 60.0  # The limit that is worked out lies between these.
+LEAST_SECONDS, _MOST_SECONDS = 1.0, 60.0  # The limit that is worked out lies between these.
 _TIMES_MEDIAN, _TIMES_LONGEST = 10, 2  # A stuck call is this much longer than earlier ones.
 SUSPECT = 0.5  # An overdue call may be waiting for any call older than this share of its limit.
 _MOST_FANOUT = 2  # A consumer yields at most this many elements for each that it receives.
@@ -72,7 +72,7 @@ def time_limit(snapshot: Snapshot, given: float | None, call: InFlight) -> float
         return LEAST_SECONDS
     latency = stage.latency_seconds
     usual = _TIMES_MEDIAN * latency.quantile(0.5), _TIMES_LONGEST * latency.max
-    return min(max(LEAST_SECONDS, *usual), MOST_SECONDS)
+    return min(max(LEAST_SECONDS, *usual), _MOST_SECONDS)
 
 
 def stuck(

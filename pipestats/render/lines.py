@@ -20,7 +20,7 @@ def blamed(report: Report) -> list[str]:
     return [tag for tag in dict.fromkeys(tags) if tag and any(a.tag == tag for a in report.lines)]
 
 
-def as_text(report: Report) -> Iterator[str]:
+def costly_lines(report: Report) -> Iterator[str]:
     for tag in blamed(report):
         yield from text.wrap(f"The lines that take most of the time in {text.quoted(tag)}:", "  ")
         top, *others = [line for line in report.lines if line.tag == tag][:_SHOWN]

@@ -10,7 +10,7 @@ from pipestats.diagnosis import cost
 from pipestats.diagnosis.report import Report
 from pipestats.diagnosis.rows import StageRow
 from pipestats.render import data
-from pipestats.render.lines import as_text as costly_lines
+from pipestats.render.lines import costly_lines
 from pipestats.stats import codec, text
 
 HEADINGS = ("stage", "where", "in", "out", "rate", "self/elem", "cpu", "share")

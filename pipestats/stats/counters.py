@@ -64,7 +64,7 @@ _TABLE = [  # `StageStats` takes the first eight by position too, so new rows go
     Counter("thread_cpu_ns", "lane", "The part of `thread_ns` that was spent on the CPU."),
     Counter("thread_starved_ns", "lane", "The part of `thread_ns` spent waiting for a core."),
     Counter("process_cpu_ns", "lane", "CPU time of all the process's threads in `thread_ns`."),
-    Counter("traced", "lane", "Turns at timing lines that are used up."),
+    Counter("traced", "lane", "The part of its allowance of line-timed calls that is used."),
     Counter("measuring_ns", "lane", "Time that pipestats itself took."),
     Counter("tracing_ns", "lane", "The part of `measuring_ns` in calls whose lines were timed."),
     Counter("measuring_peak_ns", "lane", "The most `measuring_ns` in a call.", gauge=True),

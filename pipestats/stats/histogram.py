@@ -19,8 +19,8 @@ MAX_VALUE = 2**50
 # lies within 1.6% of its bucket's middle. Bucket 0 holds zero.
 _SHIFT = 47
 _OFFSET = 1023 * 32 - 2
-BUCKETS = 50 * 32 + 2
-_UPPER = ((np.arange(BUCKETS, dtype=np.int64) + _OFFSET + 1) << _SHIFT).view(np.float64)
+_BUCKETS = 50 * 32 + 2
+_UPPER = ((np.arange(_BUCKETS, dtype=np.int64) + _OFFSET + 1) << _SHIFT).view(np.float64)
 _UPPER = _UPPER.astype(np.int64)
 
 
@@ -31,11 +31,11 @@ def _buckets(values: NDArray[np.float64]) -> NDArray[np.int64]:
     return buckets
 
 
-def bucket_of(value: int) -> int:
+def _bucket_of(value: int) -> int:
     if value <= 0:
         return 0
     mantissa, exponent = math.frexp(value)
-    return min(exponent * 32 + math.ceil(mantissa * 64) - 63, BUCKETS - 1)
+    return min(exponent * 32 + math.ceil(mantissa * 64) - 63, _BUCKETS - 1)
 
 
 @dataclass(frozen=True, repr=False, slots=True)
@@ -69,10 +69,10 @@ class Histogram:
         floats = whole.astype(np.float64)
         buckets = _buckets(floats)
         if low == 0 or high > MAX_VALUE:
-            buckets = buckets.clip(0, BUCKETS - 1)
+            buckets = buckets.clip(0, _BUCKETS - 1)
         total = int(np.add.reduce(whole)) if high * count < 2**63 else sum(whole.tolist())
         squares = float(np.add.reduce(floats * floats))
-        counts = np.bincount(buckets)[bucket_of(low) :].astype(np.int64, copy=False).tobytes()
+        counts = np.bincount(buckets)[_bucket_of(low) :].astype(np.int64, copy=False).tobytes()
         return cls(scale, count, total, low, high, squares, counts)
 
     @classmethod
@@ -81,22 +81,22 @@ class Histogram:
         if len(parts) < 2:
             return parts[0] if parts else cls(scale)
         low, high = min([p.lowest for p in parts]), max([p.highest for p in parts])
-        first = bucket_of(low)
-        counts = np.zeros(bucket_of(high) + 1 - first, np.int64)
+        first = _bucket_of(low)
+        counts = np.zeros(_bucket_of(high) + 1 - first, np.int64)
         count, total, squares = 0, 0, 0.0
         for part in parts:
-            at = bucket_of(part.lowest) - first
+            at = _bucket_of(part.lowest) - first
             counts[at : at + len(part.counts) // 8] += np.frombuffer(part.counts, np.int64)
             count, total, squares = count + part.count, total + part.total, squares + part.squares
         return cls(scale, count, total, low, high, squares, counts.tobytes())
 
     def __post_init__(self) -> None:
-        width = bucket_of(self.highest) + 1 - bucket_of(self.lowest) if self.count else 0
+        width = _bucket_of(self.highest) + 1 - _bucket_of(self.lowest) if self.count else 0
         if len(self.counts) != 8 * width or self.scale < 1:
             raise ValueError("a histogram's buckets don't match its range")
 
     def check(self) -> Histogram:
-        """Return the histogram if its count and buckets agree: for one read from outside."""
+        """Return the histogram, or raise a ValueError if its count and buckets disagree."""
         counts = np.frombuffer(self.counts, np.int64).tolist()
         if sum(counts) != self.count or min(counts, default=0) < 0 or self.squares < 0:
             raise ValueError("a histogram's buckets don't add up to its count")
@@ -146,18 +146,18 @@ class Histogram:
 
     def at_most(self, bounds: Sequence[int]) -> list[int]:
         """How many samples are at most each bound: exact for bounds of six significant bits."""
-        counts: list[int] = self.dense().cumsum()[[bucket_of(b) for b in bounds]].tolist()
+        counts: list[int] = self.dense().cumsum()[[_bucket_of(b) for b in bounds]].tolist()
         return counts
 
     def dense(self) -> NDArray[np.int64]:
-        counts = np.zeros(BUCKETS, np.int64)
-        at = bucket_of(self.lowest)
+        counts = np.zeros(_BUCKETS, np.int64)
+        at = _bucket_of(self.lowest)
         counts[at : at + len(self.counts) // 8] = np.frombuffer(self.counts, np.int64)
         return counts
 
     def bounds(self, bucket: int) -> tuple[int, int]:
         low = int(_UPPER[bucket - 1]) + 1 if bucket else 0
-        high = int(_UPPER[bucket]) if bucket < BUCKETS - 1 else self.highest
+        high = int(_UPPER[bucket]) if bucket < _BUCKETS - 1 else self.highest
         return max(low, self.lowest), min(high, self.highest)
 
     def __add__(self, other: Histogram) -> Histogram:

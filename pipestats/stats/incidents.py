@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from pipestats.stats.sections import Section
-from pipestats.stats.text import printable
+from pipestats.stats.text import place, printable
 
 _FIRST_SIGHTINGS = 3  # An incident keeps these, and its latest.
-MOST_INCIDENTS = 64  # A stage keeps the oldest causes.
+_MOST_INCIDENTS = 64  # A stage keeps this many, the oldest.
 _LISTED = 64  # A sentence lists this many of a batch's samples.
 
 
@@ -60,11 +60,7 @@ class Sighting:
 
     @property
     def place(self) -> str:
-        """Such as `img/0137.png (element 137, worker 0)`."""
-        names = [] if self.key is None else [str(self.key)]
-        names += [] if self.index is None else [f"element {self.index}"]
-        first, *rest = [*(names or ["an element"]), *filter(None, [self.worker])]
-        return printable(f"{first} ({', '.join(rest)})" if rest else first)
+        return place(self.key, self.index, self.worker)
 
 
 @dataclass(frozen=True)
@@ -106,7 +102,7 @@ class Incidents(Section, name="incidents"):
                 new = Incident(new.kind, new.cause, kept, new.field, old.count + new.count)
             found[new.identity] = new
         oldest = sorted(found.values(), key=lambda incident: incident.sightings[0].time)
-        return cls(tuple(oldest[:MOST_INCIDENTS]))
+        return cls(tuple(oldest[:_MOST_INCIDENTS]))
 
     def since(self, earlier: Incidents) -> Incidents:
         before, items = {one.identity: one for one in earlier.items}, []

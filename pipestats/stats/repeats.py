@@ -21,7 +21,7 @@ def _latest(items: Sequence[T]) -> tuple[T, ...]:
 
 @dataclass(frozen=True)
 class Sketch:
-    """The least fingerprints of one worker's pass, which are a like sample in every worker."""
+    """The least fingerprints of one worker's pass. Equal data gives equal ones in any order."""
 
     rank: int | None
     worker: int | None  # its number among the loader's workers
@@ -60,7 +60,7 @@ class Draws:
 
 @dataclass(frozen=True)
 class Order:
-    """How a pass began that was long enough to be an epoch, and ran with gradients."""
+    """The start of a pass that was long enough to be an epoch, and ran with gradients."""
 
     rank: int | None
     number: int  # It counts such passes from 1.
@@ -68,7 +68,7 @@ class Order:
     seed: int | None = None  # a hash of its iterator's seed, which torch draws anew for each
     indices: int | None = None  # a hash of its first indices
     is_sharded: bool = False  # Its sampler knows of ranks.
-    # What shuffles by epoch and is still at the first: "DistributedSampler", "sampler", "dataset".
+    # What has a `set_epoch` but is still at epoch 0: "DistributedSampler", "sampler" or "dataset".
     untold: str | None = None
     trains: bool = True  # Its first steps built a graph for gradients.
 

@@ -49,7 +49,7 @@ class Resources(Section, name="resources"):
     def merged(cls, parts: Sequence[Resources]) -> Resources:
         every = [life for part in parts for life in part.lives if life.readings]
         lives = {(a.worker, a.start): a for a in sorted(every, key=lambda a: a.end)}.values()
-        # A worker may go a while between readings, so only a namesake or many others replace it.
+        # A worker may go a while between readings, so its age alone doesn't remove a life.
         kept = sorted(lives, key=lambda life: -life.end)[:_MOST_LIVES]
         names = [life.worker for life in kept]
         return cls(tuple(a for n, a in enumerate(kept) if names[:n].count(a.worker) < _GENERATIONS))

@@ -13,7 +13,7 @@ from pipestats.stats.values import Finding
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-KEPT_FINDINGS = 16  # A stage keeps this many of its latest findings, beside its first.
+_KEPT_FINDINGS = 16  # A stage keeps this many of its latest findings, beside its first.
 _KEPT_ATTRIBUTES = 4
 
 _classes: dict[str, type[Section]] = {}
@@ -80,7 +80,7 @@ class Findings(Section, name="findings"):
         # A finding comes again once its element's key is known, and the later form wins.
         distinct = {(f.time, f.index, f.worker): f for part in parts for f in part.items}
         ordered = sorted(distinct.values(), key=lambda finding: finding.time)
-        return cls((*ordered[:1], *ordered[1:][-KEPT_FINDINGS:]))
+        return cls((*ordered[:1], *ordered[1:][-_KEPT_FINDINGS:]))
 
     def since(self, earlier: Findings) -> Findings:
         last = earlier.items[-1].time if earlier.items else -1.0

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipestats.stats.sections import Section
-from pipestats.stats.text import printable
+from pipestats.stats.text import place
 
 KEPT = 5
 _LONGEST = 1e12
@@ -20,15 +20,12 @@ class SlowElement:
     worker: str
     seconds: float  # upstream included
     own: float = field(default=0.0, repr=False)  # its self time, or 0 if it was part of start-up
-    mark: float = field(default=0.0, repr=False)  # The clock at its end tells it from the others.
+    mark: float = field(default=0.0, repr=False)  # the clock at its end, which identifies it
     counted: bool = field(default=False, repr=False)  # Its index comes from its place in a ring.
 
     @property
     def place(self) -> str:
-        """Such as `img/0137.png (element 137, worker 0)`."""
-        element = None if self.index is None else f"element {self.index}"
-        known = [str(part) for part in (self.key, element) if part is not None] or ["an element"]
-        return printable(f"{known[0]} ({', '.join([*known[1:], self.worker])})")
+        return place(self.key, self.index, self.worker)
 
 
 @dataclass(frozen=True)

@@ -242,7 +242,7 @@ class StageStats(StageCounters):
         )
 
     def check(self, tag: str) -> None:
-        """Raise a ValueError if its parts contradict each other: for one read from outside."""
+        """Raise a ValueError if its parts contradict each other, as a damaged file's may."""
         if (self.size_bytes.check().scale, self.latency_seconds.check().scale) != (1, NANO):
             raise ValueError(f"{quoted(tag)} has a histogram in the wrong unit")
         if ({lane.tag for lane in self.lanes} | {f.tag for f in self.findings}) - {tag}:

@@ -15,6 +15,14 @@ def quoted(name: str) -> str:
     return f'"{printable(name)}"'
 
 
+def place(key: object, index: object, worker: str | None) -> str:
+    """Names an element, such as `img/0137.png (element 137, worker 0)`."""
+    names = [] if key is None else [str(key)]
+    names += [] if index is None else [f"element {index}"]
+    first, *rest = [*(names or ["an element"]), *filter(None, [worker])]
+    return printable(f"{first} ({', '.join(rest)})" if rest else first)
+
+
 def width(text: str) -> int:
     if text.isascii():
         return len(text)

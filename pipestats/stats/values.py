@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pipestats.stats.codec import AnyFloat
 from pipestats.stats.counters import since, summed
-from pipestats.stats.text import printable, quoted
+from pipestats.stats.text import place, printable, quoted
 from pipestats.stats.worker import Worker
 
 LOOP_BLOCKED = "  Its event loop is blocked by other code:\n"  # a line in an awaited call's stack
@@ -27,11 +27,8 @@ class Finding:
     @property
     def place(self) -> str:
         """Such as `meta.w[3] of img/0137.png (element 137, worker 0)`."""
-        element = "an element" if self.index is None else f"element {self.index}"
-        name, where = element, self.worker
-        if self.key is not None:
-            name, where = str(self.key), where if self.index is None else f"{element}, {where}"
-        return printable(f"{self.path}{' of ' if self.path else ''}{name} ({where})")
+        element = place(self.key, self.index, self.worker)
+        return f"{printable(self.path)} of {element}" if self.path else element
 
     @property
     def label(self) -> str:
@@ -64,7 +61,7 @@ class Measurement:
     nulls: int = 0
     unsized: bool = False
     scanned: bool = False  # whether the stage looks for NaN and Inf
-    unscanned: bool = False  # it does, but could not look at all of this element
+    unscanned: bool = False  # whether that scan could not cover this element
     failures: int = 0  # how many of the user's functions and aggregators raised on it
     group: str | None = None
     finding: Finding | None = None

@@ -181,6 +181,23 @@ def test_the_speed_with_other_workers(run, workers, speedup):
     assert report.speedup_with(workers=workers) == pytest.approx(speedup, rel=0.06)
 
 
+@pytest.mark.parametrize(("apart", "where"), [(3, "2 workers"), (0, "4 workers")])
+def test_workers_that_take_turns_count_once(apart, where):
+    """Two sets of workers make 50 batches each, one after the other or side by side."""
+    lanes = [lane("train", "main", 29, gap_ms=1, kind="loader")]
+    for turn, n in itertools.product(range(2), range(2)):
+        starts = 1 + apart * turn + 0.06 * np.arange(25)
+        for tag, own, begins in (("read", 10, starts), ("augment", 5, starts + 0.04)):
+            recent = np.column_stack((begins, begins + own / 250)).tobytes()
+            one = lane(tag, f"worker {n}", own, consumer="train", recent=recent)
+            owner = one.owner._replace(process=f"{turn} {n}")
+            lanes.append(dataclasses.replace(one, owner=owner))
+    report = ps.report(snapshot_of(*lanes))
+    assert [row.where for row in report.stages] == ["main", where, where]
+    if apart:
+        assert (report.bottleneck, report.max_speedup) == ("read", pytest.approx(3, rel=0.02))
+
+
 def test_the_advice_gives_the_fewest_workers_that_reach_the_gain():
     assert "try num_workers=6: about 2.8x" in said(loader_run(2, 60, 1, 10))
 

@@ -1,4 +1,4 @@
-"""Everything that is wrong, other than speed and stalls. Each kind has a file."""
+"""Everything that is wrong, other than speed and stalls. Each of `_KINDS` has a file."""
 
 from __future__ import annotations
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
+from pipestats.diagnosis.lanes import grouped
 from pipestats.diagnosis.problems import batches
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Snapshot
@@ -19,9 +19,6 @@ _IN_ANY_ORDER, _IN_ONE_ORDER = (16, 0.8), (ORDERED, 0.5)
 _OVERLAP = 0.8  # Readers that draw whole shards with replacement often share half by chance.
 _LEAST_RESAMPLING = 4  # Fewer such readers may well begin with the same shard.
 
-T = TypeVar("T")
-K = TypeVar("K")
-
 
 def problems(snapshot: Snapshot) -> Iterator[Problem]:
     for tag, stage in snapshot.items():
@@ -32,19 +29,12 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
                 yield Problem("duplicates", message, tag, time=repeats.time)
 
 
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> list[list[T]]:
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
-
-
 def epochs(snapshot: Snapshot, loader: str) -> list[list[Order]]:
     """Each rank's epochs, if the loader trains. Validation repeats itself on purpose."""
     if not batches.is_training_loader(snapshot, loader):
         return []
     found = []
-    for orders in grouped(snapshot[loader].section(Repeats).orders, lambda one: one.rank):
+    for orders in grouped(snapshot[loader].section(Repeats).orders, lambda one: one.rank).values():
         # An iterator with an earlier one's seed belongs to another trial, which was seeded alike.
         first = {one.seed: one.pass_id for one in reversed(orders)}
         own = [one for one in orders if one.pass_id == first[one.seed]]
@@ -55,7 +45,7 @@ def epochs(snapshot: Snapshot, loader: str) -> list[list[Order]]:
 
 def _workers(snapshot: Snapshot, tag: str, repeats: Repeats) -> str | None:
     streams = [one for one in repeats.sketches if one.is_stream]
-    passes = grouped(streams, lambda one: (one.rank, one.pass_id, one.source))
+    passes = grouped(streams, lambda one: (one.rank, one.pass_id, one.source)).values()
     if not (count := max((len(p) for p in passes if _are_alike([[s] for s in p])), default=0)):
         return None
     loader = batches.loader_of(tag)
@@ -77,10 +67,10 @@ def _ranks(snapshot: Snapshot, tag: str, repeats: Repeats) -> str | None:
     if any(one.is_sharded for one in orders) or not epochs(snapshot, batches.loader_of(tag)):
         return None
     ranked = [one for one in repeats.sketches if one.rank is not None]
-    for peers in grouped(ranked, lambda one: (one.pass_id, one.source)):
+    for peers in grouped(ranked, lambda one: (one.pass_id, one.source)).values():
         ranks = [
             own[:1] if _are_alike([[one] for one in own]) else own  # Its workers repeat each other.
-            for own in grouped(peers, lambda one: one.rank)
+            for own in grouped(peers, lambda one: one.rank).values()
         ]
         if _are_alike(ranks):
             remedy = "Give the loader a DistributedSampler"
@@ -144,5 +134,5 @@ def _stream_repeats(snapshot: Snapshot, loader: str, rank: int | None) -> bool:
         len(own) >= CHECKED_PASSES
         and len({one.first for one in own}) == 1
         and len(set(own[0].first)) == ORDERED
-        for own in grouped(sketches, lambda one: (one.worker, one.source))
+        for own in grouped(sketches, lambda one: (one.worker, one.source)).values()
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.lanes import grouped
 from pipestats.diagnosis.problems import batches
 from pipestats.diagnosis.problems.problem import Problem
@@ -15,7 +16,7 @@ _BATCHES_EACH = 2  # A pass with fewer batches for each worker has too little wo
 
 def problems(snapshot: Snapshot) -> Iterator[Problem]:
     for tag, stage in batches.loaders(snapshot).items():
-        settings, passes = stage.section(LoaderSettings), sum(a.passes for a in stage.lanes)
+        settings, passes = stage.section(LoaderSettings), figures.passes(stage.lanes)
         workers, shards = settings.workers or 0, settings.shards
         enough = stage.elements >= _BATCHES_EACH * workers * max(passes, 1)
         if not (workers and settings.iterable and enough) or settings.varied:

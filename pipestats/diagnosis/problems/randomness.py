@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from pipestats.diagnosis.lanes import grouped
 from pipestats.diagnosis.problems import batches
-from pipestats.diagnosis.problems.duplicates import epochs, grouped
+from pipestats.diagnosis.problems.duplicates import epochs
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Snapshot
 from pipestats.stats.repeats import Draws, Order, Repeats
@@ -19,7 +20,7 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
         # Validation may repeat its draws on purpose.
         if not repeats.draws or not batches.is_training_loader(snapshot, loader):
             continue
-        for draws in grouped(repeats.draws, lambda one: (one.tag, one.name)):
+        for draws in grouped(repeats.draws, lambda one: (one.tag, one.name)).values():
             who = ["workers"] if _workers_repeat(draws) else []
             if any(_epochs_repeat(orders, draws) for orders in epochs(snapshot, loader)):
                 who.append("epochs")
@@ -38,12 +39,14 @@ def _agree(a: Draws, b: Draws) -> bool:
 
 
 def _workers_repeat(draws: list[Draws]) -> bool:
-    passes = grouped(draws, lambda one: (one.rank, one.pass_id))
+    passes = grouped(draws, lambda one: (one.rank, one.pass_id)).values()
     return any(_agree(*pair) for peers in passes for pair in itertools.combinations(peers, 2))
 
 
 def _epochs_repeat(orders: list[Order], draws: list[Draws]) -> bool:
     """A look at one batch has no `Order`, so it isn't compared."""
     passes = {(one.rank, one.pass_id) for one in orders}
-    workers = grouped((d for d in draws if (d.rank, d.pass_id) in passes), lambda one: one.worker)
+    workers = grouped(
+        (d for d in draws if (d.rank, d.pass_id) in passes), lambda one: one.worker
+    ).values()
     return any(len(own) > 1 and all(_agree(own[0], one) for one in own) for own in workers)

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pipestats.diagnosis.falls import FACTOR, LEAST_STEPS, Fall, Stretch, fall_in
 from pipestats.diagnosis.graph import Graph, by_host, sinks_of
+from pipestats.diagnosis.problems.falls import FACTOR, LEAST_STEPS, Fall, Stretch, fall_in
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Kind, Snapshot
 from pipestats.stats.backlog import Backlog
@@ -39,7 +39,7 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
         return
     root = graphs[0].roots[0].tag
     # Workers hand over their batches in rounds, of which a window must hold a few.
-    workers = sum(len(pool.workers) for pool in graphs[0].pools_behind(root))
+    workers = len(graphs[0].workers_behind(root))
     held = max(stage.buffer_capacity for stage in snapshot.values()) + 2 * workers
     least = max(LEAST_STEPS, 2 * workers) * len(graphs)
     history = snapshot[root].section(History)

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.lanes import by_tag, elements
-from pipestats.diagnosis.outliers import without_outliers
 from pipestats.diagnosis.speed.gain import NO_GAIN, Gain
 from pipestats.diagnosis.speed.loop import Loop
+from pipestats.diagnosis.speed.outliers import without_outliers
 from pipestats.stats import Snapshot, StageStats, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.text import percent, printable, quoted
@@ -141,13 +141,9 @@ def unseen(snapshot: Snapshot) -> Iterator[str]:
 
 
 def other_loops(graph: Graph, loop: Loop) -> Iterator[str]:
-    workers, known = {lane.owner for lane in graph.roots}, by_tag(graph.inputs)
-    others = by_tag(
-        lane
-        for lane in graph.lanes
-        if lane.owner in workers and lane.kind in figures.STREAMS and lane.tag not in known
-        if graph.is_outermost(lane) and not lane.task and lane.elements >= _LEAST_ELEMENTS
-    )
+    known = by_tag(graph.inputs)
+    streams = (lane for lane in graph.other_streams() if lane.tag not in known)
+    others = by_tag(lane for lane in streams if lane.elements >= _LEAST_ELEMENTS)
     if others:
         names = ", ".join(map(quoted, list(others)[:_MOST_NAMES]))
         rest = sum(a.covered_ns + a.gap_ns for lanes in others.values() for a in lanes)

@@ -6,7 +6,7 @@ import numpy as np
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph, Pool
-from pipestats.diagnosis.lanes import by_tag, cpu_share, steady_busy, steady_self
+from pipestats.diagnosis.lanes import by_tag, steady_busy, steady_self, waiting_share
 from pipestats.diagnosis.speed.contention import cpu_time, taking_turns
 from pipestats.diagnosis.speed.loop import Loop, Times
 from pipestats.stats import Lane
@@ -84,7 +84,7 @@ class Blame:
         busiest = max(pool.workers, key=self.utilization)
         waited = sum(map(steady_self, consumers)) * waiting_share(consumers)
         waited /= len({lane.owner for lane in consumers})
-        # Work that took a tenth of the wait can't explain it, however busy its worker was.
+        # A pool explains no more of the wait than it has worked, however busy it was.
         enough = sum(lane.covered_ns for lane in pool.outermost) / waited if waited else 1.0
         return min(max(self.utilization(busiest), lockstep(pool, consumers)), enough, 1.0)
 
@@ -96,10 +96,6 @@ def _pauses(graph: Graph, loop: Loop) -> float:
         return 0.0
     usual = float(np.sort(gaps)[len(gaps) // 2]) * NANO * (loop.steps + loop.passes)
     return (loop.work - usual) / loop.threads if loop.work > _PAUSED * usual else 0.0
-
-
-def waiting_share(lanes: list[Lane]) -> float:
-    return 1 - (cpu_share(lanes) or 0)
 
 
 def lockstep(pool: Pool, consumers: list[Lane]) -> float:

@@ -27,7 +27,7 @@ def own_work(graph: Graph, loop: Loop) -> Times:
         callers = [lane for lane in inside if lane.tag == pool.consumer]
         if (callers or not pool.consumer) and (waited := _waited(graph, loop, pool)):
             # The wait lies in the stage or span that the pool's work overlaps most, if any.
-            busy = figures.union(figures.timeline(pool.outermost))
+            busy = figures.at_work(pool.outermost)
             for lane in inside:
                 overlap = figures.common(busy, figures.union(lane.timeline))
                 times[lane.tag] -= min(waited * overlap / figures.length(busy), times[lane.tag])
@@ -38,13 +38,7 @@ def own_work(graph: Graph, loop: Loop) -> Times:
 
 def _inner_loops(graph: Graph, loop: Loop, counted: list[Lane]) -> Times:
     """Streams that the body reads now and then, as for a validation every so many steps."""
-    owners, known = {a.owner for a in graph.roots}, {*map(id, graph.inputs + counted)}
-    streams = [
-        lane
-        for lane in graph.lanes
-        if lane.owner in owners and lane.kind in figures.STREAMS and id(lane) not in known
-        if graph.is_outermost(lane) and not lane.task
-    ]
+    streams = [a for a in graph.other_streams() if not any(a is lane for lane in counted)]
     times = _self_times(graph, streams)
     # What doesn't fit between the loop's passes must have run during them.
     inside = times.total - loop.outside if loop.passes else 0.0

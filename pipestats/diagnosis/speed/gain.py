@@ -14,8 +14,8 @@ import numpy as np
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph, Pool
-from pipestats.diagnosis.lanes import by_tag, steady_self
-from pipestats.diagnosis.speed.blame import Blame, lockstep, waiting_share
+from pipestats.diagnosis.lanes import by_tag, steady_self, waiting_share
+from pipestats.diagnosis.speed.blame import Blame, lockstep
 from pipestats.diagnosis.speed.contention import Relief, cpu_time, outside_cpu
 from pipestats.diagnosis.speed.loop import Loop, Times, edges
 from pipestats.stats import Lane
@@ -23,13 +23,13 @@ from pipestats.stats import Lane
 NO_GAIN = 1.15  # A smaller speed-up can't be told from noise.
 _LEAST_TIME = 1e-4  # No fix is taken to leave less than this share of the time.
 
-LOOP = None  # As a limit, it stands for the loop's own work.
+_LOOP = None  # As a limit, it stands for the loop's own work.
 
 
 class Gain(NamedTuple):
     whole: float  # the speed-up of the whole run
     in_loop: float  # that of the loop alone
-    limit: str | None  # the stage that then sets the pace, or LOOP
+    limit: str | None  # the stage that then sets the pace; None is the loop's own work
     steady: float = 1.0  # the speed-up of the loop's steps, without start-up
 
 
@@ -64,8 +64,8 @@ class Model:
         times = self._thread(chain, 1, loop.steady, ())
         # Measuring goes on after the fix, and is part of the wait.
         measuring = max(loop.wait - sum(map(steady_self, chain)), 0)
-        times[LOOP] = max(work - in_body, 0.0) + measuring
-        self._cpu[LOOP] = min(outside_cpu(graph, graph.inputs, loop.steady), times[LOOP])
+        times[_LOOP] = max(work - in_body, 0.0) + measuring
+        self._cpu[_LOOP] = min(outside_cpu(graph, graph.inputs, loop.steady), times[_LOOP])
         limits = [(times.total, times.largest), *self._limits]
         if self._cores:
             limits.append((self._cpu.total / self._cores * loop.threads, self._cpu.largest))
@@ -142,5 +142,5 @@ def without_input(graph: Graph, loop: Loop, in_body: float = 0.0) -> tuple[Gain,
     if rival and not in_body:
         work = Relief(graph, stages[rival], loop).least_work()
         if 0 < work * NO_GAIN < loop.work:
-            return gain_of(loop, work, LOOP), rival
-    return gain_of(loop, loop.work - in_body, LOOP), None
+            return gain_of(loop, work, _LOOP), rival
+    return gain_of(loop, loop.work - in_body, _LOOP), None

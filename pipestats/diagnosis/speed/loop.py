@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from pipestats.diagnosis import corrections
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.graph import Graph, Pool, by_host, sinks_of
 from pipestats.diagnosis.lanes import by_owner, by_tag, elements, steady_busy, steady_self
@@ -55,9 +56,9 @@ class Loop:
         spans = graph.chain(lane for lane in graph.siblings if lane.kind == Kind.SPAN)
         measuring = sum(lane.measuring_ns for lane in graph.inputs + spans)
         work = max(work - measuring, 0)
-        passes, owners = sum(lane.passes for lane in roots), {lane.owner for lane in roots}
+        passes, owners = figures.passes(roots), {lane.owner for lane in roots}
         threads = by_owner(a for a in graph.lanes if a.owner in owners and a.elements)
-        # A window that lies within one pass has nothing around it.
+        # A window that lies within one pass holds no time outside the loop.
         whole = sum(map(figures.extent, threads)) * NANO if passes else 0.0
         # A buffer that is filled once and never drained is start-up like any other.
         drains = passes > len(owners) or any(lane.closing_ns for lane in roots)
@@ -103,7 +104,7 @@ def slowest_loop(snapshot: Snapshot, root: str | None) -> tuple[Graph, Loop, dic
 
     The last value has each host's loop.
     """
-    lanes = [figures.since(lane, snapshot.start) for lane in snapshot.lanes]
+    lanes = [corrections.in_window(lane, snapshot.start) for lane in snapshot.lanes]
     graphs = by_host(lanes, root, sinks_of(snapshot)) or {"": Graph([], root)}
     # Beside ranks, a process without one only prepares or launches.
     ranked = {h: g for h, g in graphs.items() if g.roots and g.roots[0].owner.rank is not None}
@@ -127,7 +128,7 @@ def edges(graph: Graph, outermost: list[Lane], path: tuple[Pool, ...] = ()) -> T
 def _lead(graph: Graph, pool: Pool, consumers: list[Lane], path: tuple[Pool, ...]) -> Times:
     """What one worker does before its consumer has the first element of each pass."""
     lead = Times().add(edges(graph, pool.outermost, (*path, pool)), 1 / len(pool.workers))
-    firsts = sum(lane.passes for lane in consumers) / max(elements(consumers), 1)
+    firsts = figures.passes(consumers) / max(elements(consumers), 1)
     for tag, lanes in by_tag(graph.chain(pool.outermost)).items():
         if not graph.pools_behind(tag):
             lead[tag] = max(lead[tag], sum(map(figures.own, lanes)) * firsts)

@@ -1,4 +1,4 @@
-"""The verdict on the loop's speed first, and blame only where the verdict calls for it."""
+"""The verdict on the loop's speed, with the bottleneck and the advice that follow from it."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import math
 from dataclasses import dataclass, field
 
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis import outliers
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.report import Verdict
-from pipestats.diagnosis.speed import advice, body, remedies
+from pipestats.diagnosis.speed import advice, body, outliers, remedies
 from pipestats.diagnosis.speed.blame import Blame
 from pipestats.diagnosis.speed.gain import NO_GAIN, Gain, Model, gain_of, without_input
 from pipestats.diagnosis.speed.loop import Loop, Times, edges
-from pipestats.diagnosis.speed.workers import loader_of
+from pipestats.diagnosis.speed.workers import loader_model
 from pipestats.stats import Kind, Snapshot, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.incidents import Incidents
@@ -30,7 +29,6 @@ _CLEAR_GAIN = NO_GAIN**2  # A stage with a smaller share must gain this to be th
 _CANDIDATES, _LEAST_SHARE = 3, 0.1  # Only the largest three shares, from 10% up, are tried.
 _LARGE_PART = 0.3  # A stage with this share of the loop's own work is worth naming.
 _MOSTLY = 0.5  # Above this share, the headline may say that the wait is mostly a stage's.
-_MORE = "Let the loop run for more elements in one pass."
 
 
 @dataclass
@@ -53,13 +51,17 @@ def too_short(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace | None:
     if not graph.roots:
         return None
     tag = graph.roots[0].tag
-    workers = sum(len(pool.workers) for pool in graph.pools_behind(tag))
+    workers = len(graph.workers_behind(tag))
     needed = max(_LEAST_BATCHES, 2 * workers) if graph.roots[0].kind == Kind.LOADER else 0
     crashed = snapshot.program.section(Incidents).of("crash") or snapshot[tag].errors
     if loop.steps + loop.passes >= max(needed, _LEAST_BEFORE_CRASH if crashed else 0):
         return None
-    headline = f"{quoted(graph.root or tag)} has produced too few elements to judge"
-    return Pace("unknown", headline, [] if crashed else [_MORE])
+    return _too_few(graph.root or tag, bool(crashed))
+
+
+def _too_few(tag: str, crashed: bool = False) -> Pace:
+    more = [] if crashed else ["Let the loop run for more elements in one pass."]
+    return Pace("unknown", f"{quoted(tag)} has produced too few elements to judge", more)
 
 
 def pace_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace:
@@ -75,8 +77,7 @@ def pace_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace:
         pace.advice += remedies.startup(snapshot, graph, loop)
         return pace
     if loop.steps < _LEAST_STEPS or not loop.steady:
-        headline = f"{quoted(graph.root)} has produced too few elements to judge"
-        return Pace("unknown", headline, [_MORE])
+        return _too_few(graph.root)
     headline = f"{quoted(_awaited(graph))} waits for data {percent(loop.wait_fraction)} of the time"
     if loop.passes and loop.overhead > _NOTABLE * loop.total:
         each = " each epoch" if loop.passes > loop.threads else ""
@@ -84,7 +85,7 @@ def pace_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace:
     verdict: Verdict = "consumer-bound" if loop.wait_fraction < INPUT_BOUND else "input-bound"
     pace = Pace(verdict, headline, wait_fraction=loop.wait_fraction)
     blame, cores = Blame(graph, loop), snapshot.program.section(Cores).count
-    loader, parts = loader_of(snapshot, graph, loop), body.own_work(graph, loop)
+    loader, parts = loader_model(snapshot, graph, loop), body.own_work(graph, loop)
     own: list[str] = []
     if parts and (part := min(parts[parts.largest], loop.work)) > _LARGE_PART * loop.work:
         tag = pace.loop_bottleneck = parts.largest

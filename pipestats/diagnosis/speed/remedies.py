@@ -89,7 +89,7 @@ def of(snapshot: Snapshot, blame: Blame, tag: str, loader: Loader | None) -> Ite
 
 def _works_during(workers: list[Lane], lanes: list[Lane]) -> bool:
     """A span in an async loop's body looks like a worker, but rests while the loop waits."""
-    work, waits = (figures.union(figures.timeline(one)) for one in (workers, lanes))
+    work, waits = figures.at_work(workers), figures.at_work(lanes)
     return figures.common(work, waits) > _MEANWHILE * min(map(figures.length, (work, waits)))
 
 

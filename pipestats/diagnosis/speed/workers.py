@@ -82,7 +82,7 @@ class Loader:
         return (workers, gains[workers]) if gains[workers] >= NO_GAIN else None
 
 
-def loader_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Loader | None:
+def loader_model(snapshot: Snapshot, graph: Graph, loop: Loop) -> Loader | None:
     """The loader that the loop waits for most, if the model fits its run."""
     stages = by_tag(graph.chain(graph.inputs))
     known = {tag: snapshot[tag].section(LoaderSettings) for tag in stages}
@@ -96,7 +96,7 @@ def loader_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Loader | None:
         tag = inner[0]
     lanes, settings = stages[tag], known[tag]
     cores = contention.cores(snapshot, graph)
-    workers = [worker for pool in graph.pools_behind(tag) for worker in pool.workers]
+    workers = graph.workers_behind(tag)
     if not cores or not elements(lanes) or bool(workers) != bool(settings.workers):
         return None
     stays = graph.chain(a for a in graph.lanes if a.kind in IN_MAIN)
@@ -111,7 +111,7 @@ def loader_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Loader | None:
         make_cpu = min(cpu, make)
         make, send_cpu = max(make - starved, make_cpu), process_cpu - make_cpu
         take = min(contention.cpu_time(lanes), main.cpu) or _TAKE_NS * batches
-        # An epoch's workers are listed apart from the last one's, if those had yet to end.
+        # An epoch's workers count apart from the last one's where the two have worked side by side.
         at_once = min(len(workers), settings.workers or 0)
         if make + starved < _IDLE * at_once * loop.total:  # Then the usual wait is hand-over too.
             usual = snapshot[tag].latency_seconds.quantile(0.5) * NANO * batches

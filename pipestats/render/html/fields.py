@@ -7,7 +7,7 @@ import numpy as np
 from pipestats.diagnosis.report import Report
 from pipestats.render import data
 from pipestats.render.html.charts import columns
-from pipestats.render.html.markup import Markup, element, row, table
+from pipestats.render.html.markup import Markup, element, name_cell, note, row, table
 from pipestats.stats import Histogram, text
 from pipestats.stats.fields import FieldStats
 
@@ -27,14 +27,13 @@ def tables(report: Report) -> list[Markup]:
         if rest := lines[_OPEN:]:
             summary = element("summary", text.plural(len(rest), "more field"))
             parts.append(element("details", summary, table(_HEADINGS, rest)))
-    note = element("p", "Point at a bar for its figures. Text shows only lengths.", cls="ps-note")
-    return [note, element("div", parts, cls="ps-fields")] if parts else []
+    legend = note("Point at a bar for its figures. Text shows only lengths.")
+    return [legend, element("div", parts, cls="ps-fields")] if parts else []
 
 
 def _row(path: str, field: FieldStats, has_problem: bool) -> Markup:
     name, kind, *figures = data.cells(path, field)
-    name = element("span", name, cls="ps-name", title=name)
-    cells = name, kind, text.count(field.count), *figures, _chart(field)
+    cells = name_cell(name), kind, text.count(field.count), *figures, _chart(field)
     return row(cells, "ps-hot" if has_problem else "")
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pipestats.diagnosis.report import Report
-from pipestats.render.html.markup import Markup, element, row, svg, table
+from pipestats.render.html.markup import Markup, element, name_cell, note, row, svg, table
 from pipestats.stats import text
 from pipestats.stats.history import Epochs, Event, Events, History
 
@@ -95,16 +95,15 @@ def charts(report: Report) -> list[Markup]:
         # The last bin is only partly over, so its rate is taken over that part.
         seconds = np.diff(np.minimum(history.edges, chart.end)).clip(history.width / 4)
         rate = chart.draw(history, counts / seconds, lambda v: f"{text.amount(v)}/s")
-        name = element("span", tag, cls="ps-name", title=tag)
-        cells = name, rate, chart.draw(history, _ratio(own, counts), text.duration)
+        cells = name_cell(tag), rate, chart.draw(history, _ratio(own, counts), text.duration)
         lines.append(row(cells, "ps-hot" if tag in slower else ""))
-    note = (
+    legend = (
         f"The whole run, from {_clock(chart.start)}. A chart goes from 0 to the figure beside it. "
         "The loop's row has its wait for data, and its own time per step. Grey lines are epochs, "
         "dashed ones monitors' events, and a red one a slowdown."
     )
     headings = "stage", chart.axis("elements per second"), chart.axis("self time per element")
-    parts = [element("p", note, cls="ps-note"), table(headings, lines)]
+    parts = [note(legend), table(headings, lines)]
     kinds: dict[tuple[str, str], list[Event]] = {}
     for event in _events(report).items:
         kinds.setdefault((event.monitor, event.name), []).append(event)
@@ -127,8 +126,8 @@ def epochs(report: Report) -> list[Markup]:
     if len(found.table) < 2:
         return []
     headings = "epoch", "began", "elements", "time", "rate", "start-up", "wait"
-    note = f"The passes of {text.quoted(report.root or '')}. A row of several has their mean."
-    return [element("p", note, cls="ps-note"), table(headings, _epoch_rows(found))]
+    legend = f"The passes of {text.quoted(report.root or '')}. A row of several has their mean."
+    return [note(legend), table(headings, _epoch_rows(found))]
 
 
 def _epoch_rows(epochs: Epochs) -> Iterator[Markup]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pipestats.diagnosis.lines import owner, shares
 from pipestats.diagnosis.report import Report
 from pipestats.render.html import charts
-from pipestats.render.html.markup import Markup, element, row, table
+from pipestats.render.html.markup import Markup, element, note, row, table
 from pipestats.render.lines import blamed, unseen
 from pipestats.stats import StageStats, text
 from pipestats.stats.lines import Function
@@ -26,7 +26,7 @@ def listings(report: Report) -> list[Markup]:
     parts: list[Markup] = []
     for tag in blamed(report) or [line.tag for line in report.lines[:1]]:
         parts += _stage(tag, report.snapshot[tag])
-    return parts and [element("p", _NOTE, cls="ps-note"), *parts]
+    return parts and [note(_NOTE), *parts]
 
 
 def _stage(tag: str, stage: StageStats) -> Iterator[Markup]:
@@ -49,7 +49,7 @@ def _stage(tag: str, stage: StageStats) -> Iterator[Markup]:
             rows = _rows(function, own[function], called[function], ends)
             yield element("div", table(("line", "share", "", "source"), rows), cls="ps-source")
     if remark := unseen(stage):
-        yield element("p", remark, cls="ps-note")
+        yield note(remark)
 
 
 def _rows(

@@ -28,6 +28,16 @@ def _text(value: str) -> str:
     return escape(printable(value))
 
 
+def note(sentence: str) -> Markup:
+    return element("p", sentence, cls="ps-note")
+
+
+def name_cell(tag: str, depth: int = 0) -> Markup:
+    """A long name is cut short, and pointing at it shows the whole."""
+    indent = f"margin-left:{14 * min(depth, 8)}px" if depth else None
+    return element("span", tag, cls="ps-name", style=indent, title=tag)
+
+
 def svg(width: float, height: float, label: str, *children: Iterable[str], cls: str = "") -> Markup:
     box = f"0 0 {width:.0f} {height:.0f}"
     size = {"width": round(width), "height": round(height)}

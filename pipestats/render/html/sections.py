@@ -8,7 +8,7 @@ from pipestats.diagnosis.report import Report
 from pipestats.diagnosis.speed.advice import times
 from pipestats.render.html import charts, fields, history, pipeline
 from pipestats.render.html.lines import listings
-from pipestats.render.html.markup import Markup, element, row, table
+from pipestats.render.html.markup import Markup, element, name_cell, note, row, table
 from pipestats.render.html.timeline import timeline
 from pipestats.render.plain import HEADINGS, cells, further_advice, row_counts
 from pipestats.stats import Histogram, text
@@ -24,7 +24,7 @@ def body(report: Report) -> Iterator[Markup]:
     latencies = {one.tag: snapshot[one.tag].latency_seconds for one in rows}
     sizes = {one.tag: snapshot[one.tag].size_bytes for one in rows}
     sections = {
-        "Pipeline": [_note(_flow(report)), pipeline.picture(report)],
+        "Pipeline": [note(_flow(report)), pipeline.picture(report)],
         "Findings": _findings(report),
         "Fields": fields.tables(report),
         "Where the time goes": _time(report),
@@ -39,10 +39,6 @@ def body(report: Report) -> Iterator[Markup]:
     for heading, parts in sections.items():
         if parts:
             yield element("section", element("h2", heading), parts)
-
-
-def _note(sentence: str) -> Markup:
-    return element("p", sentence, cls="ps-note")
 
 
 def _flow(report: Report) -> str:
@@ -80,11 +76,6 @@ def _verdict(report: Report) -> Iterator[Markup]:
             yield element("div", f"{stall}.", element("pre", lines), cls="ps-alarm")
 
 
-def _name(tag: str, depth: int = 0) -> Markup:
-    indent = f"margin-left:{14 * min(depth, 8)}px" if depth else None
-    return element("span", tag, cls="ps-name", style=indent, title=tag)
-
-
 def _mark(report: Report, tag: str) -> str:
     return "ps-hot" if tag == report.bottleneck else ""
 
@@ -98,12 +89,14 @@ def _time(report: Report) -> list[Markup]:
         *figures, share = cells(one)[1:]
         total = text.duration(report.snapshot[one.tag].self_seconds)
         bar = ("" if one.share is None else charts.bar(one.share), share) if blamed else ()
-        name = _name(one.tag, one.depth)
+        name = name_cell(one.tag, one.depth)
         lines.append(row((name, *figures, total, *bar), _mark(report, one.tag)))
         if counts := row_counts(one):
             lines.append(row(("", "(rows)", *counts, *[""] * (4 + len(last))), "ps-more"))
-    note = "Self time leaves out nested stages. A low CPU share means waiting: for I/O or a queue."
-    return [_note(note), table((*HEADINGS[:-1], "self time", *last), lines)]
+    legend = (
+        "Self time leaves out nested stages. A low CPU share means waiting: for I/O or a queue."
+    )
+    return [note(legend), table((*HEADINGS[:-1], "self time", *last), lines)]
 
 
 def _distributions(
@@ -115,9 +108,9 @@ def _distributions(
     axis, lines = charts.Axis(used.values(), show), []
     for tag, one in used.items():
         figures = map(show, (one.min, one.quantile(0.5), one.quantile(0.99), one.max, one.sum))
-        lines.append(row((_name(tag), axis.draw(one), *figures), _mark(report, tag)))
+        lines.append(row((name_cell(tag), axis.draw(one), *figures), _mark(report, tag)))
     return [
-        _note(f"Of each element{remark}. The axis is logarithmic."),
+        note(f"Of each element{remark}. The axis is logarithmic."),
         table(("stage", axis.labels(), "min", "p50", "p99", "max", "total"), lines),
     ]
 
@@ -136,7 +129,9 @@ def _findings(report: Report) -> list[Markup]:
             # A stage that doesn't scan has no count, which is not the same as none.
             counts = [text.count(count) if s.scans else "-" for count in scanned]
             first = s.first_nonfinite.place if s.first_nonfinite else ""
-            lines.append(row((_name(one.tag), *counts, *map(text.count, others), _name(first))))
+            lines.append(
+                row((name_cell(one.tag), *counts, *map(text.count, others), name_cell(first)))
+            )
     headings = "stage", "NaN", "Inf", "nulls", "errors", "unsized", "unscanned", "failures", "first"
     return [*parts, table(headings, lines)] if lines else parts
 
@@ -150,6 +145,6 @@ def _groups(report: Report) -> list[Markup]:
             size = text.size(group.size_bytes) if stage.size_bytes.count else "-"
             counts = text.count(group.elements), text.count(group.rows), size
             share = charts.bar(group.rows / total), text.percent(group.rows / total)
-            lines.append(row((_name(one.tag), _name(name), *counts, *share)))
+            lines.append(row((name_cell(one.tag), name_cell(name), *counts, *share)))
     headings = "stage", "group", "elements", "rows", "size", "share of rows", ""
     return [table(headings, lines)] if lines else []

@@ -6,7 +6,7 @@ import numpy as np
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.report import Report
-from pipestats.render.html.markup import Markup, element, svg
+from pipestats.render.html.markup import Markup, element, note, svg
 from pipestats.render.html.style import HUES
 from pipestats.stats import Lane, Role, text
 
@@ -20,8 +20,7 @@ def timeline(report: Report) -> list[Markup]:
     if not lanes:
         return []
     # The chart starts where every lane has times, since missing ones would look like idle time.
-    cut = [lane.timeline[0, 0] for lane in lanes if len(lane.timeline) < lane.elements]
-    start = float(max(cut, default=min(lane.timeline[:, 0].min() for lane in lanes)))
+    start = figures.whole_from(lanes) or float(min(lane.timeline[:, 0].min() for lane in lanes))
     seconds = float(max(lane.timeline[:, 1].max() for lane in lanes)) - start
     if seconds <= 0:
         return []
@@ -46,13 +45,13 @@ def timeline(report: Report) -> list[Markup]:
         y, name = line * _PITCH + 4, text.clip(text.printable(own[0].worker), 17)
         marks.append(element("text", name, x=_LEFT - 10, y=y + 13, text_anchor="end"))
         marks += [_slices(lane, start, seconds, y, hues[lane.tag]) for lane in own]
-    note = f"The last {text.duration(seconds)} of finished elements. Blank is time in no stage."
+    caption = f"The last {text.duration(seconds)} of finished elements. Blank is time in no stage."
     if len(workers) > len(shown):
-        note += f" It shows {len(shown)} of {len(workers)} workers."
+        caption += f" It shows {len(shown)} of {len(workers)} workers."
     chart = svg(_LEFT + _WIDTH + 36, height + 18, "The workers' timeline", marks)
     keys = (element("span", element("i", cls=hue), tag) for tag, hue in hues.items())
     return [
-        element("p", note, cls="ps-note"),
+        note(caption),
         element("div", chart, cls="ps-scroll"),
         element("div", keys, cls="ps-legend"),
     ]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
+from pipestats.diagnosis.lanes import recounted
 from pipestats.stats import Lane, StageStats, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.slowest import KEPT, SlowElement
@@ -16,7 +16,7 @@ _APART = 3  # The next slowest element may take this many times that usual time.
 
 
 def outliers(stage: StageStats) -> list[SlowElement]:
-    """The few elements that stand far out. If all that are kept do, such ones are common."""
+    """The few elements that stand far out. Where all of the slowest do, none is an outlier."""
     others = stage.elements - sum(lane.startup_elements for lane in stage.lanes) - 1
     total = sum(lane.self_ns - lane.startup_self_ns for lane in stage.lanes) / NANO
     ordered = sorted(stage.slowest, key=lambda one: -one.own)
@@ -39,7 +39,7 @@ def without_outliers(lanes: Sequence[Lane], stage: StageStats) -> list[Lane]:
         if places:
             lane = kept[place := max(places, key=lambda n: kept[n].self_ns)]
             own = max(lane.self_ns - int(one.own * NANO), 0)
-            kept[place] = replace(lane, counts=lane.counts | {"self_ns": own})
+            kept[place] = recounted(lane, self_ns=own)
     return kept
 
 

@@ -68,7 +68,7 @@ def fall_in(history: History, least_steps: int = LEAST_STEPS, queued: int = 0) -
     counts = (spent >= enough) & (steps > queued) & (np.arange(len(spent)) >= _LEAST_WINDOWS - 1)
     if not counts.any():
         return None
-    # The usual pace is the best mean that the run has had since then. A mean holds its pauses.
+    # The usual pace is the best mean that the run has had since then. A mean includes pauses.
     means = np.append(np.full(warm, np.inf), np.where(counts, spent / steps, np.inf))
     known = warm + int(counts.argmax())
     usual = np.minimum.accumulate(means)[np.maximum(np.arange(len(pace)) - 1, known)]
