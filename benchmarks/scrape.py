@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from harness import best, show
 
 import pipestats as ps
+from pipestats.exporters import state
 
 STAGES, WORKERS_AT_ONCE = 50, 2
 ELEMENTS = 10_000  # shared out among the workers, so that only their number differs
@@ -56,6 +57,15 @@ def scraper(port: int) -> Callable[[], bytes]:
     return scrape
 
 
+def while_busy(aggregator: ps.InMemoryAggregator, port: int) -> float:
+    """A reader skips what hasn't changed, so a live pipeline's scrape needs new elements."""
+    times = []
+    for _ in range(15):
+        run_stages(aggregator, range(STAGES), 300)
+        times.append(best({"": scraper(port)}, rounds=1)[""])
+    return min(times)
+
+
 def rows() -> list[tuple[str, float, float]]:
     aggregators = {"busy": after_workers(10), "few": after_workers(10), "many": after_workers(1000)}
     with ExitStack() as stack:
@@ -64,13 +74,15 @@ def rows() -> list[tuple[str, float, float]]:
             for name, aggregator in aggregators.items()
         }
         idle = best({name: scraper(servers[name].port) for name in ("few", "many")}, rounds=40)
-        # A reader skips what hasn't changed, so a live pipeline's scrape needs new elements.
-        busy = []
-        for _ in range(15):
-            run_stages(aggregators["busy"], range(STAGES), 300)
-            busy.append(best({"": scraper(servers["busy"].port)}, rounds=1)[""])
+        young = while_busy(aggregators["busy"], servers["busy"].port)
+    # After half a minute, each scrape also subtracts an earlier snapshot. Here that starts at once.
+    state.SHORT_SECONDS, state._SPACING_SECONDS = 1e-3, 0
+    with ps.serve(0, aggregator=aggregators["busy"]) as server:
+        scraper(server.port)()
+        old = while_busy(aggregators["busy"], server.port)
     return [
-        ("a scrape of 50 stages that all have new elements, in ms", min(busy) * 1e3, 50),
+        ("a scrape of 50 stages that all have new elements, in ms", young * 1e3, 50),
+        ("the same in a long run, in ms", old * 1e3, 50),
         ("a scrape of 50 stages after 1,000 workers, in ms", idle["many"] * 1e3, 50),
         ("a scrape after 1,000 workers, against one after 10", idle["many"] / idle["few"], 1.0),
     ]

@@ -13,7 +13,7 @@ from pipestats.diagnosis.report import Report
 from pipestats.diagnosis.rows import rows
 from pipestats.diagnosis.speed import advice, remedies
 from pipestats.diagnosis.speed.consumers import with_backlog
-from pipestats.diagnosis.speed.loop import slowest_loop
+from pipestats.diagnosis.speed.loop import Loop, slowest_loop
 from pipestats.diagnosis.speed.pace import Pace, pace_of, too_short
 from pipestats.stats import InFlight, Role, Snapshot
 from pipestats.stats.histogram import NANO
@@ -30,12 +30,7 @@ def diagnose(
     if root is not None and root not in snapshot:
         tags = ", ".join(map(quoted, snapshot)) or "there are none"
         raise ValueError(f"root must be one of the snapshot's tags ({tags}), not {root!r}")
-    if root is None and (consumed := snapshot.get(snapshot.run.root or "")) and consumed.elements:
-        root = snapshot.run.root
-    root = root or services.root_of(snapshot)
-    graph, loop, loops = slowest_loop(snapshot, root)
-    if graph.root is None and (root := descriptions.busiest(snapshot)):
-        graph, loop, loops = slowest_loop(snapshot, root)
+    graph, loop, loops = _loop_of(snapshot, root)
     wrong = problems(snapshot)
     short = too_short(snapshot, graph, loop)
     pace = with_backlog(snapshot, graph.root, short or pace_of(snapshot, graph, loop))
@@ -96,6 +91,25 @@ def diagnose(
         last_batch=last_batch(snapshot, graph.roots),
         loop_bottleneck=pace.loop_bottleneck,
     )
+
+
+def speed_of(snapshot: Snapshot, root: str | None) -> tuple[str | None, Pace]:
+    """A report's root and its verdict without stalls, in a part of the time that a report takes."""
+    snapshot = descriptions.without_unused(snapshot)
+    if root is not None and root not in snapshot:
+        return None, Pace("unknown", f"{quoted(root)} has yet to be made")
+    graph, loop, _ = _loop_of(snapshot, root)
+    pace = too_short(snapshot, graph, loop) or pace_of(snapshot, graph, loop)
+    return graph.root, with_backlog(snapshot, graph.root, pace)
+
+
+def _loop_of(snapshot: Snapshot, root: str | None) -> tuple[Graph, Loop, dict[str, Loop]]:
+    if root is None and (consumed := snapshot.get(snapshot.run.root or "")) and consumed.elements:
+        root = snapshot.run.root
+    found = slowest_loop(snapshot, root or services.root_of(snapshot))
+    if found[0].root is None and (root := descriptions.busiest(snapshot)):
+        return slowest_loop(snapshot, root)
+    return found
 
 
 def _holds_up(call: InFlight, snapshot: Snapshot, graph: Graph) -> bool:

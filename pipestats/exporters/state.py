@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from pipestats.diagnosis import Report, diagnose, stalls
+from pipestats.diagnosis import stalls
+from pipestats.diagnosis.diagnose import speed_of
 from pipestats.diagnosis.problems import problems
+from pipestats.diagnosis.speed.pace import Pace
 from pipestats.exporters.windows import Windows
 from pipestats.monitors.live import with_stacks
 from pipestats.notices import warn
@@ -54,46 +55,38 @@ class Recent:
     def _state(self, snapshot: Snapshot) -> State:
         stalled = _stalled_seconds(snapshot)
         try:
-            report = self._pace(snapshot)
+            root, pace = self._pace(snapshot)
         except ValueError:  # A user's own aggregator has started again from zero.
             self.windows = Windows(LONG_SECONDS, _SPACING_SECONDS)
-            report = self._pace(snapshot)
+            root, pace = self._pace(snapshot)
         counts: Counter[tuple[str, str]] = Counter()
         for problem in problems(snapshot):
             counts[problem.kind, problem.tag or ""] += problem.count
         return State(
-            "stalled" if stalled else report.verdict,
-            report.root,
-            None if stalled else report.bottleneck,  # What was slow before is not the cause now.
-            report.wait_fraction,
-            report.max_speedup,
+            "stalled" if stalled else pace.verdict,
+            root,
+            None if stalled else pace.bottleneck,  # What was slow before is not the cause now.
+            pace.wait_fraction,
+            pace.max_speedup,
             stalled,
             counts,
-            None if stalled else report.loop_bottleneck,
+            None if stalled else pace.loop_bottleneck,
         )
 
-    def _pace(self, snapshot: Snapshot) -> Report:
-        """The report on the last half minute, or on five minutes if the loop is too slow."""
+    def _pace(self, snapshot: Snapshot) -> tuple[str | None, Pace]:
+        """The verdict on the last half minute, or on five minutes if the loop is too slow."""
         self.windows.keep(snapshot)
         short = self.windows.last(SHORT_SECONDS, snapshot)
-        report = self._judge(short)
-        elements = short[report.root].elements if report.root else 0
-        if (
-            elements >= _ENOUGH_ELEMENTS and report.verdict != "unknown"
-        ) or report.verdict == "idle":
-            return report
+        root, pace = self._judge(short)
+        is_enough = root and short[root].elements >= _ENOUGH_ELEMENTS
+        if (is_enough and pace.verdict != "unknown") or pace.verdict == "idle":
+            return root, pace
         long = self.windows.last(LONG_SECONDS, snapshot)
-        return report if long.start == short.start else self._judge(long)
+        return (root, pace) if long.start == short.start else self._judge(long)
 
-    def _judge(self, window: Snapshot) -> Report:
-        """Stalls are judged apart. A root that has yet to be made is no error."""
+    def _judge(self, window: Snapshot) -> tuple[str | None, Pace]:
         live = tuple(call for call in window.in_flight if not call.dead)
-        root = self._root if self._root in window else None
-        return (
-            diagnose(replace(window, in_flight=live), root, stall_after=math.inf)
-            if root == self._root
-            else diagnose(Snapshot())
-        )
+        return speed_of(replace(window, in_flight=live), self._root)
 
 
 def _stalled_seconds(snapshot: Snapshot) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,6 +37,11 @@ def _bucket_of(value: int) -> int:
         return 0
     mantissa, exponent = math.frexp(value)
     return min(exponent * 32 + math.ceil(mantissa * 64) - 63, _BUCKETS - 1)
+
+
+@functools.lru_cache(8)  # A scrape asks each stage for the same bounds.
+def _buckets_of(bounds: tuple[int, ...]) -> NDArray[np.intp]:
+    return np.array([_bucket_of(bound) for bound in bounds], np.intp)
 
 
 @dataclass(frozen=True, repr=False, slots=True)
@@ -146,7 +152,7 @@ class Histogram:
 
     def at_most(self, bounds: Sequence[int]) -> list[int]:
         """How many samples are at most each bound: exact for bounds of six significant bits."""
-        counts: list[int] = self.dense().cumsum()[[_bucket_of(b) for b in bounds]].tolist()
+        counts: list[int] = self.dense().cumsum()[_buckets_of(tuple(bounds))].tolist()
         return counts
 
     def dense(self) -> NDArray[np.int64]:

@@ -54,8 +54,11 @@ class Bins:
 
     def between(self, name: str, start: float, end: float) -> float:
         """A column's sum over a stretch. A bin that lies partly inside counts in proportion."""
-        running = np.append(0.0, self.column(name).cumsum())
-        return float(np.diff(np.interp((start, end), self.edges, running))[0])
+        if not self.sums:
+            return 0.0
+        running = np.concatenate(((0.0,), self.column(name).cumsum()))
+        before, after = np.interp((start, end), self.edges, running).tolist()
+        return float(after - before)
 
     def plus(self, places: Floats, columns: Floats, most: int) -> Self:
         """With more records. `places` ascend, and each column has a value for each place."""

@@ -128,7 +128,7 @@ def test_an_aggregator_that_starts_again_is_still_diagnosed(clock):
 
 
 def test_a_failing_diagnosis_costs_one_warning_and_no_count(agg, server, monkeypatch):
-    monkeypatch.setattr(state, "diagnose", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(state, "speed_of", lambda *_, **__: 1 / 0)
     produce(agg, 5)
     with pytest.warns(ps.PipestatsWarning, match="ZeroDivisionError") as warnings:
         found = [scrape(server.port), scrape(server.port)][-1]
