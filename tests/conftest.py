@@ -1,6 +1,8 @@
+import gc
 import importlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -13,6 +15,19 @@ import pipestats as ps
 # Every module that reads the clock must be loaded before a test replaces it.
 importlib.import_module("pipestats.monitors")
 importlib.import_module("pipestats.wrap.lines.timer")
+
+
+def pytest_configure():
+    # Without bytecode, each of the hundreds of programs that the tests start compiles the package.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    # Under nohup those programs would inherit an ignored SIGHUP. They don't inherit a handler.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks all that torch and pandas have imported.
 
 
 class Clock:

@@ -60,7 +60,9 @@ def test_a_decorated_function_is_pickled_by_name(clone):
 
 @each_clone
 @pytest.mark.parametrize(
-    "fn", [abs, stacked, Shift(0), Shift(0).__call__, functools.partial(abs), float], ids=str
+    "fn",
+    [abs, stacked, Shift(0), Shift(0).__call__, functools.partial(abs), float],
+    ids=["builtin", "stage", "object", "method", "partial", "class"],
 )
 def test_a_copy_of_a_stage_counts(fn, clone, agg):
     assert clone(ps.stage(fn, "s", aggregator=agg))(2) == 2
