@@ -21,6 +21,8 @@ def pytest_configure():
     # Without bytecode, each of the hundreds of programs that the tests start compiles the package.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
+    # OpenBLAS's threads spin as numpy is imported, which would double the cost of that import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Under nohup those programs would inherit an ignored SIGHUP. They don't inherit a handler.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
@@ -68,6 +70,12 @@ def use_clock(monkeypatch, fake):
         monkeypatch.setattr(f"pipestats.wrap.{module}.starved_seconds", lambda: fake.starved)
     monkeypatch.setattr("pipestats.wrap.call.process_cpu_now", lambda: fake.cpu)
     return fake
+
+
+@pytest.fixture
+def tmp_path(tmp_path_factory):
+    """A short one, since multiprocessing puts sockets in it, whose paths have 107 bytes at most."""
+    return tmp_path_factory.mktemp("t")
 
 
 @pytest.fixture
