@@ -16,7 +16,7 @@ _BURN = (
 
 @pytest.fixture(autouse=True)
 def _seeded(monkeypatch):
-    this_thread().occupy()  # It may hold times from an earlier test's clock.
+    this_thread()._occupy()  # It may hold times from an earlier test's clock.
     timer._random.seed(0)
     monkeypatch.setattr(budget, "_limited", set())
 
