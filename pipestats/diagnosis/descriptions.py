@@ -49,7 +49,10 @@ def sentences(snapshot: Snapshot, graph: Graph) -> Iterator[str]:
     known = [tag for tag, one in found.items() if str(one)]
     for tag in known[:_MOST]:
         verdict = _verdict(snapshot, tag) if tag in loops else ""
-        yield f"{quoted(tag)} is {printable(str(found[tag]))}.{verdict}"
+        one = found[tag]
+        if one.source == tag and one.what:  # "loader is loader" would say nothing.
+            one = replace(one, source="", place=one.place and f"made at {one.place}")
+        yield f"{quoted(tag)} is {printable(str(one))}.{verdict}"
     if rest := known[_MOST:]:
         yield f"The snapshot describes {plural(len(rest), 'more stage')}."
 

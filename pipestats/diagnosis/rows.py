@@ -38,9 +38,11 @@ def rows(
     others = [lane for lane in graph.lanes if id(lane) not in fed and lane.tag != graph.root]
     starts = [*by_tag(graph.inputs).values(), *by_tag(others).values(), *stages.values()]
     loop_seconds = _loop_seconds(loop) / figures.at_once(graph.roots)
+    # A sibling with more elements than the loop has steps may have run outside the loop too.
+    in_body = [lane for lane in graph.siblings if elements(stages[lane.tag]) <= loop.elements]
     for start in starts:
         # The loop's stages get rates over the loop's time, and other trees over their own.
-        in_loop = any(start[0] is lane for lane in graph.inputs)
+        in_loop = any(start[0] is lane for lane in graph.inputs + in_body)
         seconds = loop_seconds if in_loop else figures.active(start) / NANO
         pending: list[tuple[list[Lane], str | None, int, float]] = [(start, None, 0, seconds)]
         while pending:
@@ -90,7 +92,7 @@ def _loop_seconds(loop: Loop) -> float:
     """How long all the elements would have taken at the steady pace, in one thread."""
     if loop.steps < 1:
         return 0.0
-    return loop.steady * (loop.steps + loop.passes) / loop.steps / NANO
+    return loop.steady * loop.elements / loop.steps / NANO
 
 
 def _inputs(producers: list[Lane]) -> list[Lane]:

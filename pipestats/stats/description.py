@@ -12,7 +12,7 @@ from pipestats.stats.sections import Section
 class Description(Section, name="description"):
     """Each part is empty where it isn't known. A later value replaces an earlier one."""
 
-    what: str = ""  # such as "Images of 5,000"
+    what: str = ""  # such as "Images of 5,000 samples"
     source: str = ""  # the variable that holds it, or the function that returned it
     place: str = ""  # where it was made, such as "train.py:12"
     purpose: str = ""  # "training", "validation" or "test"

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import re
 import unicodedata
 from collections.abc import Sequence
 
 from pipestats.notices import printable as printable
 
 COLUMNS = 80
+# A line may break at any space, other than that between a number and its unit.
+_BREAK = re.compile(r"(?<!\d) | (?!(?:[num]?s|min|h|(?:[KMGTP]i)?B)\b)")
 
 
 def quoted(name: str) -> str:
@@ -42,7 +45,7 @@ def clip(text: str, room: int) -> str:
 def wrap(text: str, indent: str = "", room: int = COLUMNS) -> list[str]:
     """Break a sentence at spaces, counting wide characters twice."""
     lines, line = [], ""
-    for word in text.split(" "):
+    for word in _BREAK.split(text):
         if line.strip() and width(line + word) > room:
             lines.append(line.rstrip())
             line = indent

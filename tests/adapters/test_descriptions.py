@@ -72,6 +72,13 @@ def test_a_saved_run_keeps_descriptions_and_notes_and_judges_the_other_loop(cloc
         assert all(sentence in form for sentence in said)
 
 
+def test_a_variable_that_is_named_like_its_tag_is_not_repeated():
+    with ps.auto() as stats:
+        Adapter().describe("loader", "Rows", source="loader", place="job.py:3")
+        list(ps.watch(range(3), "loader"))
+    assert ps.report(stats).advice[-1] == '"loader" is Rows (made at job.py:3).'
+
+
 def test_loaders_are_told_apart_also_after_a_reset():
     loader_class = pytest.importorskip("torch.utils.data").DataLoader
     with ps.auto() as stats:

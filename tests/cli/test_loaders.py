@@ -68,7 +68,7 @@ def test_the_script_behaves_as_under_python_and_each_loader_is_measured(home):
     assert (counts["loader3"], counts["own/fetch"], "loader4" in counts) == (1, 7, False)
     origin = ps.report(snapshot).nonfinite_origin
     assert (origin.tag, origin.index, origin.kind) == ("loader/log", 5, "inf")
-    assert '"loader2" is Logarithms of 3, first read at job.py:' in done.stderr
+    assert '"loader2" is Logarithms of 3 samples, first read at job.py:' in done.stderr
 
 
 def test_the_examples_slow_transform_is_named(home):
@@ -96,7 +96,7 @@ def test_loaders_that_a_thread_reads_each_get_a_verdict(home):
     """
     write(home / "job.py", source)
     said = " ".join(execute(*PIPESTATS, "run", "job.py").stderr.split())
-    assert said.startswith('INPUT-BOUND: "loader" waits')
+    assert said.startswith('INPUT-BOUND: the loop over "loader" waits')
     assert said.endswith('It is input-bound, at "loader2/collate".')
 
 

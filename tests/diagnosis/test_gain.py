@@ -82,7 +82,7 @@ def test_the_headline_names_the_slower_of_zipped_streams(agg, clock, order):
     streams = [ps.watch(clock.paced(s, range(30)), tag, aggregator=agg) for tag, s in paces]
     for _ in zip(*streams, strict=True):
         clock.sleep(0.004)
-    assert ps.report(agg).headline.startswith('"slow" waits for data 8')
+    assert ps.report(agg).headline.startswith('the loop over "slow" waits for data 8')
 
 
 @pytest.mark.parametrize(("read", "verdict"), [(0.001, "consumer-bound"), (0.004, "input-bound")])
@@ -156,8 +156,14 @@ def loader_run(workers, make_ms, cpu, step_ms, step_cpu=0.0, cores=8, **settings
             counts = {name: count // sets for name, count in whole.counts.items()}
             lanes.append(dataclasses.replace(whole, counts=counts))
     snapshot = snapshot_of(*lanes)
+    root = lanes[0]
+    if startup := settings.pop("startup_ms", 0):  # It is paid in each of ten epochs.
+        names = "busy_ns", "covered_ns", "self_ns", "startup_ns", "startup_self_ns"
+        more = {name: getattr(root, name) + 10 * startup * MS for name in names}
+        root = dataclasses.replace(root, passes=10, startup_elements=10, **more)
     given = {"loader_settings": LoaderSettings(workers, **settings)}
-    stages = {**snapshot, "train": dataclasses.replace(snapshot["train"], sections=given)}
+    train = dataclasses.replace(snapshot["train"], sections=given, lanes=(root,))
+    stages = {**snapshot, "train": train}
     program = ps.StageStats(sections={"cores": Cores(cores)})
     return ps.report(dataclasses.replace(snapshot, _stages=stages, program=program))
 
@@ -196,6 +202,13 @@ def test_workers_that_take_turns_count_once(apart, where):
     assert [row.where for row in report.stages] == ["main", where, where]
     if apart:
         assert (report.bottleneck, report.max_speedup) == ("read", pytest.approx(3, rel=0.02))
+
+
+@pytest.mark.parametrize(("make_ms", "advises_none"), [(1, True), (40, False)])
+def test_persistent_workers_are_not_advised_together_with_no_workers(make_ms, advises_none):
+    advice = said(loader_run(2, make_ms, 0, 60, startup_ms=300))
+    assert "try persistent_workers=True" in advice
+    assert ("num_workers=0" in advice) == ("if you keep the workers" in advice) == advises_none
 
 
 def test_the_advice_gives_the_fewest_workers_that_reach_the_gain():

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import pipestats as ps
+from pipestats.stats import text
 from tests.diagnosis.test_verdict import MS, lane, snapshot_of
 
 
@@ -16,6 +17,15 @@ def loader_report(sampler_ms=0.001, steps=2, measuring_ms=0):
     )
     quick = (lane(f"t/step{n}", "w", 0.001, caller="t/fetch") for n in range(steps))
     return ps.report(snapshot_of(train, sampler, fetch, *quick))
+
+
+def test_a_number_stays_with_its_unit():
+    assert text.wrap("it took 422 ms for 12 samples", room=12) == [
+        "it took",
+        "422 ms for",
+        "12 samples",
+    ]
+    assert text.wrap("it took 422 steps", room=12) == ["it took 422", "steps"]
 
 
 def test_a_sampler_has_a_row_only_if_it_takes_time():

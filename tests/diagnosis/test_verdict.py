@@ -28,9 +28,9 @@ def test_an_input_bound_chain(agg, clock):
     assert (report.root, report.verdict, report.bottleneck) == ("train", "input-bound", "parse")
     assert (report.wait_fraction, report.max_speedup) == pytest.approx((0.7, 2.5), rel=0.02)
     assert str(report).splitlines() == [
-        'INPUT-BOUND: "train" waits for data 70% of the time',
+        'INPUT-BOUND: the loop over "train" waits for data 70% of the time',
         'Fixing "parse" gains at most 2.5x; then the loop\'s own work is the limit.',
-        "It is CPU-bound in main (100% CPU): move it to worker processes, or make it",
+        '"parse" is CPU-bound in main (100% CPU): move it to worker processes, or make it',
         "  cheaper.",
         "",
         "stage    where  in  out    rate  self/elem   cpu  share",
@@ -40,6 +40,15 @@ def test_an_input_bound_chain(agg, clock):
     ]
     assert json.loads(report.to_json())["bottleneck"] == "parse"
     assert ps.report(ps.Snapshot.from_json(report.snapshot.to_json())) == report
+
+
+def test_a_loops_body_has_the_loops_rate(agg, clock):
+    for _ in ps.watch(clock.paced(0.001, range(10)), "read", aggregator=agg):
+        with ps.span("step", aggregator=agg):
+            clock.sleep(0.001)
+        clock.sleep(0.008)
+    read, step = ps.report(agg).stages
+    assert read.elements_per_second == step.elements_per_second
 
 
 def test_a_loop_that_hardly_waits_blames_nothing(agg, clock):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipestats.adapters import naming
+from pipestats.stats.text import plural
 
 _MOST_SPLITS = 8  # So many loaders from one place may be a dataset's splits, if they live at once.
 
@@ -107,7 +108,7 @@ def _length(loader: Any) -> str:
     data = sys.modules["torch.utils.data"]
     if type(getattr(loader, "sampler", None)) in (data.RandomSampler, data.SequentialSampler):
         try:
-            return f" of {len(loader.dataset):,}"
+            return f" of {plural(len(loader.dataset), 'sample')}"
         except Exception:  # These samplers ask for the length too, and will raise themselves.
             pass
     return ""

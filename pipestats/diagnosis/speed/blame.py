@@ -94,7 +94,7 @@ def _pauses(graph: Graph, loop: Loop) -> float:
     gaps = figures.gaps(graph.roots[0])
     if not len(gaps):
         return 0.0
-    usual = float(np.sort(gaps)[len(gaps) // 2]) * NANO * (loop.steps + loop.passes)
+    usual = float(np.sort(gaps)[len(gaps) // 2]) * NANO * loop.elements
     return (loop.work - usual) / loop.threads if loop.work > _PAUSED * usual else 0.0
 
 

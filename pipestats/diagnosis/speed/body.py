@@ -67,7 +67,7 @@ def _waited(graph: Graph, loop: Loop, pool: Pool) -> float:
     if _spread(ends - last[worked, 1]) > _LOOSER * _spread(ends - steps[worked, 0]):
         return 0.0
     each = figures.common(busy, steps) / len(steps)
-    return min(each * NANO * (loop.steps + loop.passes), loop.work)
+    return min(each * NANO * loop.elements, loop.work)
 
 
 def _spread(values: figures.Intervals) -> float:

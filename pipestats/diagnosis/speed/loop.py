@@ -76,6 +76,11 @@ class Loop:
         )
 
     @property
+    def elements(self) -> int:
+        """`steps` leaves out the first element of each pass."""
+        return self.steps + self.passes
+
+    @property
     def steady(self) -> float:
         return self.wait + self.work
 

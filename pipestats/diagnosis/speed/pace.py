@@ -54,7 +54,7 @@ def too_short(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace | None:
     workers = len(graph.workers_behind(tag))
     needed = max(_LEAST_BATCHES, 2 * workers) if graph.roots[0].kind == Kind.LOADER else 0
     crashed = snapshot.program.section(Incidents).of("crash") or snapshot[tag].errors
-    if loop.steps + loop.passes >= max(needed, _LEAST_BEFORE_CRASH if crashed else 0):
+    if loop.elements >= max(needed, _LEAST_BEFORE_CRASH if crashed else 0):
         return None
     return _too_few(graph.root or tag, bool(crashed))
 
@@ -78,11 +78,12 @@ def pace_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace:
         return pace
     if loop.steps < _LEAST_STEPS or not loop.steady:
         return _too_few(graph.root)
-    headline = f"{quoted(_awaited(graph))} waits for data {percent(loop.wait_fraction)} of the time"
+    verdict: Verdict = "consumer-bound" if loop.wait_fraction < INPUT_BOUND else "input-bound"
+    waits = ("only " if verdict == "consumer-bound" else "") + percent(loop.wait_fraction)
+    headline = f"the loop over {quoted(_awaited(graph))} waits for data {waits} of the time"
     if loop.passes and loop.overhead > _NOTABLE * loop.total:
         each = " each epoch" if loop.passes > loop.threads else ""
         headline += f" (start-up {text.duration(loop.startup / loop.passes / NANO)}{each})"
-    verdict: Verdict = "consumer-bound" if loop.wait_fraction < INPUT_BOUND else "input-bound"
     pace = Pace(verdict, headline, wait_fraction=loop.wait_fraction)
     blame, cores = Blame(graph, loop), snapshot.program.section(Cores).count
     loader, parts = loader_model(snapshot, graph, loop), body.own_work(graph, loop)
@@ -117,7 +118,7 @@ def pace_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace:
             pace.headline += f", but {name} takes {share}"
             pace.advice[:0] = own
     most = (pace.max_speedup or 1) if verdict == "consumer-bound" else math.inf
-    pace.advice += [*remedies.workers(loader, most), *remedies.startup(snapshot, graph, loop)]
+    pace.advice += remedies.settings(snapshot, graph, loop, loader, most)
     return pace
 
 
@@ -176,7 +177,7 @@ def _waiting_at_edges(graph: Graph, loop: Loop, time: float, how: str) -> Pace:
     gain = gain._replace(in_loop=gain.whole) if time > loop.total else gain
     return Pace(
         "input-bound",
-        f"{quoted(graph.roots[0].tag)} waits {percent(waits)} of the time, {how} "
+        f"the loop over {quoted(graph.roots[0].tag)} waits {percent(waits)} of the time, {how} "
         f"(start-up {text.duration(loop.startup / max(loop.passes, 1) / NANO)})",
         [advice.gain(tag, gain)],
         waits,

@@ -36,14 +36,19 @@ def without_workers(sentence: str) -> str:
     return _MORE_WORKERS.sub(lambda found: ": " if found[1] else "", sentence)
 
 
-def workers(loader: Loader | None, most: float) -> Iterator[str]:
+def settings(
+    snapshot: Snapshot, graph: Graph, loop: Loop, loader: Loader | None, most: float
+) -> Iterator[str]:
     """A prediction well above `most`, the gain with no input at all, is not to be trusted."""
+    count = None
     if loader and (best := loader.best()) and best[1] <= most * NO_GAIN:
         count, gain = best
         more = count > max(loader.settings.workers or 0, 1)
         waits = more and loader.make_cpu < _MOSTLY * loader.make
         condition = ", if what they wait for can serve that many" if waits else ""
-        yield f"For {quoted(loader.tag)}, try num_workers={count}: about {gain:,.1f}x{condition}."
+        speed = f"about {gain:,.1f}x as fast{condition}"
+        yield f"For {quoted(loader.tag)}, try num_workers={count}: {speed}."
+    yield from startup(snapshot, graph, loop, advises_no_workers=count == 0)
 
 
 def of(snapshot: Snapshot, blame: Blame, tag: str, loader: Loader | None) -> Iterator[str]:
@@ -64,8 +69,8 @@ def of(snapshot: Snapshot, blame: Blame, tag: str, loader: Loader | None) -> Ite
         return
     if is_loader and pools:
         yield (
-            "This time goes into taking batches over from the workers. Let each batch hold a few "
-            "large tensors, rather than many small ones or Python objects."
+            f"The time in {quoted(tag)} goes into taking batches over from the workers. Let each "
+            "batch hold a few large tensors, rather than many small ones or Python objects."
         )
         return
     yield from _cpu(snapshot, blame, lanes, loader)
@@ -96,12 +101,12 @@ def _works_during(workers: list[Lane], lanes: list[Lane]) -> bool:
 def _cpu(
     snapshot: Snapshot, blame: Blame, lanes: list[Lane], loader: Loader | None
 ) -> Iterator[str]:
-    graph, tag = blame.graph, lanes[0].tag
+    graph, tag, name = blame.graph, lanes[0].tag, quoted(lanes[0].tag)
     cpu, place = figures.cpu_share(lanes), printable(figures.where(lanes))
     threads, starved = figures.threads(lanes), contention.starved_share(graph, lanes)
     tuning = snapshot[tag].section(Tuning)
     if lanes[0].task:
-        yield "It is awaited: run more of its calls at once, or make each quicker."
+        yield f"{name} is awaited: run more of its calls at once, or make each quicker."
         return
     if cpu is None or (graph.pools_behind(tag) and cpu < _MOSTLY):
         return
@@ -109,25 +114,25 @@ def _cpu(
     full = bool(cores) and contention.busy_cores(graph) >= _FULL * cores
     one_core = contention.ONE_CORE[0] <= cpu * threads <= contention.ONE_CORE[1]
     if threads > 1 and (one_core or tag in blame.under_gil) and not full:
-        yield f"Its {place} share one core's worth of CPU, as under the GIL: use processes."
+        yield f"The {place} of {name} share one core's time, as under the GIL: use processes."
         yield from filter(None, [printable(tuning.computing)])
         return
     if starved >= _STARVED and cpu + starved >= _WANTS_CPU:
         yield (
-            f"It is CPU-bound, and waits for a free core {percent(starved)} of its time, so more "
-            "workers won't help. Make it cheaper, or give the job more cores."
+            f"{name} is CPU-bound, and waits for a free core {percent(starved)} of its time, so "
+            "more workers won't help. Make it cheaper, or give the job more cores."
         )
         return
     in_loop = any(lane.owner == root.owner for lane in lanes for root in graph.roots)
     if cpu >= _CPU_BOUND:
         more = "move it to worker processes" if in_loop or threads > 1 else "add workers"
-        evidence, cure = f"It is CPU-bound in {place} ({percent(cpu)} CPU)", "make it cheaper"
+        evidence, cure = f"{name} is CPU-bound in {place} ({percent(cpu)} CPU)", "make it cheaper"
         general = f"{more}, or {cure}"
     elif cpu <= _WAITING:
-        evidence, cure = f"It mostly waits ({percent(cpu)} CPU), as for I/O or a lock", ""
+        evidence, cure = f"{name} mostly waits ({percent(cpu)} CPU), as for I/O or a lock", ""
         general = "overlap it with prefetch() or workers" if in_loop else "add workers"
     else:
-        evidence = f"It is on the CPU {percent(cpu)} of its time"
+        evidence = f"{name} is on the CPU {percent(cpu)} of its time"
         cure = general = "it also waits for I/O, or competes for the GIL or for cores"
     # Other programs don't keep a stage that hardly needs a core from gaining by more workers.
     full &= cpu + starved > _WAITING or cores >= _FULL * snapshot.program.section(Cores).count
@@ -154,16 +159,18 @@ def _why_no_workers(
         )
     if full_cores:
         return f"The job keeps {its} busy, so more workers won't help."
-    settings = loader.settings if loader else snapshot[graph.roots[0].tag].section(LoaderSettings)
-    shards = loader.shards if loader else settings.shards
-    if settings.iterable and shards and shards <= (settings.workers or 0):
+    given = loader.settings if loader else snapshot[graph.roots[0].tag].section(LoaderSettings)
+    shards = loader.shards if loader else given.shards
+    if given.iterable and shards and shards <= (given.workers or 0):
         return f"The stream has only {text.plural(shards, 'shard')}, so more workers won't help."
-    if settings.iterable and not shards:
+    if given.iterable and not shards:
         return "If the stream can be split among more workers, they may help."
     return None
 
 
-def startup(snapshot: Snapshot, graph: Graph, loop: Loop) -> Iterator[str]:
+def startup(
+    snapshot: Snapshot, graph: Graph, loop: Loop, advises_no_workers: bool = False
+) -> Iterator[str]:
     if loop.passes <= loop.threads or loop.overhead <= _COSTLY_STARTUP * loop.total:
         return
     if loop.steps < loop.passes:
@@ -176,7 +183,9 @@ def startup(snapshot: Snapshot, graph: Graph, loop: Loop) -> Iterator[str]:
     restarting = [tag for tag, one in known.items() if one.workers and not one.persistent_workers]
     times = edges(graph, graph.inputs).add(loop.filling, -1)
     if restarting and sum(times[tag] for tag in restarting) > _COSTLY_STARTUP * loop.total / 2:
-        yield f"{paid}: try persistent_workers=True."
+        # A loader without workers refuses that setting.
+        condition = "if you keep the workers, " if advises_no_workers else ""
+        yield f"{paid}: {condition}try persistent_workers=True."
     elif any(one.workers for one in known.values()):
         yield f"{paid}, mostly in {quoted(times.largest)}."
     else:
