@@ -8,13 +8,16 @@ import numbers
 import os
 import sys
 import warnings
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 MAX_NAME_LENGTH = 1000
 _PASSED_OVER = ("pipestats", "contextlib")  # A warning points to the first frame beyond these.
 
 _said: set[str] = set()
+latest: deque[str] = deque(maxlen=20)  # An engine's worker sends these warnings to its driver.
+on_unknown_version: list[Callable[[str], None]] = []  # These get the message each time.
 
 
 class PipestatsWarning(RuntimeWarning):
@@ -35,6 +38,7 @@ def disabled() -> bool:
 
 def warn(message: str) -> None:
     """Warn at the user's line. Never raises: `-W error` must not break a pipeline."""
+    latest.append(message)
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _PASSED_OVER:
         frame = frame.f_back
@@ -61,6 +65,8 @@ def private_api(library: str, otherwise: str) -> Iterator[None]:
         if message not in _said:
             _said.add(message)
             warn(message)
+        for tell in on_unknown_version if library != "Python" else ():  # The store uses Python's.
+            tell(message)
 
 
 def pass_signal(error: Exception) -> None:

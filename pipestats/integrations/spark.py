@@ -5,14 +5,17 @@ Spark can't ask a Python worker anything, so each task ends by sending a reading
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import socket
 import sys
 import zlib
+from collections import deque
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipestats import notices
 from pipestats.aggregators import Aggregators
 from pipestats.aggregators.remote import collecting_stores
 from pipestats.integrations import _engine
@@ -57,6 +60,7 @@ class _Executors(EngineSource):
     def __init__(self, context: Any, store: Store) -> None:
         super().__init__(store)
         self._context = context
+        self._warnings: deque[str] = deque(maxlen=notices.latest.maxlen)
         number = context.accumulator(None, self).aid
         self.relay = SparkRelay(self._token, self._default, number)
         if self._default:
@@ -65,10 +69,14 @@ class _Executors(EngineSource):
     def serves(self, handle: object) -> bool:
         return self._context is handle
 
-    def addInPlace(self, _: None, readings: Readings) -> None:
-        self.receive(readings)
+    def addInPlace(self, _: None, sent: tuple[Readings, list[str]]) -> None:
+        self.receive(sent[0])
+        self._warnings.extend(sent[1])
 
     def read(self) -> Snapshot:
+        with contextlib.suppress(IndexError):  # Two threads may read at once.
+            while self._warnings:
+                self._say(f"in a Spark worker: {self._warnings.popleft()}")
         # Spark kills the workers of tasks that a `limit` makes needless, so a death means nothing.
         whole = Snapshot.merged(list(self.received().values()))
         return replace(whole, in_flight=(), live_workers=0)
@@ -114,8 +122,11 @@ def _send_after_each_task() -> None:
     def send_with_readings(*arguments: Any) -> Any:
         with _engine.harmless("Spark"):
             for token, host in joined.items():
-                if token in _relays and (readings := host.readings(_is_mine_to_send)):
-                    accumulator(_relays[token].accumulator, readings, None)  # This lists it.
+                if token in _relays:
+                    said = [one.removeprefix("pipestats: ") for one in notices.latest]
+                    notices.latest.clear()
+                    sent = host.readings(_is_mine_to_send), said
+                    accumulator(_relays[token].accumulator, sent, None)  # This lists it.
         return send(*arguments)
 
     worker.send_accumulator_updates = send_with_readings

@@ -82,6 +82,12 @@ def in_pandas(spark):
 
 
 @scenario
+def warned(spark):
+    each(spark, lambda _: sum(ps.watch(range(3), "warned", rows=lambda n: 1 // 0)), 1)
+    return count("warned"), count("warned")
+
+
+@scenario
 def at_once(spark):
     square, counts = ps.stage(lambda x: x * x, "square"), []
     for _ in range(3):

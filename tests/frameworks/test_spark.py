@@ -30,6 +30,11 @@ def test_counts_are_exact_at_once_and_no_worker_writes_to_the_drivers_directory(
     assert job["at_once"] == [[[4, 8, 12], 1], []]
 
 
+def test_a_workers_warning_reaches_the_driver_once(job):
+    counts, (warning,) = job["warned"]
+    assert counts == [3, 3] and "in a Spark worker" in warning and "ZeroDivisionError" in warning
+
+
 def test_a_modules_stage_counts_in_each_task_of_a_reused_worker(job):
     assert job["module"] == [[[1, 3, 5, 7, 9], [12, 17]], []]
 
