@@ -10,7 +10,7 @@ import cloudpickle
 import grain
 import numpy as np
 import pytest
-from grain._src.python.dataset.transformations import interleave
+from grain._src.python.dataset.transformations import batch, interleave
 from torch.utils.data import DataLoader
 
 import pipestats as ps
@@ -85,6 +85,34 @@ def test_a_wait_for_threads_goes_to_the_slow_step_and_the_advice_is_grains():
     assert found.bottleneck == "grain/map(download)"
     assert "In Grain, set ReadOptions(num_threads=...)." in found.advice
     assert "buffer" not in str(found)
+
+
+class Table:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        raise AssertionError
+
+    def _getitems(self, indices):
+        return indices
+
+
+@pytest.mark.parametrize("source", [Table(), list(range(12))])
+def test_bulk_reads_count_each_element_once(source, monkeypatch):
+    monkeypatch.setattr(batch, "_is_experiment_enrolled", lambda name: "pushdown" in name)
+    name, items = f"source({type(source).__name__})", grain.MapDataset.source(source)
+    with ps.auto() as stats:
+        batches = list(items.map(download).batch(4).to_iter_dataset(grain.ReadOptions(1, 1)))
+        odd = items.filter(is_odd)
+        assert (odd._getitems([0, 1, 3]), odd._getitems([2])) == ([None, 1, 3], [None])
+    assert np.concatenate(batches).tolist() == list(range(12))
+    assert counts(stats) == {
+        **dict.fromkeys(("grain", "grain/to_iter_dataset", "grain/batch"), 3),
+        **dict.fromkeys(("grain/map(download)", f"grain/{name}"), 12),
+        **{"grain2": 2, "grain2/filter(is_odd)": 2, f"grain2/{name}": 4},
+    }
+    assert stats.snapshot()["grain/map(download)"].latency_seconds.sum >= 12 * 0.02
 
 
 def test_epochs_share_tags_and_pipelines_that_share_a_source_do_not():

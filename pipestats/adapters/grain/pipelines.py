@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from pipestats.store import LaneWriter, ThreadState, this_thread, thread_local
 from pipestats.wrap.call import Call
 from pipestats.wrap.hot_path import measured_call
 from pipestats.wrap.probe import Probe
+from pipestats.wrap.record import BULK
 
 _LARGEST_INDEX = 2**63 - 1
 
@@ -40,6 +41,25 @@ class _Items(Stage):
     def call(self, function: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
         thread_local.index = int(args[0])
         return super().call(function, args)
+
+    def bulk(self, read: Callable[[], Any], indices: Any) -> Any:
+        """One read of many elements, whose time is shared out evenly."""
+        call = Call(self.probe, BULK)
+        try:
+            call.begin()
+            elements = self.inner.bulk(read, indices) if type(self.inner) is _Items else read()
+            pairs = zip(elements, indices, strict=False) if isinstance(elements, Collection) else ()
+            if kept := [pair for pair in pairs if pair[0] is not None]:
+                call.stop()
+                call.produce_each(*zip(*kept, strict=True))
+            else:
+                call.abort(None)
+            return elements
+        except BaseException as error:
+            call.abort(error)
+            raise
+        finally:
+            call.close()
 
     def has_failed(
         self, error: BaseException, at: Any, lane: LaneWriter, state: ThreadState, *times: float
@@ -74,6 +94,9 @@ class GrainPipelines(Pipelines):
     def cover(self, cls: type) -> None:
         if issubclass(cls, self._datasets):
             self.patch(cls, "__getitem__", self._indexing)
+            # The base class's bulk read is a loop over `__getitem__`.
+            if getattr(cls, "_getitems", None) is not getattr(self._datasets, "_getitems", None):
+                self.patch(cls, "_getitems", self._bulk_reading)
         elif issubclass(cls, self._iterators):
             self.patch(cls, "__next__", self.reading)
             self.patch(cls, "start_prefetch", self._starting)
@@ -182,6 +205,17 @@ class GrainPipelines(Pipelines):
                 return None
 
         return getitem
+
+    def _bulk_reading(self, original: Any, originals: Any) -> Any:
+        def getitems(dataset: Any, indices: Any) -> Any:
+            stage = self._stage_of(dataset) if original is originals.get(type(dataset)) else None
+            if stage is None or not isinstance(indices, Collection):
+                return original(dataset, indices)
+            # It may read its own elements one by one, and those must not count twice.
+            self.stages[id(dataset)].setdefault((stage.inner or stage).probe.tag, None)
+            return stage.bulk(lambda: original(dataset, indices), list(indices))
+
+        return getitems
 
     def _stage_of(self, dataset: Any) -> Any:
         state, known = this_thread(), self.stages.get(id(dataset), {})
