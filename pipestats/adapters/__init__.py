@@ -1,6 +1,8 @@
 """One adapter per library: what wrappers must know of it, and how `run` patches it."""
 
-from pipestats import hooks
+import contextlib
+
+from pipestats import hooks, notices
 from pipestats.adapters.arrow import Arrow
 from pipestats.adapters.base import Adapter
 from pipestats.adapters.datasets import Datasets
@@ -25,5 +27,16 @@ hooks.adapters += [
     Grain(),
     Pandas(),
     WebDataset(),
+    Nodes(),
+    TensorFlow(),
 ]
-hooks.adapters += [Nodes(), TensorFlow()]
+
+
+def _note_in_reports(message: str) -> None:
+    """Under `run` and `auto`, a report says what is missing from it."""
+    if installed := next((one for one in hooks.adapters if one.options), None):
+        with contextlib.suppress(Exception):  # The warning has been given.
+            installed.describe("", note=message)
+
+
+notices.on_unknown_version.append(_note_in_reports)

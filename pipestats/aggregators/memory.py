@@ -105,6 +105,7 @@ def reset() -> None:
     """
     aggregator = default_aggregator()
     aggregator._view = aggregator._store.restart()
+    aggregator._store.share(aggregator._view)
 
 
 @contextlib.contextmanager

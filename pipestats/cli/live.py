@@ -22,6 +22,8 @@ _LOOK_SECONDS = 0.2
 
 Start = Callable[["StatsAggregator"], None]
 
+_watching = contextlib.ExitStack()
+
 
 def start(port: int | None, watchdog: float | None, folder: str, own_rank: bool) -> None:
     starts = [] if port is None else [_serve(port)]
@@ -57,9 +59,10 @@ def start(port: int | None, watchdog: float | None, folder: str, own_rank: bool)
 
 
 def silence() -> None:
-    """The program has ended, so the watchdog would take its last calls for deaths."""
+    """The program has ended, so the watchdog would complain of deaths and of removed files."""
     if logging := sys.modules.get("logging"):
         logging.getLogger("pipestats").disabled = True
+    _watching.close()
 
 
 def _serve(port: int) -> Start:
@@ -86,4 +89,5 @@ def _watch(seconds: float, source: StatsAggregator) -> None:
 
     watchdog = Watchdog(seconds, aggregator=source)
     watchdog.begin()
-    atexit.register(watchdog.end)
+    _watching.callback(watchdog.end)
+    atexit.register(_watching.close)

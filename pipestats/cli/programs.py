@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from pipestats.cli.files import CommandError, say
 from pipestats.disk import directory, job
-from pipestats.stats import Snapshot, text
+from pipestats.stats import Role, Snapshot, text
 from pipestats.store import Reader, assemble
 
 
@@ -56,6 +56,19 @@ def _ended(snapshot: Snapshot) -> Snapshot:
     """The time since a program's death is no part of its run."""
     moments = [lane.last for lane in snapshot.lanes] + [c.started for c in snapshot.in_flight]
     return replace(snapshot, end=max([snapshot.start, *moments]))
+
+
+def loop_at_end(snapshot: Snapshot) -> str:
+    """A further sentence on a program that died between two reads. Nothing tells of a `break`."""
+    busy = {call.owner for call in snapshot.in_flight}
+    loops = [a for a in snapshot.lanes if a.position and a.owner.role == Role.MAIN]
+    if not loops or any(lane.owner in busy for lane in loops):
+        return ""
+    last = max(loops, key=lambda lane: lane.last)
+    return (
+        f" It was in the body of the loop over {text.quoted(last.tag)}, with element "
+        f"{last.position - 1} ({text.printable(last.worker)}), unless it had left that loop."
+    )
 
 
 def readable_stores(skip: Iterable[str] | None = None) -> list[ProgramStore]:

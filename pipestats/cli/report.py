@@ -99,7 +99,8 @@ def _program(pid: int, number: int | None, lines: list[str]) -> Snapshot:
         last = max(calls, key=lambda call: call.started)
         place = f"in {text.quoted(last.tag)}{_waiting_for(snapshot, last)}"
     age = text.duration(max(time.time() - snapshot.end, 0))
-    lines += text.wrap(f"{source} died {place}. It last recorded {age} ago.", "  ")
+    loop = "" if calls else programs.loop_at_end(snapshot)
+    lines += text.wrap(f"{source} died {place}.{loop} It last recorded {age} ago.", "  ")
     return snapshot
 
 

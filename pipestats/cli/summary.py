@@ -11,7 +11,7 @@ from dataclasses import replace
 from pipestats import render
 from pipestats.aggregators import default_aggregator
 from pipestats.aggregators.memory import outside, steady
-from pipestats.cli import files, nothing
+from pipestats.cli import files, nothing, programs
 from pipestats.cli.files import CommandError, Request
 from pipestats.cli.supervisor import Ending
 from pipestats.diagnosis import diagnose
@@ -20,7 +20,7 @@ from pipestats.diagnosis.stalls import time_limit
 from pipestats.monitors.live import live_snapshot
 from pipestats.stats import Snapshot, text
 from pipestats.stats.incidents import Incidents
-from pipestats.store import Store, assemble
+from pipestats.store import Store, View
 from pipestats.wrap import loop
 
 
@@ -41,17 +41,18 @@ def write(request: Request) -> None:
 
 def write_after(request: Request, ending: Ending) -> None:
     """From outside, once the program has ended."""
-    source = outside(request.folder)
-    found = source._store.read()
+    store, view = outside(request.folder)._store, View.saved(request.folder)
     if request.own_rank:
-        found = [file for file in found if str(file.rank or 0) == request.rank]
-    snapshot = _at_ending(assemble(found, None), ending)
+        others = {file.token for file in store.read(tags=()) if str(file.rank or 0) != request.rank}
+        view = replace(view, hidden=view.hidden | others)
+    snapshot = _at_ending(store.snapshot(view=view), ending)
     notes = []
     if ending.code < 0 and ending.code != -signal.SIGINT:
         name = next((a.name for a in signal.Signals if a == -ending.code), "a signal")
         cause = ", as when memory runs out" if name == "SIGKILL" else ""
-        notes = [f"pipestats: the program was ended by {name}{cause}."]
-    _show(request, _at_interrupt(snapshot, source._store), notes)
+        place = programs.loop_at_end(snapshot) if ending.is_sudden else ""
+        notes = text.wrap(f"pipestats: the program was ended by {name}{cause}.{place}", "  ")
+    _show(request, _at_interrupt(snapshot, store), notes)
 
 
 def _at_ending(snapshot: Snapshot, ending: Ending) -> Snapshot:

@@ -41,8 +41,8 @@ def busiest(snapshot: Snapshot) -> str | None:
 
 def sentences(snapshot: Snapshot, graph: Graph) -> Iterator[str]:
     found = {tag: stage.section(Description) for tag, stage in snapshot.items()}
-    notes = [one.note for one in (snapshot.program.section(Description), *found.values())]
-    yield from map(printable, filter(None, dict.fromkeys(notes)))
+    whole = Description.merged([snapshot.program.section(Description), *found.values()])
+    yield from map(printable, whole.note.splitlines())
     loops = {lane.tag for lane in graph.lanes if lane.kind in STREAMS and graph.is_outermost(lane)}
     loops -= {lane.tag for lane in graph.inputs}
     loops -= {lane.tag for pool in graph.pools if pool.consumer for lane in pool.outermost}

@@ -10,17 +10,19 @@ from pipestats.stats.sections import Section
 
 @dataclass(frozen=True)
 class Description(Section, name="description"):
-    """Each part is empty where it isn't known. A later value replaces an earlier one."""
+    """Each part is empty where it isn't known. A later one replaces it, but notes add up."""
 
     what: str = ""  # such as "Images of 5,000 samples"
     source: str = ""  # the variable that holds it, or the function that returned it
     place: str = ""  # where it was made, such as "train.py:12"
     purpose: str = ""  # "training", "validation" or "test"
-    note: str = ""  # whole sentences, such as why it isn't measured in full
+    note: str = ""  # lines of whole sentences, such as why it isn't measured in full
 
     @classmethod
     def merged(cls, parts: Sequence[Description]) -> Description:
-        return cls(**{name: text for part in parts for name, text in vars(part).items() if text})
+        latest = {name: text for part in parts for name, text in vars(part).items() if text}
+        notes = dict.fromkeys(line for part in parts for line in part.note.splitlines())
+        return cls(**latest | {"note": "\n".join(notes)})
 
     def __str__(self) -> str:
         if not self.source:

@@ -126,6 +126,12 @@ class Store:
             self._retired = restart.close_idle(self._retired, found) + own
         return view
 
+    def share(self, view: View) -> None:
+        """Leave this program's and rank's part of the view for the report of `pipestats run`."""
+        if self._member.in_job and self.path:
+            files = self._member.of_this_rank(self._member.of_this_program(self.read(tags=())))
+            view.save(self.path, {file.token for file in files})
+
     def add_source(self, source: Any, relay: Any) -> None:
         self.sources.append(source)
         self.relay = relay or self.relay

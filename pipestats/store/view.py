@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from pipestats.disk import directory
 from pipestats.stats import Snapshot
 from pipestats.store.assembly import assemble
 from pipestats.store.membership import Membership
 from pipestats.store.parse import Contents, Tags
+
+_SAVED = "view-"  # With a pid, it names the file that holds that process's latest view.
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,30 @@ class View:
     since: Mapping[str | int, Snapshot] = field(default_factory=dict)
     own_rank: bool = False  # A job's other ranks are left out.
     whole_job: bool = False  # The other programs in a job that `pipestats run` made count too.
+
+    def save(self, folder: str, tokens: set[str]) -> None:
+        """Write what it says of these files."""
+        since = {key: one.to_json() for key, one in self.since.items() if key in tokens}
+        path = os.path.join(folder, f"{_SAVED}{os.getpid()}")
+        with contextlib.suppress(OSError), open(path, "w") as file:
+            json.dump([self.start, sorted(self.hidden & tokens), since], file)
+
+    @classmethod
+    def saved(cls, folder: str) -> View:
+        """The views that processes have saved, as one."""
+        views = []
+        for pid in directory.marks(folder, _SAVED):
+            path = os.path.join(folder, _SAVED + pid)
+            with contextlib.suppress(OSError, ValueError), open(path) as file:
+                start, hidden, texts = json.load(file)
+                since = {key: Snapshot.from_json(text) for key, text in texts.items()}
+                views.append(cls(start, frozenset(hidden), since))
+        views.sort(key=lambda view: view.start or 0)
+        return cls(
+            views[-1].start if views else None,
+            frozenset(token for view in views for token in view.hidden),
+            {key: one for view in views for key, one in view.since.items()},
+        )
 
     def snapshot(
         self,

@@ -261,6 +261,12 @@ def test_an_unknown_version_is_left_alone_with_a_note(monkeypatch):
         list(csv())
     assert "version of pyarrow, so ParquetFile.iter_batches isn't" in str(caught[0].message)
     assert counts(stats)["read_csv"] == (6, 60)
+    monkeypatch.delattr(pd, "read_sql_table")
+    with pytest.warns(ps.PipestatsWarning, match="version of pandas"), ps.auto() as stats:
+        list(csv())
+    saved = ps.Snapshot.from_json(stats.snapshot().to_json())
+    notes = [one for one in ps.report(saved).advice if "this version" in one]
+    assert [one.split()[6] for one in notes] == ["pyarrow,", "pandas,"]
 
 
 def test_no_batch_is_kept_by_the_frame_that_read_it():

@@ -159,7 +159,33 @@ def test_the_report_follows_a_fatal_signal(home, launch, program, number, victim
     errors = process.stderr.read()  # It ends only once the program has gone too.
     assert f"ended by {number.name}" in errors
     assert ('died inside "load", at element 12' in errors) == (number == signal.SIGKILL), errors
-    assert loaded(home / "run.json")["train"].elements == 12
+    assert loaded(home / "run.json")["train"].elements == 12 and "body of" not in errors
+
+
+def test_a_command_killed_in_its_loops_body_after_a_reset(cli, home):
+    source = """
+    import multiprocessing, os, pipestats as ps
+    @ps.stage("load")
+    def load(n): ...
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.map(load, range(7))
+        list(ps.watch(range(5), "warm-up"))
+        ps.reset()
+        pool.map(load, range(2))
+    print(os.getpid(), flush=True)
+    for n in ps.watch(iter(ps.watch(range(9), "read")), "train"):
+        list(ps.watch(range(3), "validate"))
+        if n == 4:
+            os.kill(os.getpid(), 9)
+    """
+    write(home / "job.py", source)
+    write(home / "before.py", "import pipestats as ps; list(ps.watch(range(6), 'before'))")
+    lines = "$0 before.py; exec $0 job.py"
+    done = execute(*PIPESTATS, "run", "--save", "run.json", "sh", "-c", lines, sys.executable)
+    counts = {tag: stage.elements for tag, stage in loaded(home / "run.json").items()}
+    assert counts == {"before": 6, "load": 2, "read": 5, "train": 5, "validate": 15}
+    for said in (done.stderr, cli("report", done.stdout.strip()).out):
+        assert 'body of the loop over "train", with element 4 (main)' in " ".join(said.split())
 
 
 @pytest.mark.parametrize("program", [("job.py",), (sys.executable, "job.py")])
