@@ -69,7 +69,7 @@ def with_whole_start_ups(lanes: list[Lane], chains: list[list[Lane]]) -> list[La
     return [corrected.get(id(lane), lane) for lane in lanes]
 
 
-def with_turns_joined(lanes: list[Lane]) -> list[Lane]:
+def with_successors_joined(lanes: list[Lane]) -> list[Lane]:
     """A loader's worker counts once, though its processes in several epochs had different files.
 
     That happens where the last epoch's process, or another loader's, was still holding its file.

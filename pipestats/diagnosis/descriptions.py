@@ -50,7 +50,7 @@ def sentences(snapshot: Snapshot, graph: Graph) -> Iterator[str]:
     for tag in known[:_MOST]:
         verdict = _verdict(snapshot, tag) if tag in loops else ""
         one = found[tag]
-        if one.source == tag and one.what:  # "loader is loader" would say nothing.
+        if one.source == tag and one.what:  # The variable's name would only repeat the tag.
             one = replace(one, source="", place=one.place and f"made at {one.place}")
         yield f"{quoted(tag)} is {printable(str(one))}.{verdict}"
     if rest := known[_MOST:]:

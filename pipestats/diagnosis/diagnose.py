@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from pipestats.diagnosis import cost, descriptions, origin, services, stalls
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.problems import problems
@@ -39,12 +37,7 @@ def diagnose(
     if straggler := advice.straggling_host(loops):
         pace.straggler = straggler[0]
         pace.advice.insert(0, straggler[1])
-    limit = partial(stalls.time_limit, snapshot, stall_after)
-    causes, waiting = stalls.stuck(snapshot, limit)
-    # If an overdue call waits for one that isn't overdue yet, report the one that it waits for.
-    if waiting and all(call.dead for call in causes):
-        least = min(map(limit, waiting)) * stalls.SUSPECT
-        causes = stalls.stuck(snapshot, lambda call: min(limit(call), least))[0]
+    causes = stalls.reported(snapshot, stall_after)
     found = tuple(map(stalls.Stall.of, causes))
     sentences = [f"{stall}." for stall in found]
     if current := [call for call in causes if _holds_up(call, snapshot, graph)]:

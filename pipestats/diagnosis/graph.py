@@ -36,13 +36,13 @@ class Graph:
     """The lanes of one host, arranged around one root."""
 
     def __init__(
-        self, lanes: Sequence[Lane], root: str | None = None, sinks: Collection[str] = ()
+        self, lanes: Sequence[Lane], root: str | None = None, dataless: Collection[str] = ()
     ) -> None:
-        """`sinks` are the functions that return no data, and so feed nothing."""
+        """`dataless` has the functions that return no data, and so feed nothing."""
         used = [lane for lane in lanes if lane.elements or lane.busy_ns]
-        self._sinks = sinks
+        self._dataless = dataless
         self._stages = {lane.tag for lane in used if lane.kind != Kind.SPAN}
-        self._hold(corrections.with_inner_loops_steady(corrections.with_turns_joined(used)))
+        self._hold(corrections.with_inner_loops_steady(corrections.with_successors_joined(used)))
         chains = [self.chain([a]) for a in self.lanes if a.passes > 1 and self.is_outermost(a)]
         if chains:
             self._hold(corrections.with_whole_start_ups(self.lanes, chains))
@@ -58,7 +58,7 @@ class Graph:
             lane
             for lane in self.siblings
             if lane.kind in STREAMS
-            or (lane.kind != Kind.SPAN and lane.first <= last and lane.tag not in sinks)
+            or (lane.kind != Kind.SPAN and lane.first <= last and lane.tag not in dataless)
         ]
         # Only a stream knows where its passes begin, so the loop is timed by one if there is one.
         streams = by_tag(lane for lane in self.inputs if lane.kind in STREAMS)
@@ -80,7 +80,7 @@ class Graph:
     def is_pooled_source(self, tag: str) -> bool:
         """Whether the stage runs in a pool, and returns data."""
         pooled = (lane.tag for pool in self.pools for lane in self.chain(pool.outermost))
-        return tag not in self._sinks and tag in pooled
+        return tag not in self._dataless and tag in pooled
 
     def callees(self, lane: Lane) -> list[Lane]:
         return self._callees.get((lane.owner, lane.tag), [])
@@ -200,13 +200,13 @@ class Graph:
         return queues.consumer_of(outermost, stages, pooled, self.root)
 
 
-def sinks_of(snapshot: Snapshot) -> set[str]:
+def dataless_stages(snapshot: Snapshot) -> set[str]:
     """The stages that return no data."""
     return {tag for tag, s in snapshot.items() if s.size_bytes.count and not s.size_bytes.sum}
 
 
 def by_host(
-    lanes: Iterable[Lane], root: str | None = None, sinks: Collection[str] = ()
+    lanes: Iterable[Lane], root: str | None = None, dataless: Collection[str] = ()
 ) -> dict[str, Graph]:
     hosts = grouped(lanes, lambda lane: lane.host)
-    return {host: Graph(own, root, sinks) for host, own in hosts.items()}
+    return {host: Graph(own, root, dataless) for host, own in hosts.items()}

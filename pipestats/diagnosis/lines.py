@@ -11,7 +11,7 @@ from pipestats.stats.histogram import NANO
 from pipestats.stats.lines import LEAST_CALLS, Lines, Site, band_of
 
 _LEAST_SHARE = 0.01
-_ENOUGH = 0.05  # Calls that cost much to time are few. So many seconds of them will do.
+_ENOUGH = 0.05  # This many seconds of timed calls give lines, however few the calls are.
 _NOISE = 0.15  # The timed calls may fall this far short of the stage's time and still explain it.
 _INLINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis import services
@@ -73,6 +74,17 @@ def time_limit(snapshot: Snapshot, given: float | None, call: InFlight) -> float
     latency = stage.latency_seconds
     usual = _TIMES_MEDIAN * latency.quantile(0.5), _TIMES_LONGEST * latency.max
     return min(max(LEAST_SECONDS, *usual), _MOST_SECONDS)
+
+
+def reported(snapshot: Snapshot, stall_after: float | None) -> list[InFlight]:
+    """The calls that a report names as stalls."""
+    limit = partial(time_limit, snapshot, stall_after)
+    found, waiting = stuck(snapshot, limit)
+    # If an overdue call waits for one that isn't overdue yet, report the one that it waits for.
+    if waiting and all(call.dead for call in found):
+        least = min(map(limit, waiting)) * SUSPECT
+        return stuck(snapshot, lambda call: min(limit(call), least))[0]
+    return found
 
 
 def stuck(

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 
 from pipestats.diagnosis.report import Report
 from pipestats.stats import text
-from pipestats.stats.fields import FieldStats
+from pipestats.stats.fields import TIME_TYPES, FieldStats
 
 HEADINGS = ("field", "type", "missing", "min", "mean", "max", "distinct")
 _GROUPS, _STAGES = 5, 3  # the most groups named for a stage, and the most tables of fields
@@ -76,7 +76,7 @@ def cells(path: str, field: FieldStats) -> tuple[str, ...]:
 
 
 def number(field: FieldStats, value: float) -> str:
-    is_time = all(name.startswith(("timestamp", "date")) for name in field.dtypes)
+    is_time = all(name.startswith(TIME_TYPES) for name in field.dtypes)
     if is_time and field.dtypes and -_LAST_DATE / 5 < value < _LAST_DATE:
         return datetime.fromtimestamp(value, timezone.utc).date().isoformat()
     return _short(value)

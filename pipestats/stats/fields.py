@@ -17,6 +17,7 @@ from pipestats.stats.sections import Section
 MOST_FIELDS = 2000  # of a stage
 MOST_COUNTS = 1024  # With more distinct values than this, a field has no `counts`.
 MOST_SHAPES = 32  # Further ones count under the shape (-1,).
+TIME_TYPES = ("timestamp", "date")  # The names of such types begin with these.
 
 K = TypeVar("K")
 

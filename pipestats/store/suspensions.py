@@ -22,9 +22,9 @@ _LEAST = 0.5  # A shorter one can't be told from a busy machine's delays.
 LONG = _LEAST / 2  # A time must be this long to hold most of a suspension.
 _PATIENCE, _GLANCE = 250, 0.001  # An overdue witness is waited for so many times, for so long.
 _GIL_WAKINGS = 0.25  # A wait for the GIL wakes once per switch interval; this share shows one.
-Spans = list[tuple[float, float]]
+Stretches = list[tuple[float, float]]
 _LOG, _BEAT = "suspensions", "witness"
-_SPAN, _SIGN = struct.Struct("2d"), struct.Struct("dq")  # The second is a moment and a pid.
+_STRETCH, _SIGN = struct.Struct("2d"), struct.Struct("dq")  # The second is a moment and a pid.
 
 
 class Log:
@@ -37,7 +37,7 @@ class Log:
         """For how much of a call or a gap the program was suspended."""
         return within(self.until(end, final), start, end) if end - start >= LONG else 0.0
 
-    def until(self, end: float, final: bool = True) -> Spans:
+    def until(self, end: float, final: bool = True) -> Stretches:
         """The entries, once they are complete up to `end`."""
         if not self.folder:
             return []
@@ -49,12 +49,12 @@ class Log:
         except OSError as error:
             pass_signal(error)
             return []
-        return list(_SPAN.iter_unpack(log[: len(log) - len(log) % _SPAN.size]))
+        return list(_STRETCH.iter_unpack(log[: len(log) - len(log) % _STRETCH.size]))
 
 
-def within(spans: Spans, start: float, end: float) -> float:
+def within(stretches: Stretches, start: float, end: float) -> float:
     seconds = 0.0
-    for began, ended in spans:
+    for began, ended in stretches:
         if began == ended >= end:
             break
         common = min(end, ended) - max(start, began)
@@ -81,7 +81,7 @@ def _has_caught_up(folder: str, end: float) -> bool:
 
 def note(folder: str, start: float, end: float) -> None:
     log = system.Held(os.path.join(folder, _LOG), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.write(log.fileno(), _SPAN.pack(start, end))
+    os.write(log.fileno(), _STRETCH.pack(start, end))
     log.close()
 
 

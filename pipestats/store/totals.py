@@ -231,10 +231,10 @@ def _without_suspensions(seconds: Any, start: Any, end: Any, log: Log) -> None:
     """Shorten the latencies, gaps and nested times during which the program was suspended."""
     latency, gap, inner = seconds
     long = np.flatnonzero((latency >= LONG) | (gap >= LONG))
-    spans = log.until(float(end[long].max())) if len(long) else []
-    for i in long if spans else ():
-        gap[i] -= within(spans, start[i] - gap[i], start[i])
-        paused = within(spans, start[i], end[i])
+    stretches = log.until(float(end[long].max())) if len(long) else []
+    for i in long if stretches else ():
+        gap[i] -= within(stretches, start[i] - gap[i], start[i])
+        paused = within(stretches, start[i], end[i])
         latency[i] -= paused
         if inner[i] > paused / 2:
             inner[i] = max(inner[i] - paused, 0.0)

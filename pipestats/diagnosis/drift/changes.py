@@ -10,6 +10,7 @@ from typing import Any
 from pipestats.diagnosis.drift import effects, order
 from pipestats.diagnosis.drift.effects import Samples
 from pipestats.stats import FieldStats, Snapshot, StageStats
+from pipestats.stats.fields import TIME_TYPES
 from pipestats.stats.text import printable, quoted
 
 _LEAST_ROWS = 0.1  # Rows must change by this share, in all and for each pass.
@@ -135,7 +136,7 @@ def _types(field: FieldStats) -> dict[str, int]:
     found: dict[str, int] = {}
     for name, count in field.dtypes.items() if field.count > field.missing else ():
         if "null" not in name:
-            name = "time" if name.startswith(("timestamp", "date")) else name
+            name = "time" if name.startswith(TIME_TYPES) else name
             name = re.sub(r"\w+", lambda word: _SAME_TYPES.get(word[0], word[0]), name)
             found[name] = found.get(name, 0) + count
     return found

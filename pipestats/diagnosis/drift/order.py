@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from pipestats.stats import FieldStats, Histogram, StageStats, sketches
+from pipestats.stats.fields import TIME_TYPES
 from pipestats.stats.signs import FieldSigns, Signs
 
 # These are shares of the turns that the same values would take in a random order.
@@ -92,7 +93,7 @@ def moves_on(before: StageStats, after: StageStats, path: str, passes: tuple[int
 
 def _time_unit(field: FieldStats) -> float | None:
     """A record's times arrive as plain numbers, so they are told by their size."""
-    if any(name.startswith(("timestamp", "date")) for name in field.dtypes):
+    if any(name.startswith(TIME_TYPES) for name in field.dtypes):
         return 1
     units = (1, 1e3, 1e6, 1e9)
     return next(

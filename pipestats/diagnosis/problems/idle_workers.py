@@ -28,7 +28,7 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
             and tag in (lane.consumer, batches.loader_of(lane.tag))
         ]
         lacking = max(workers - shards, 0) if shards else 0
-        # Where the dataset isn't watched, only the library's count of shards tells.
+        # Where the dataset isn't watched, the library's count of shards is the only evidence.
         idle = max(map(_idle, grouped(lanes, lambda lane: lane.host).values()), default=lacking)
         if 0 < idle < workers:
             cause = f"has only {text.plural(shards or 0, 'shard')}" if lacking else "ends at once"

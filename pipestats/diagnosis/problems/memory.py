@@ -22,7 +22,7 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
     for tag, stage in snapshot.items():
         lives = stage.section(Resources).lives
         copying = {life: found for life in lives if (found := _copied(life))}
-        # A page that the parent writes to becomes a lone worker's own, with no fault of its own.
+        # One worker alone is no evidence: a page also becomes its own when the parent writes to it.
         if len({life.worker for life in copying}) > 1:
             cause = (
                 "it copies what it shared with the main process. Usually that is a large list or "

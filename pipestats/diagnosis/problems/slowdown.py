@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pipestats.diagnosis.graph import Graph, by_host, sinks_of
+from pipestats.diagnosis.graph import Graph, by_host, dataless_stages
 from pipestats.diagnosis.problems.falls import FACTOR, LEAST_STEPS, Fall, Stretch, fall_in
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Kind, Snapshot
@@ -31,9 +31,9 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
     outer = {a.tag for a in snapshot.lanes if (a.caller or a.consumer) not in stages}
     if not any(fall_in(snapshot[tag].section(History)) for tag in outer):
         return
-    sinks = sinks_of(snapshot)
+    dataless = dataless_stages(snapshot)
     graphs = [
-        one for one in by_host(snapshot.lanes, snapshot.run.root, sinks).values() if one.roots
+        one for one in by_host(snapshot.lanes, snapshot.run.root, dataless).values() if one.roots
     ]
     if not graphs:
         return

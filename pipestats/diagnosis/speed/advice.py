@@ -14,7 +14,7 @@ from pipestats.stats import Snapshot, StageStats, text
 from pipestats.stats.histogram import NANO
 from pipestats.stats.text import percent, printable, quoted
 
-_MOST_GAIN = 100  # A larger gain would rest on a few microseconds.
+_MOST_GAIN = 100  # A larger gain would depend on a few microseconds, and isn't shown.
 _SMALL_GAIN = 1.5  # A smaller gain is shown with two decimals.
 _MOST_NAMES = 3  # A sentence names at most this many stages.
 _MOST_HOSTS = 8  # The list of ranks names at most this many.

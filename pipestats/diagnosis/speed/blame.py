@@ -69,7 +69,7 @@ class Blame:
         elsewhere = [pool for consumer, pool in self.saturated.items() if consumer != tag]
         return [pool for pool in pools if pool not in path and pool not in elsewhere]
 
-    def span(self, worker: list[Lane]) -> float:
+    def available(self, worker: list[Lane]) -> float:
         """The time in which the worker could have worked: not between epochs, and not before."""
         active = max(steady_busy(lane) + lane.gap_ns for lane in worker)
         loop = self.loop
@@ -77,7 +77,7 @@ class Blame:
 
     def utilization(self, worker: list[Lane]) -> float:
         busy = sum(map(steady_busy, worker))
-        return busy / max(self.span(worker) - self._pauses, busy, 1)
+        return busy / max(self.available(worker) - self._pauses, busy, 1)
 
     def _explained(self, pool: Pool, consumers: list[Lane]) -> float:
         """The part of the consumer's wait that the pool's stages account for."""

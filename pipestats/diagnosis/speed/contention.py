@@ -50,7 +50,7 @@ class Usage(NamedTuple):
 
 
 def usage(graph: Graph, lanes: list[Lane]) -> Usage:
-    """That of these lanes' threads, in stages or not."""
+    """The usage of these lanes' threads, inside and outside of stages."""
     workers = {lane.owner for lane in lanes}
     threads = [lane for lane in graph.lanes if lane.owner in workers]
     names = "thread_ns", "thread_cpu_ns", "process_cpu_ns", "thread_starved_ns"

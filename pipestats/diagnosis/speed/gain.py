@@ -112,12 +112,12 @@ class Model:
         """Work is taken to spread evenly over the pool's workers."""
         graph, loop = self._graph, self._loop
         # Workers that started early, or began in start-up, had more time than the loop's steps.
-        available = len(pool.workers) * loop.steady / loop.threads
-        span = max(sum(map(self._blame.span, pool.workers)), available)
+        least = len(pool.workers) * loop.steady / loop.threads
+        span = max(sum(map(self._blame.available, pool.workers)), least)
         size = span / loop.steady
         times = self._thread(graph.chain(pool.outermost), size, span, path)
         if consumer != self._fixed:
-            cpu = sum(outside_cpu(graph, one, self._blame.span(one)) for one in pool.workers)
+            cpu = sum(outside_cpu(graph, one, self._blame.available(one)) for one in pool.workers)
             times[consumer] += cpu / size
             self._cpu[consumer] += cpu
         return times

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipestats.diagnosis import corrections
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis.graph import Graph, Pool, by_host, sinks_of
+from pipestats.diagnosis.graph import Graph, Pool, by_host, dataless_stages
 from pipestats.diagnosis.lanes import by_owner, by_tag, elements, steady_busy, steady_self
 from pipestats.stats import Kind, Lane, Snapshot
 from pipestats.stats.histogram import NANO
@@ -110,7 +110,7 @@ def slowest_loop(snapshot: Snapshot, root: str | None) -> tuple[Graph, Loop, dic
     The last value has each host's loop.
     """
     lanes = [corrections.in_window(lane, snapshot.start) for lane in snapshot.lanes]
-    graphs = by_host(lanes, root, sinks_of(snapshot)) or {"": Graph([], root)}
+    graphs = by_host(lanes, root, dataless_stages(snapshot)) or {"": Graph([], root)}
     # Beside ranks, a process without one only prepares or launches.
     ranked = {h: g for h, g in graphs.items() if g.roots and g.roots[0].owner.rank is not None}
     graphs = ranked or graphs

@@ -79,12 +79,7 @@ def pace_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace:
     if loop.steps < _LEAST_STEPS or not loop.steady:
         return _too_few(graph.root)
     verdict: Verdict = "consumer-bound" if loop.wait_fraction < INPUT_BOUND else "input-bound"
-    waits = ("only " if verdict == "consumer-bound" else "") + percent(loop.wait_fraction)
-    headline = f"the loop over {quoted(_awaited(graph))} waits for data {waits} of the time"
-    if loop.passes and loop.overhead > _NOTABLE * loop.total:
-        each = " each epoch" if loop.passes > loop.threads else ""
-        headline += f" (start-up {text.duration(loop.startup / loop.passes / NANO)}{each})"
-    pace = Pace(verdict, headline, wait_fraction=loop.wait_fraction)
+    pace = Pace(verdict, _headline(graph, loop, verdict), wait_fraction=loop.wait_fraction)
     blame, cores = Blame(graph, loop), snapshot.program.section(Cores).count
     loader, parts = loader_model(snapshot, graph, loop), body.own_work(graph, loop)
     own: list[str] = []
@@ -120,6 +115,15 @@ def pace_of(snapshot: Snapshot, graph: Graph, loop: Loop) -> Pace:
     most = (pace.max_speedup or 1) if verdict == "consumer-bound" else math.inf
     pace.advice += remedies.settings(snapshot, graph, loop, loader, most)
     return pace
+
+
+def _headline(graph: Graph, loop: Loop, verdict: Verdict) -> str:
+    waits = ("only " if verdict == "consumer-bound" else "") + percent(loop.wait_fraction)
+    headline = f"the loop over {quoted(_awaited(graph))} waits for data {waits} of the time"
+    if loop.passes and loop.overhead > _NOTABLE * loop.total:
+        each = " each epoch" if loop.passes > loop.threads else ""
+        headline += f" (start-up {text.duration(loop.startup / loop.passes / NANO)}{each})"
+    return headline
 
 
 def _awaited(graph: Graph) -> str:

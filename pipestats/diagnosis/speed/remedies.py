@@ -39,7 +39,7 @@ def without_workers(sentence: str) -> str:
 def settings(
     snapshot: Snapshot, graph: Graph, loop: Loop, loader: Loader | None, most: float
 ) -> Iterator[str]:
-    """A prediction well above `most`, the gain with no input at all, is not to be trusted."""
+    """Advice on workers and start-up. `most` is the gain with no input, which bounds any other."""
     count = None
     if loader and (best := loader.best()) and best[1] <= most * NO_GAIN:
         count, gain = best
@@ -93,7 +93,7 @@ def of(snapshot: Snapshot, blame: Blame, tag: str, loader: Loader | None) -> Ite
 
 
 def _works_during(workers: list[Lane], lanes: list[Lane]) -> bool:
-    """A span in an async loop's body looks like a worker, but rests while the loop waits."""
+    """Whether they work during the stage's calls, unlike a span in an async loop's body."""
     work, waits = figures.at_work(workers), figures.at_work(lanes)
     return figures.common(work, waits) > _MEANWHILE * min(map(figures.length, (work, waits)))
 
