@@ -197,7 +197,7 @@ def test_each_rank_has_its_own_file_and_heading_and_root_chooses_the_loop(home):
     write(home / "job.py", SLOW + '    list(ps.watch(range(9), "other"))')
     options = "--save", "run.json", "--root", "other"
     done = execute(*PIPESTATS, "run", *options, "job.py", env={"RANK": "1", "WORLD_SIZE": "2"})
-    assert re.match(r'\nrank 1:\n\S+ "other" waits', done.stderr)
+    assert re.match(r'\nrank 1:\n\S+ the loop over "other" waits', done.stderr)
     assert [path.name for path in home.glob("*.json")] == ["run.1.json"]
 
 
