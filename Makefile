@@ -43,6 +43,7 @@ bench: .venv/bench.stamp
 	$(BIN)/python benchmarks/lines.py
 	$(BIN)/python benchmarks/fields.py $(WHYLOGS_PYTHON)
 	$(BIN)/python benchmarks/scrape.py
+	$(BIN)/python benchmarks/everything_cost.py
 	$(BIN)/python benchmarks/diagnosis.py
 	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/data_problems.py

@@ -1,6 +1,10 @@
-"""Runs each fault at full size, in a process of its own under a cap on memory and time."""
+"""Runs each fault at full size, in a process of its own under a cap on memory and time.
+
+Pass a name to run only that one, and a number after it for another size.
+"""
 
 import gc
+import logging
 import os
 import resource
 import subprocess
@@ -11,6 +15,8 @@ import warnings
 
 import faults
 from harness import best
+
+import pipestats as ps
 
 SIZES = {
     "kills": 1000,
@@ -28,12 +34,15 @@ GROWING = {
     "short_iterators": 100_000,
     "elements": 100_000_000,
 }
+# So do these, which have everything on. The sinks' windows and the history are still filling at a
+# tenth, so their footprint may double.
+EVERYTHING = {"service": 100_000, "training": 200}
 # For 1,000 threads with 20 stages: the elements in each, and the most MiB on disk and resident.
 CROWDS = {"crowd_with_few_elements": (5, 84, 300), "crowd_with_many_elements": (300, 84, 373)}
 MEMORY_CAP, SECONDS_CAP = 4 * 2**30, 900
 
 
-def footprint(agg):
+def footprint(agg, rounds=10_000):
     gc.collect()
     with open("/proc/self/statm") as statm:
         resident = int(statm.read().split()[1]) * resource.getpagesize()
@@ -41,10 +50,21 @@ def footprint(agg):
     return {
         "MiB resident": resident / 2**20,
         "descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": threading.active_count(),
         "files": len(files),
         "KiB on disk": sum(file.stat().st_size for file in files) / 1024,
-        "ms per snapshot": best({"": agg.snapshot}, 10_000)[""] * 1000,
+        "ms per snapshot": best({"": agg.snapshot}, rounds)[""] * 1000,
     }
+
+
+def with_everything(name, size):
+    import everything  # Its libraries would add to the other loads' memory.
+
+    agg = getattr(everything, name)(size)
+    with ps.serve(0, aggregator=agg) as server:
+        return footprint(agg, 200) | {
+            "series": everything.scrape(server.port).count("\npipestats_")
+        }
 
 
 def crowd(name):
@@ -58,29 +78,33 @@ def crowd(name):
     sys.exit(0 if fits else f"{name}: the footprint is too large")
 
 
-def run(name):
+def run(name, size=None):
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     warnings.simplefilter("error", RuntimeWarning)
     if name in CROWDS:
         crowd(name)
-    fault, start = getattr(faults, name), time.perf_counter()
+    fault, start = getattr(faults, name, None), time.perf_counter()
+    size = int(size or {**SIZES, **GROWING, **EVERYTHING}[name])
     if name in SIZES:
-        fault(SIZES[name])
-        print(f"{name}: {SIZES[name]:,} passed in {time.perf_counter() - start:.0f} s")
+        fault(size)
+        print(f"{name}: {size:,} passed in {time.perf_counter() - start:.0f} s")
         return
-    small, large = (footprint(fault(size)) for size in (GROWING[name] // 10, GROWING[name]))
-    changes = ", ".join(f"{small[unit]:.3g} -> {large[unit]:.3g} {unit}" for unit in small)
-    flat = all(large[unit] <= 1.5 * small[unit] for unit in small)
-    print(f"{name}: {GROWING[name]:,} exact; from a tenth: {changes}")
+    small, large = (
+        footprint(fault(one)) if fault else with_everything(name, one) for one in (size // 10, size)
+    )
+    changes = ", ".join(f"{small[unit]:.4g} -> {large[unit]:.4g} {unit}" for unit in small)
+    flat = all(large[unit] <= (2 if name in EVERYTHING else 1.5) * small[unit] for unit in small)
+    print(f"{name}: {size:,} exact in {time.perf_counter() - start:.0f} s; from a tenth: {changes}")
     sys.exit(0 if flat else f"{name}: the footprint grew")
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        run(sys.argv[1])
+        logging.getLogger("pipestats").addHandler(logging.NullHandler())
+        run(*sys.argv[1:])
     else:
         runs = [
             subprocess.run([sys.executable, __file__, name], timeout=SECONDS_CAP)
-            for name in {**SIZES, **GROWING, **CROWDS}
+            for name in {**SIZES, **GROWING, **CROWDS, **EVERYTHING}
         ]
         sys.exit(any(done.returncode for done in runs))

@@ -107,3 +107,11 @@ def test_opentelemetry_gets_the_same_metrics(agg, clock):
     with pytest.raises(TypeError, match="MeterProvider"):
         register(agg)
     provider.shutdown()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_every_sink_is_exact_with_everything_on():
+    pytest.importorskip("opentelemetry.sdk.metrics")
+    from benchmarks import everything
+
+    assert everything.service(1000, seconds=0.5).snapshot()["collect"].elements == 1000
