@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pipestats.diagnosis import cost, descriptions, origin, services, stalls
 from pipestats.diagnosis.graph import Graph
-from pipestats.diagnosis.problems import problems
+from pipestats.diagnosis.problems import data, problems
 from pipestats.diagnosis.problems.batches import last_batch
-from pipestats.diagnosis.problems.data import expectations, padding
+from pipestats.diagnosis.problems.data import padding
 from pipestats.diagnosis.report import Report
 from pipestats.diagnosis.rows import rows
 from pipestats.diagnosis.speed import advice, remedies
@@ -58,7 +58,7 @@ def diagnose(
         sentences += origin.sentences(snapshot, finding)
     sentences += advice.other_loops(graph, loop)
     sentences += padding.sentences(snapshot, graph.root)
-    sentences += expectations.sentences(snapshot)
+    sentences += data.sentences(snapshot)
     sentences += advice.buffers(snapshot)
     sentences += advice.unseen(snapshot)
     if graph.lanes:  # Too few elements give no advice on measuring either.

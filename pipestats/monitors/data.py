@@ -9,7 +9,7 @@ from typing import Any
 from pipestats.diagnosis import drift
 from pipestats.diagnosis.origin import upstream_stages
 from pipestats.diagnosis.problems import Problem, problems
-from pipestats.diagnosis.problems.data import expectations
+from pipestats.diagnosis.problems.data import so_far
 from pipestats.monitors.base import Action, EveryN, check_action
 from pipestats.monitors.nan import check_names
 from pipestats.monitors.run import Run
@@ -69,7 +69,7 @@ class DataMonitor(EveryN):
         self._drift: list[Problem] = []
         if not self._off():
             self._seen = self._source().snapshot()
-            found = *problems(self._seen), *expectations.so_far(self._seen)
+            found = *problems(self._seen), *so_far(self._seen)
             self._earlier = {(p.kind, p.tag, p.field): p.count for p in found}
             self._event("problem", 0)
 
@@ -88,7 +88,7 @@ class DataMonitor(EveryN):
         self._seen, growth = snapshot, 1 if last else _GROWTH
         if not last and _evidence(snapshot) == _evidence(previous):
             return False
-        found = [*problems(snapshot), *(expectations.so_far(snapshot) if last else ())]
+        found = [*problems(snapshot), *(so_far(snapshot) if last else ())]
         found = [one for one in found if self._is_wanted(one)]
         rows = {tag: s.rows for tag, s in snapshot.items() if s.fields and self._watches(tag)}
         if self._baseline and any(n > growth * self._compared.get(t, 0) for t, n in rows.items()):

@@ -250,6 +250,33 @@ def test_a_rule_on_the_whole_stream_waits_for_evidence(agg, watch):
     ]
 
 
+@pytest.mark.parametrize(
+    ("lacking", "read", "is_problem"),
+    [
+        (range(25, 2000, 50), 100, False),
+        (range(25, 2000, 50), None, False),
+        ([25], 100, False),
+        ([25], 1600, True),
+        ([25], None, True),
+    ],
+)
+def test_a_missing_key_waits_until_it_is_known_to_be_rare(agg, watch, lacking, read, is_problem):
+    rows = [{"x": 1} if n in lacking else {"x": 1, "year": 2} for n in range(2000)]
+    list(itertools.islice(watch(rows, fields=True), read))
+    report = ps.report(agg)
+    found = [(one.kind, one.field, one.index) for one in report.problems]
+    assert found == [("schema", "year", 25)] * is_problem
+    assert any("rest of the stream" in note for note in report.advice) == (read == 100)
+
+
+def test_a_missing_key_is_a_problem_once_the_loop_has_crashed(agg, watch):
+    rows = [{"x": 1, "year": 2}] * 50 + [{"x": 1}] * 2
+    with pytest.raises(KeyError), ps.Run([], agg) as run:
+        for row in run.steps(watch(rows, fields=True)):
+            assert row["year"]
+    assert ("schema", "year", 50) in [(p.kind, p.field, p.index) for p in ps.report(agg).problems]
+
+
 def test_an_endless_stream_breaks_a_rule_on_the_whole(agg, watch):
     rules = {"x": ps.Expect(max_null_share=0.1), "typo": bool}
     list(itertools.islice(watch(itertools.repeat({"x": None}), expect=rules), 3000))

@@ -32,6 +32,18 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
         yield from _first_of_each(found, upstream, check in _HABITS)
 
 
+def so_far(snapshot: Snapshot) -> list[Problem]:
+    """What would be a problem if the streams ended here."""
+    fields = [field for tag in snapshot for field in fields_of(snapshot, tag)]
+    found = [(field, problem) for field in fields if (problem := schema.presence_so_far(field))]
+    absent = _first_of_each(found, origin.upstream_stages(snapshot), False) if found else ()
+    return [*expectations.so_far(snapshot), *absent]
+
+
+def sentences(snapshot: Snapshot) -> list[str]:
+    return [f"{one.message} The rest of the stream may change that." for one in so_far(snapshot)]
+
+
 def _first_of_each(
     found: list[tuple[Field, Problem]], upstream: dict[str, list[str]], anywhere: bool
 ) -> Iterator[Problem]:

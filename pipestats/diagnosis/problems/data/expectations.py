@@ -7,9 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pipestats.diagnosis import origin
-from pipestats.diagnosis.lanes import STREAMS
-from pipestats.diagnosis.problems.data.field import Field, fields_of
+from pipestats.diagnosis.problems.data.field import Field, fields_of, has_ended
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Snapshot
 from pipestats.stats.signs import Signs
@@ -30,12 +28,7 @@ def problems(snapshot: Snapshot, tags: list[str]) -> Iterator[Problem]:
 
 
 def so_far(snapshot: Snapshot) -> list[Problem]:
-    """What would be a problem if the streams ended here."""
     return [problem for problem, is_sure in _of_whole_streams(snapshot) if not is_sure]
-
-
-def sentences(snapshot: Snapshot) -> list[str]:
-    return [f"{one.message} The rest of the stream may change that." for one in so_far(snapshot)]
 
 
 def _of_whole_streams(snapshot: Snapshot) -> Iterator[tuple[Problem, bool]]:
@@ -45,7 +38,7 @@ def _of_whole_streams(snapshot: Snapshot) -> Iterator[tuple[Problem, bool]]:
         for path, allowed in expected.items():
             if path not in fields:
                 problem = _absent(snapshot, tag, path, list(fields))
-                yield problem, stage.rows >= _LEAST_EXCESS or _has_ended(snapshot, tag)
+                yield problem, stage.rows >= _LEAST_EXCESS or has_ended(snapshot, tag)
                 continue
             field = fields[path]
             missing, values = (field.signs.tallies.get(name, 0) for name in ("missing", "values"))
@@ -56,16 +49,7 @@ def _of_whole_streams(snapshot: Snapshot) -> Iterator[tuple[Problem, bool]]:
                 )
                 is_far = missing - allowed * values >= _LEAST_EXCESS and stage.rows >= _LEAST_ROWS
                 problem = field.problem("expectation", message, gaps.first, gaps.elements)
-                yield problem, not allowed or is_far or _has_ended(snapshot, tag)
-
-
-def _has_ended(snapshot: Snapshot, tag: str) -> bool:
-    """Whether the outermost streams of the stage's pipeline have all come to the end of a pass."""
-    before = origin.upstream_stages(snapshot)
-    related = [t for t in snapshot if t == tag or t in before[tag] or tag in before[t]]
-    lanes = [lane for other in related for lane in snapshot[other].lanes if lane.elements]
-    ends = [lane.closing_ns for lane in lanes if lane.kind in STREAMS and lane.caller is None]
-    return bool(ends) and all(ends)
+                yield problem, not allowed or is_far or has_ended(snapshot, tag)
 
 
 def _absent(snapshot: Snapshot, tag: str, path: str, paths: list[str]) -> Problem:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from pipestats.diagnosis import origin
+from pipestats.diagnosis.lanes import STREAMS
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import FieldStats, Snapshot
 from pipestats.stats.incidents import Incident, Incidents, Sighting
@@ -56,6 +58,15 @@ def fields_of(snapshot: Snapshot, tag: str) -> Iterator[Field]:
     signs, stats = snapshot[tag].section(Signs), snapshot[tag].fields
     for path, one in signs.by_path.items():
         yield Field(snapshot, tag, path, signs.elements, one, stats.get(path))
+
+
+def has_ended(snapshot: Snapshot, tag: str) -> bool:
+    """Whether the outermost streams of the stage's pipeline have all come to the end of a pass."""
+    before = origin.upstream_stages(snapshot)
+    related = [t for t in snapshot if t == tag or t in before[tag] or tag in before[t]]
+    lanes = [lane for other in related for lane in snapshot[other].lanes if lane.elements]
+    ends = [lane.closing_ns for lane in lanes if lane.kind in STREAMS and lane.caller is None]
+    return bool(ends) and all(ends)
 
 
 def joined(forms: Iterable[Form]) -> Form:

@@ -4,26 +4,54 @@ from __future__ import annotations
 
 import re
 
-from pipestats.diagnosis.problems.data.field import LEAST_USUAL, Field, extent, joined
+from pipestats.diagnosis.problems.data.field import LEAST_USUAL, Field, extent, has_ended, joined
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Kind
+from pipestats.stats.incidents import Incidents
 from pipestats.stats.signs import Form
 from pipestats.stats.text import printable
 
 _MOST_ABSENCES = 2  # A field that more elements lack, here and there, is optional.
 _LEAST_RECORDS = 20  # It takes this many single records, lacking or not, to rule that out.
+# Among this many records, a key that one in a hundred lacks is all but sure to lack a third time.
+_SURE_RECORDS = 1500
 _MOST_FORMS = 3  # With more types or shapes than this, none is steady.
 _MOST_CHANNELS = 4
 _PYTHON_NUMBER = re.compile(r"\b(int|float)\b")
 
 
 def presence(field: Field) -> Problem | None:
+    problem = _presence(field)
+    return problem if problem and not _may_be_optional(field, problem) else None
+
+
+def presence_so_far(field: Field) -> Problem | None:
+    problem = _presence(field)
+    return problem if problem and _may_be_optional(field, problem) else None
+
+
+def _may_be_optional(field: Field, problem: Problem) -> bool:
+    """Early in a stream, a key that one or two records lack may be one that many more will lack."""
+    snapshot, is_few = field.snapshot, problem.count <= _MOST_ABSENCES
+    if not (field.stats and is_few) or _is_column(field) or field.elements >= _SURE_RECORDS:
+        return False
+    has_failed = snapshot.program.section(Incidents).of("crash") or any(
+        stage.errors for stage in snapshot.values()
+    )
+    return not (has_failed or has_ended(snapshot, field.tag))
+
+
+def _is_column(field: Field) -> bool:
+    """A table's columns are never optional, but a record's keys may be."""
+    stats, present = field.stats, field.signs.forms["present"]
+    return bool(stats and not stats.shapes and stats.count > 2 * present.elements)
+
+
+def _presence(field: Field) -> Problem | None:
     present, absent = field.signs.forms.get("present"), field.signs.forms.get("absent")
     if present is None or "[]" in field.path or _parent_is_missing_too(field):
         return None
-    # A table's columns are never optional, but a record's keys may be.
-    is_column = field.stats and not field.stats.shapes and field.stats.count > 2 * present.elements
-    least = 0 if is_column else _LEAST_RECORDS
+    least = 0 if _is_column(field) else _LEAST_RECORDS
     if field.is_lasting(present) and min(field.elements - present.span, present.span) >= least:
         message = f"{field.name} appears only {extent(present, True)}."
         return field.problem(
