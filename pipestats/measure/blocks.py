@@ -22,7 +22,7 @@ Classify = Callable[[Array], tuple[Array, Array] | None]
 BLOCK = 1 << 18
 
 # OpenBLAS starts threads for a dot product of more than 10,000 values.
-_LONGEST_DOT = 8192
+LONGEST_DOT = 8192
 
 
 def blocks(shape: tuple[int, ...], limit: int = BLOCK) -> Iterator[tuple[Any, ...]]:
@@ -47,7 +47,7 @@ def surely_finite(a: Array) -> bool:
     That is the answer after an overflow, and for a large broadcast array, which is not read.
     Unlike `sum` and `dot`, no call here warns or obeys `np.errstate`.
     """
-    if a.size <= _LONGEST_DOT:
+    if a.size <= LONGEST_DOT:
         return cmath.isfinite(np.vdot(a, a))
     if not a.flags.forc:
         if a.size > BLOCK and 0 in a.strides:

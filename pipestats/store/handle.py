@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -76,6 +77,14 @@ class StageHandle:
                 known.add(mark)
                 directory.mark(store.path, prefix + mark)
         return name if mark in known else OTHER_GROUP
+
+    def mark(self, what: str) -> None:
+        """Say something of this stage that any process can learn at once, without a snapshot."""
+        directory.mark(self.store.path, f"{what}-{directory.digest(self.name)}")
+
+    def is_marked(self, what: str) -> bool:
+        path = self.store.path
+        return bool(path and os.path.exists(f"{path}/{what}-{directory.digest(self.name)}"))
 
     def add(self, section: Section) -> None:
         self.store.add(section, self.name)

@@ -337,8 +337,12 @@ class Call:
         if len(self.lanes) != 1 or self.suspends or self.flags or probe.kind == Kind.SPAN:
             return
         lane, recursive = self.lanes[0], outer.tag == probe.tag
-        if outer.lasting and not (lane.due or recursive) and (lane.is_brief or not outer.sampling):
+        if lane.due or recursive:
+            return
+        if outer.lasting and (lane.is_brief or not outer.sampling):
             lane.promote(outer)
+        if outer.origin and outer.origin.lasting:  # The caller's next call won't be a sample.
+            lane.promote(outer.origin)
 
     def _close_among_tasks(self) -> None:
         awaiting.discard(self)

@@ -32,6 +32,7 @@ class Cursor:
         "dtype",
         "ended",
         "ends",
+        "extras_after",
         "first",
         "follower",
         "function",
@@ -77,6 +78,7 @@ class Cursor:
             count or self.follower or probe.rows or probe.by or (probe.key and self.keyed)
         )
         self.has_extras = self.gives_rows or probe.looks
+        self.extras_after = -1.0  # The hot path calls `write_extras` after a longer call than this.
 
     def follow(self, loader: Any, iterator: Any) -> None:
         """Begin a pass of a loader."""
@@ -145,6 +147,7 @@ class Cursor:
         named = self.keyed or self.probe.key or call.state.item
         always = self.gives_rows or self.probe.looks
         self.has_extras = bool(always or named or not all(a.is_brief for a in call.lanes))
+        self.extras_after = -1.0
         call.produce(element, self._rows(element, call.index))
         call.close()
 
@@ -197,6 +200,8 @@ class Cursor:
             self.probe.guarded("measuring", name_slow, self.probe, lane, element, index, *times)
         if self.probe.looks:
             look(self.probe, lane, element, index, end)
+        elif not self.gives_rows:
+            self.extras_after = lane.handle.slow
         if not self.gives_rows:
             return
         rows = self._rows(element, index) if self._count_rows or self.follower else None

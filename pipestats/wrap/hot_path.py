@@ -68,7 +68,7 @@ def measured_next(wrapper: Any) -> Any:
                 size = cursor.sizes[cls](element)
             else:
                 size = element.nbytes if element.dtype is cursor.dtype else _array(cursor, element)
-            if cursor.has_extras:
+            if cursor.has_extras and end - start > cursor.extras_after:
                 cursor.write_extras(lane, element, index, size, end)
             i = lane.used
             if i >= lane.limit:
@@ -125,7 +125,7 @@ def measured_call(wrapper: Any, first: Any = _NO, /, *args: Any, **kwargs: Any) 
                 size = cursor.sizes[cls](element)
             else:
                 size = element.nbytes if element.dtype is cursor.dtype else _array(cursor, element)
-            if cursor.has_extras:
+            if cursor.has_extras and end - start > cursor.extras_after:
                 cursor.write_extras(lane, element, index, size, end)
             i = lane.used
             if i >= lane.limit:

@@ -69,6 +69,7 @@ class Probe:
             elif method == "payload":
                 self.sizes = measure.QUICK_SIZES
         self.collector: tuple[object, Any] = None, None  # It is made anew in each process.
+        self.thinning: Any = None  # It is the collector's, if that passes over usual elements.
         self.timer_of: Callable[[LaneWriter], Any] | None = None
         if options["lines"] and kind not in (Kind.LOADER, Kind.PREFETCH):  # These only wait.
             from pipestats.wrap.lines.timer import Timer
@@ -77,6 +78,8 @@ class Probe:
         # Measuring an adapter's stages only computes, so its cost can be read from the CPU clock.
         self.never_waits = bool(self.sampled or (self.size is None and options["lines"]))
         self.used = False
+        self.found_any = False  # whether a scan has been anything but clean, in this process
+        self.is_known_clean: Callable[[], bool] | None = None  # An adapter's spares a scan.
         self.items: Probe | None = None  # Reads by index record through this second probe.
         self._said: set[object] = set()
         for handle in self.handles:
@@ -129,6 +132,9 @@ class Probe:
             f"pipestats: in stage {quoted(self.tag)}, {what} {problem}. Elements still pass"
             + ("; each case counts in the stage's `failures`." if self.handles else "."),
         )
+
+    def needs_scan(self) -> bool:
+        return self.scans and not (self.is_known_clean and self.is_known_clean())
 
     def touch(self, attribute: str) -> None:
         """Note an attribute that is read before any element. It explains a stage that sees none."""

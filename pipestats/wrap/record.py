@@ -98,12 +98,14 @@ class Outcome:
         probe, start, end, inner = self.probe, self.start, self.end, self.inner
         try:
             is_clean = False
-            if probe.fields:
+            if probe.thinning and probe.thinning.skips(element):
+                is_clean = True
+            elif probe.fields:
                 # The element is gone by the time that a problem is found in it.
                 key = probe.name(element, m)
                 failures, is_clean = _add_fields(probe, self.state, element, index, key, end)
                 m.failures += failures
-            if probe.scans and not is_clean:
+            if not is_clean and probe.needs_scan():
                 waits = probe.raises or probe.listeners
                 found = measure.count_nonfinite(element) if waits else measure.scan_later(element)
                 if found is not CLEAN:
@@ -168,6 +170,7 @@ class Outcome:
     def note_scan(self, found: Found, m: Measurement, element: Any, index: Any) -> None:
         """Put a scan's result into `m`, or record it later if an accelerator still has it."""
         probe, item, worker = self.probe, self.state.item, self.state.worker
+        probe.found_any = True
         in_item = probe.kind == Kind.CALL and item and item.index is not BULK
         index = item.index if in_item else index
         listed = item and (in_item or item.probe is probe) and item.key(index)
@@ -202,6 +205,8 @@ class Outcome:
 
 def look(probe: Probe, lane: LaneWriter, element: Any, index: Any, end: float) -> None:
     """The hot path's fields and scan. It makes no Measurement for an element that is clean."""
+    if probe.thinning and probe.thinning.skips(element):
+        return
     if lane.used >= lane.limit:  # A later pause would count this work's time a second time.
         lane.pause(end)
     start, is_clean = now(), False
@@ -209,7 +214,7 @@ def look(probe: Probe, lane: LaneWriter, element: Any, index: Any, end: float) -
         failures, is_clean = _add_fields(probe, this_thread(), element, index, None, end)
         if failures:
             lane.count("failures", failures)
-    if probe.scans and not is_clean and (found := measure.scan_later(element)) is not CLEAN:
+    if not is_clean and probe.needs_scan() and (found := measure.scan_later(element)) is not CLEAN:
         m = Measurement(probe.tag)
         outcome = Outcome(probe, (lane,), this_thread(), lane.where, end, end, 0.0)
         outcome.note_scan(found, m, element, index)
@@ -222,16 +227,13 @@ def _add_fields(
 ) -> tuple[int, bool]:
     """Returns the number of failures, and whether a scan would find nothing."""
     try:
-        collector = Collector.of(probe)
-        if collector.thinning and collector.thinning.skips(element):
-            return 0, True
         if item := state.item:
             in_item = item.index is not BULK and probe.kind == Kind.CALL
             index = item.index if in_item else index
             if item.keys and not probe.key and (in_item or item.probe is probe):
                 key = item.key(index)
         place = index if type(index) is int else plain_index(index), key, state.worker, end
-        return collector.add(probe, element, place)
+        return Collector.of(probe).add(probe, element, place)
     except Exception as error:
         probe.complain("measuring its fields", error)
         return 1, False

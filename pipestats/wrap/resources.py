@@ -23,6 +23,7 @@ _GAP_SHARE = 1 / 16  # The gap grows with the worker's age.
 _BUDGET = 0.005  # Readings may take this share of the time, and so may walks of the pages.
 _EARLY, _EARLY_BUDGET = 2, 0.02  # Shuffled reads copy most pages soon, so two walks come sooner.
 _WORTH_A_WALK = 16 << 20  # bytes that may have been copied since the last one
+_LEAST_CHANGE, _MOST_IDLE = 2 << 20, 3  # The gap between walks doubles so many times at most.
 _MOST_READINGS = 24
 _WORK = (Kind.ITEM, Kind.ITERATOR, Kind.CALL)  # A process that only reads a loader is no worker.
 
@@ -35,6 +36,7 @@ class _Process:
     readings: list[Reading] = field(default_factory=list)
     walk_due: float = 0.0
     walks: int = 0
+    idle_walks: int = 0  # the latest walks in a row that found nothing copied
     shared: int = 0  # These three are as of the last walk.
     allocated: int = 0
     faults: int = 0
@@ -123,14 +125,18 @@ def _walk_pages(own: _Process, start: float, allocated: int) -> None:
     grown = allocated - own.allocated if own.walks else 0
     if (faults - own.faults) * mmap.PAGESIZE - grown < _WORTH_A_WALK:
         return
-    cpu = cpu_now()
+    cpu, before = cpu_now(), own.shared
     with contextlib.suppress(OSError):  # Old kernels and sandboxes lack the file.
         words = process.read_text("/proc/self/smaps_rollup").split()
         own.shared = 1024 * int(words[words.index("Shared_Dirty:") + 1])
     if not own.walks:
         own.readings = [one._replace(shared_bytes=own.shared) for one in own.readings]
+    # Buffers that come and go take faults too, so a walk that finds no change puts the next off.
+    is_idle = own.walks and abs(own.shared - before) < _LEAST_CHANGE
+    own.idle_walks = min(own.idle_walks + 1, _MOST_IDLE) if is_idle else 0
     own.walks, own.faults, own.allocated = own.walks + 1, faults, allocated
-    own.walk_due = start + (cpu_now() - cpu) / (_BUDGET if own.walks > _EARLY else _EARLY_BUDGET)
+    budget = _BUDGET if own.walks > _EARLY or is_idle else _EARLY_BUDGET
+    own.walk_due = start + (cpu_now() - cpu) / budget * 2**own.idle_walks
 
 
 @functools.cache

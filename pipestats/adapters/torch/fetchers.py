@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from pipestats.adapters.torch import collating
+from pipestats.adapters.torch import clean, collating
 from pipestats.adapters.torch.passes import indexed, splits_of
 from pipestats.adapters.torch.repeats import Evidence
 from pipestats.clock import now
@@ -101,6 +101,7 @@ class _Batches:
             cls: type = type(fetcher)
             self._by_index = cls.__name__ == "_MapDatasetFetcher" and self._batched
             self._collate, fetcher.collate_fn = fetcher.collate_fn, self._see_and_collate
+            self._marker = clean.Marker(self.staged.probe, self._collate)
             fetcher._pipestats, fetcher.__class__ = self, _subclass(cls)
             # The transforms are staged for the whole batch, so its reads need only be watched.
             if self._is_stream and hasattr(type(fetcher.dataset_iter), "_pipestats_style"):
@@ -118,6 +119,7 @@ class _Batches:
         finally:
             if evidence:
                 evidence.untap()
+            self._marker.collated()
             if self._in_worker:  # It may be stopped at any time from now on.
                 flush_all()
                 # Quick reads are sampled too rarely to follow a leak.

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from pipestats.adapters.torch import around
+from pipestats.adapters.torch import around, clean
 from pipestats.adapters.torch.batches import is_subset
 from pipestats.adapters.torch.orders import graph_nodes, order_of
 from pipestats.clock import EPOCH, now
@@ -147,6 +147,7 @@ class Follower:
         self._first: list[Any] | None = []  # the indices of the first batches
         self._nodes = graph_nodes()
         self._note_workers()
+        probe.is_known_clean = clean.known_clean(iterator)
 
     def batch(self, rows: int) -> None:
         if self._ahead is None:

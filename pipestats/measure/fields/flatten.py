@@ -31,6 +31,7 @@ _LARGEST_COPY = 2**24  # A broadcast array with more values than this might not 
 _CONTAINERS = (dict, list, tuple)
 _BANDS = {"L": (), "RGB": (3,), "RGBA": (4,)}  # the end of an image's shape, by its mode
 
+_ITEM_STEPS = tuple(map(item_step, range(_LONGEST_TUPLE)))
 _name_step = lru_cache(4096)(key_step)
 
 Found = Iterable[tuple[str, Any]]  # A field's value is one of SCALARS, or Values.
@@ -62,7 +63,7 @@ def _fields(x: Any, path: str, around: tuple[int, ...]) -> Found:
 @lru_cache(MAX_CACHED_TYPES)
 def _walker(cls: type) -> Callable[[Any, str, tuple[int, ...]], Found]:
     if cls in _CONTAINERS:
-        return _dict if cls is dict else _sequence
+        return _dict if cls is dict else _tuple if cls is tuple else _sequence
     if converter(cls):
         return lambda x, path, around: _fields(plain(x), path, around)
     if issubclass(cls, np.ndarray):
@@ -76,6 +77,17 @@ def _dict(x: Any, path: str, around: tuple[int, ...]) -> Found:
     found: list[tuple[str, Any]] = []
     for key, value in x.items():
         found += _fields(value, path + (_name_step if type(key) is str else key_step)(key), around)
+    return found
+
+
+def _tuple(items: Any, path: str, around: tuple[int, ...]) -> Found:
+    return (_columns if len(items) <= _LONGEST_TUPLE else _sequence)(items, path, around)
+
+
+def _columns(items: Any, path: str, around: tuple[int, ...]) -> Found:
+    found: list[tuple[str, Any]] = []
+    for step, item in zip(_ITEM_STEPS, items, strict=False):
+        found += _fields(item, path + step, around)
     return found
 
 
@@ -102,10 +114,8 @@ def _array(array: Any, path: str, around: tuple[int, ...], source: Any) -> Found
 
 def _sequence(items: Any, path: str, around: tuple[int, ...]) -> Found:
     kinds = set(map(type, items))
-    columns = not path and len(items) <= _FEW_COLUMNS and not kinds <= SCALARS and kinds != {dict}
-    if columns or (type(items) is tuple and len(items) <= _LONGEST_TUPLE):
-        for number, item in enumerate(items):
-            yield from _fields(item, path + item_step(number), around)
+    if not path and len(items) <= _FEW_COLUMNS and not kinds <= SCALARS and kinds != {dict}:
+        yield from _columns(items, path, around)
         return
     scalars = items
     if not kinds <= SCALARS and not kinds & {*_CONTAINERS, np.ndarray}:
@@ -164,8 +174,8 @@ def _data(data: Any, path: str, around: tuple[int, ...], source: Any) -> Found:
     if issubclass(cls, np.ndarray):
         yield from _array(data, path, around, source)
     elif cls is Parts and data.step is item_step:
-        items = (tuple if issubclass(type(source), tuple) else list)(data.values)
-        yield from _sequence(items, path, around)
+        walk = _tuple if issubclass(type(source), tuple) else _sequence
+        yield from walk((tuple if walk is _tuple else list)(data.values), path, around)
     elif cls is Parts:
         for key, value in zip(
             count() if data.keys is None else data.keys, data.values, strict=False

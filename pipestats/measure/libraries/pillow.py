@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from pipestats.measure.rule import Rule, unmeasurable
 
 
 def _size(image: Any) -> int:
-    width, height = image.size
-    if image.mode == "1":
-        return int((width + 7) // 8 * height)
-    mode = ImageMode.getmode(image.mode)
-    return int(width * height * len(mode.bands) * np.dtype(mode.typestr).itemsize)
+    (width, height), mode = image.size, image.mode
+    return int(((width + 7) // 8 if mode == "1" else width * _pixel_bytes(mode)) * height)
+
+
+@functools.cache
+def _pixel_bytes(name: str) -> int:
+    mode = ImageMode.getmode(name)
+    return int(len(mode.bands) * np.dtype(mode.typestr).itemsize)
 
 
 def _is_decoded(image: Any) -> bool:

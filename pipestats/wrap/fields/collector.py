@@ -58,11 +58,14 @@ class Collector:
         known = _collectors.setdefault(probe.handles[0], {})
         key = exact, tuple(rules), tuple(map(id, probe.handles))
         probe.collector = _process, known.get(key) or known.setdefault(key, cls(probe, exact))
+        probe.thinning = probe.collector[1].thinning
         return cls.of(probe)
 
     def __init__(self, probe: Probe, exact: bool) -> None:
         self._handles = list(map(weakref.ref, probe.handles))
         self._tag, self._exact = probe.tag, exact
+        # Only a loader's labels and masks matter, and its large arrays lie in unmapped memory.
+        self._samples = probe.kind != Kind.LOADER
         self.thinning = Thinning() if not exact and probe.kind == Kind.CALL else None
         self._lock = threading.RLock()
         self._fields: dict[str, Field] = {}
@@ -133,7 +136,7 @@ class Collector:
                     "and further ones are left out. Are ids used as the keys of a dict?",
                 )
                 return None
-            self._fields[path] = Field(self._exact)
+            self._fields[path] = Field(self._exact, self._samples)
         return self._fields[path]
 
     def _add_fields(

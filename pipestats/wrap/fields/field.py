@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pipestats.measure.blocks import Array, surely_finite
+from pipestats.measure.blocks import Array
 from pipestats.measure.fields import summary
 from pipestats.measure.fields.values import Values, from_scalars
 from pipestats.stats.codec import AnyFloat
@@ -31,8 +31,9 @@ Place = Callable[[int], Sighting]  # from an element's number among those held
 class Field:
     """Elements go by their number among those that the collector holds, from 0."""
 
-    def __init__(self, exact: bool) -> None:
-        self._exact = exact  # Otherwise it gathers only signs, from a sample of a large array.
+    def __init__(self, exact: bool, samples: bool) -> None:
+        self._exact = exact  # Otherwise it gathers only signs,
+        self._samples = samples  # and those of a large array's values from a sample, or not at all.
         self._known: dict[str, Sighting] = {}  # every form so far, with its first element
         self._previous: Any = None  # the latest number, to tell runs across elements
         self._start: list[AnyFloat] = []  # the first numbers, or the first lengths
@@ -72,7 +73,7 @@ class Field:
         if (kept := self._keep(values)) is not None:
             alike = values.dtype, values.shape, values.count
             self._held.setdefault(alike, []).append((element, kept))
-            self.all_finite = True
+            self.all_finite = self._exact or values.numbers is None
             return 0
         self._note_shape(values.dtype, values.shape, element, 1)
         numbers = values.numbers
@@ -89,7 +90,7 @@ class Field:
         return missing
 
     def _keep(self, values: Values) -> Any:
-        """A digest, a sample or (), for finite values whose other work can wait. Otherwise None.
+        """A digest, a sample or (), for values whose other work can wait. Otherwise None.
 
         That work is several times quicker for many elements in a row than between two images.
         """
@@ -99,10 +100,13 @@ class Field:
             return () if has_signs_only else None
         if values.nulls or values.others or numbers.ndim < 2 or numbers.size <= _SMALL:
             return None
-        is_float = numbers.dtype.kind == "f"
         if self._exact:
+            is_float = numbers.dtype.kind == "f"
             return summary.digest(numbers) if is_float and summary.is_large(numbers) else None
-        return summary.sample_of(numbers) if not is_float or surely_finite(numbers) else None
+        if not self._samples:
+            return ()
+        sample = summary.sample_of(numbers)
+        return sample if np.isfinite(sample).all() else None
 
     def _take_held(self) -> None:
         for (dtype, shape, count), held in self._held.items():
