@@ -11,7 +11,7 @@ from threading import get_ident
 from types import FunctionType
 from typing import Any
 
-from pipestats.store import this_thread
+from pipestats.store import thread_local
 from pipestats.wrap.dispatch import is_plain_function
 
 Stages = dict[int, Any]  # by the object's id
@@ -69,9 +69,14 @@ class CallPatch:
         if type(instance) is self._cls:
             stages = self._fetches.get(get_ident())
             stage = stages.get(id(instance)) if stages else self._elsewhere(instance)
-            # A transform that calls itself on a sample's parts still makes one element.
-            if stage is not None and this_thread().context.tag != stage._pipestats.probe.tag:
-                return stage
+            if stage is not None:
+                try:
+                    context = thread_local.state.context
+                except AttributeError:
+                    return stage
+                # A transform that calls itself on a sample's parts still makes one element.
+                if context.tag != stage._pipestats.probe.tag:
+                    return stage
         if self.own is not None:
             return self.own.__get__(instance, owner)
         return super(self._cls, owner if instance is None else instance).__call__  # type: ignore[arg-type]

@@ -54,7 +54,7 @@ class StageContext:
             found += [callee for callee in context._callees or () if callee not in found]
 
     def sampled(self) -> StageContext:
-        """The context to use while a call samples CPU time. It makes nested calls sample too."""
+        """The context of a call that samples CPU time. The calls it makes read that clock too."""
         if self.twin is None:
             twin = StageContext(self.tag, self.kind, self.lasting)
             twin.origin, twin.sampling, self.twin = self, True, twin

@@ -56,7 +56,7 @@ class Call:
     """`begin`, then either `stop` and `produce`, or `abort`. After any step, `close` is safe."""
 
     # Defaults, so that a call stores only what differs.
-    is_open = suspends = False
+    is_open = suspends = samples = False
     flags = 0
     start = end = inner = sizing = added = 0.0
     carried = carried_inner = 0.0  # time that `__iter__` took
@@ -115,9 +115,9 @@ class Call:
         self.outermost = caller is None or outer.kind == Kind.SPAN
         if state.starting or (self.flags and self.outermost and (first or not lanes[0].used)):
             self.flags |= STARTUP
-        samples = bool(lanes) and not suspends and (lanes[0].due or outer.sampling)
-        if probe.kind == Kind.SPAN and samples and lanes[0].fresh:
-            samples = False  # A first span may enclose the whole job, and make every call sample.
+        # A first span may enclose the whole job, and make every call read the CPU clock.
+        is_timed = bool(lanes) and not suspends and not (probe.kind == Kind.SPAN and lanes[0].fresh)
+        samples = self.samples = is_timed and lanes[0].due
         self.context = context.sampled() if samples else context
         if samples and probe.timer_of and not self.flags:
             self.timing = probe.timer_of(lanes[0])
@@ -132,7 +132,7 @@ class Call:
             self.context.in_loop = self.task is not None
             state.context = self.context
             state.starting = self.flags >= STARTUP and probe.kind != Kind.SPAN
-            if samples:
+            if samples or (is_timed and outer.sampling):
                 self.cpu = cpu_now()
         position = self.index if type(self.index) is int and 0 <= self.index < 2**63 else -1
         self.start = now()
@@ -195,13 +195,15 @@ class Call:
             self._sample_cpu(state, cpu_now())
 
     def _sample_cpu(self, state: ThreadState, cpu: float) -> None:
-        """Nested calls were sampled too, except brief ones, whose time all counts as CPU time."""
+        """A sample's own calls tell it their idle time. Brief ones are taken to have none."""
         elapsed, lanes = self.end - self.start, self.lanes
         self.inside_cpu = cpu - self.cpu
         idle = max(elapsed - self.inside_cpu, 0.0)
         own = elapsed - self.inner
         own_idle = min(max(idle - (state.idle_seconds - self.idle_seconds), 0.0), own)
         state.idle_seconds = self.idle_seconds + idle
+        if not self.samples:
+            return
         busy = own - own_idle if CPU_CLOCK_IS_FINE else own
         if self.trace and self.timing:  # The element is recorded as if it hadn't been traced.
             self.added = self.timing.added(self.trace, own, busy)

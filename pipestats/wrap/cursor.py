@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from numpy import ndarray
+
 from pipestats.clock import now
 from pipestats.hooks import ask
+from pipestats.measure.libraries.numpy import PLAIN_DTYPES
+from pipestats.measure.size import array_size
 from pipestats.notices import is_from_signal
 from pipestats.stats import Kind, Measurement, Role
 from pipestats.stats.histogram import MAX_VALUE
@@ -61,7 +65,7 @@ class Cursor:
         self.sizes, self.keyed = probe.sizes, probe.kind == Kind.ITEM
         self.follower: Any = None  # An adapter's, which is told of each of a loader's batches.
         self.count_rows = None
-        self.dtype: Any = None  # It is the latest array's, if that array's size was its `nbytes`.
+        self.dtype: Any = None  # An array of this dtype has `nbytes` as its size.
         self.reader: Any = None  # Reads by index go through this second cursor.
         self.length = 0  # of a pass, where the source has told
         self.restart()
@@ -149,6 +153,8 @@ class Cursor:
         self.has_extras = bool(always or named or not all(a.is_brief for a in call.lanes))
         self.extras_after = -1.0
         call.produce(element, self._rows(element, call.index))
+        is_plain = type(element) is ndarray and element.dtype in PLAIN_DTYPES
+        self.dtype = element.dtype if is_plain and self.sizes.get(ndarray) is array_size else None
         call.close()
 
     def _abort(self, call: Call, error: BaseException, args: Any = ()) -> None:

@@ -23,8 +23,6 @@ from typing import Any
 from numpy import ndarray
 
 from pipestats.clock import now
-from pipestats.measure.libraries.numpy import PLAIN_DTYPES
-from pipestats.measure.size import array_size
 from pipestats.store import this_thread, thread_local
 
 _NO: Any = object()  # It marks a call with no argument. A lone argument then needs no tuple.
@@ -32,13 +30,6 @@ _NO: Any = object()  # It marks a call with no argument. A lone argument then ne
 
 def _all(first: Any, rest: tuple[Any, ...]) -> tuple[Any, ...]:
     return rest if first is _NO else (first, *rest)
-
-
-def _array(cursor: Any, array: Any) -> Any:
-    """The size of an array with a new dtype. The cursor remembers one whose size is `nbytes`."""
-    rule = cursor.sizes[ndarray]
-    cursor.dtype = array.dtype if rule is array_size and array.dtype in PLAIN_DTYPES else None
-    return rule(array)
 
 
 def measured_next(wrapper: Any) -> Any:
@@ -64,10 +55,10 @@ def measured_next(wrapper: Any) -> Any:
             element = function()
             end = now()
             cls = type(element)
-            if cls is not ndarray:
-                size = cursor.sizes[cls](element)
+            if cls is ndarray and element.dtype is cursor.dtype:
+                size = element.nbytes
             else:
-                size = element.nbytes if element.dtype is cursor.dtype else _array(cursor, element)
+                size = cursor.sizes[cls](element)
             if cursor.has_extras and end - start > cursor.extras_after:
                 cursor.write_extras(lane, element, index, size, end)
             i = lane.used
@@ -121,10 +112,10 @@ def measured_call(wrapper: Any, first: Any = _NO, /, *args: Any, **kwargs: Any) 
                 element = function(first)
             end = now()
             cls = type(element)
-            if cls is not ndarray:
-                size = cursor.sizes[cls](element)
+            if cls is ndarray and element.dtype is cursor.dtype:
+                size = element.nbytes
             else:
-                size = element.nbytes if element.dtype is cursor.dtype else _array(cursor, element)
+                size = cursor.sizes[cls](element)
             if cursor.has_extras and end - start > cursor.extras_after:
                 cursor.write_extras(lane, element, index, size, end)
             i = lane.used

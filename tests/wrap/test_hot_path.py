@@ -1,5 +1,7 @@
 """Which path a call takes. The tests that use `either_path` check that both give the same."""
 
+import itertools
+
 import pytest
 
 import pipestats as ps
@@ -31,3 +33,15 @@ def test_rows_key_and_by_stay_on_the_hot_path(watch, stats, clock, monkeypatch, 
     assert stats().rows == (200 if option == "rows" else 100)
     assert [g.size_bytes for g in stats().groups.values()] == [200] * (option == "by")
     assert len(slow) < 20
+
+
+def test_a_sample_of_a_batch_leaves_the_deeper_steps_on_the_hot_path(
+    agg, watch, clock, monkeypatch
+):
+    general, begin = [], Call.begin
+    monkeypatch.setattr(Call, "begin", lambda *a: general.append(a[0].probe.tag) or begin(*a))
+    rows = iter(watch(watch(clock.paced(0.001, range(1000)), "read"), "step"))
+    batches = watch(iter(lambda: list(itertools.islice(rows, 100)), []), "batch")
+    assert sum(map(len, batches)) == agg.snapshot()["read"].elements == 1000
+    # All ten batches are samples. Start-up takes the general path too.
+    assert general.count("step") > 1000 and general.count("read") < 300

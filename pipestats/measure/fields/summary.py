@@ -162,25 +162,26 @@ def of_digests(digests: Sequence[Digest], salt: int) -> FieldStats:
 
 
 @lru_cache(64)
-def _row_length(size: int) -> int:
-    """It divides the size if it can, which saves a step for the rest."""
-    return next((n for n in range(_ROW, _ROW // 4, -1) if not size % n), _ROW)
+def _ones(size: int) -> Array:
+    """A column as long as a row. That divides the size if it can, which leaves no rest."""
+    return _ONES[: next((n for n in range(_ROW, _ROW // 4, -1) if not size % n), _ROW)]
 
 
-def sum_of_squares(flat: Array) -> float:
-    """By a dot product for each row, at twice einsum's speed. It obeys `np.errstate`."""
-    length = _row_length(flat.size)
-    cut = flat.size - flat.size % length
-    rows = flat[:cut].reshape(-1, 1, length)
-    squares: float = sum((rows @ rows.swapaxes(1, 2)).ravel().tolist())
-    return squares + float(np.vdot(flat[cut:], flat[cut:])) if cut < flat.size else squares
+def sums_of(flat: Array, squares_only: bool = False) -> tuple[float, float]:
+    """The sum of the values and that of their squares, by a dot product for each row.
+
+    That is twice as quick as einsum, but it obeys `np.errstate`.
+    """
+    ones, total, squares = _ones(flat.size), 0.0, 0.0
+    if rest := flat.size % len(ones):
+        flat, last = flat[:-rest], flat[-rest:].astype(np.float64)
+        total, squares = float(last.sum()), float(last @ last)
+    rows = flat.reshape(-1, 1, len(ones))
+    squares += sum((rows @ rows.swapaxes(1, 2)).ravel().tolist())
+    return total if squares_only else total + sum((rows @ ones).ravel().tolist()), squares
 
 
 def _moments(flat: Array) -> tuple[float, float]:
     """The mean, and the squares of the distances from it."""
-    length = _row_length(flat.size)
-    cut = flat.size - flat.size % length
-    total: float = sum((flat[:cut].reshape(-1, 1, length) @ _ONES[:length]).ravel().tolist())
-    if cut < flat.size:
-        total += float(flat[cut:].sum(dtype=np.float64))
-    return total / flat.size, max(sum_of_squares(flat) - total * total / flat.size, 0.0)
+    total, squares = sums_of(flat)
+    return total / flat.size, max(squares - total * total / flat.size, 0.0)

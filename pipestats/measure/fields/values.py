@@ -130,6 +130,8 @@ def from_scalars(items: Sequence[Any], kinds: set[type] | None = None) -> Values
 def _only(wanted: Set[type], items: Sequence[Any], kinds: set[type]) -> Sequence[Any]:
     if not kinds & wanted:
         return ()
+    if kinds - wanted == {type(None)}:  # This usual case takes half the time.
+        return [x for x in items if x is not None]
     return items if kinds <= wanted else [x for x in items if type(x) in wanted]
 
 

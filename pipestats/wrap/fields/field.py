@@ -130,7 +130,8 @@ class Field:
             self._ends.append((ends[at].item(), elements[int(at)]))
         if rows.dtype.kind != "b":
             self._note_powers("peak", np.maximum(-lows.astype(float), highs), elements)
-            sizes = np.sort(np.abs(rows, dtype=np.float64))
+            sizes = np.abs(rows if rows.dtype.kind == "f" else rows.astype(np.float64))
+            sizes.sort()
             used = np.count_nonzero(sizes, 1)
             places = sizes.shape[1] - used + (_BULK * (used - 1)).astype(int)
             usual = sizes[np.arange(len(rows)), np.minimum(places, sizes.shape[1] - 1)]

@@ -14,7 +14,7 @@ import numpy as np
 
 from pipestats.measure.blocks import LONGEST_DOT
 from pipestats.measure.fields.libraries import usual_tensor
-from pipestats.measure.fields.summary import sum_of_squares
+from pipestats.measure.fields.summary import sums_of
 from pipestats.notices import pass_signal
 
 # The checks need so many outputs to know what is usual, and so many alike to call a change lasting.
@@ -96,7 +96,7 @@ def _of_array(array: Any, _: int) -> object:
         squares = float(np.vdot(array, array))
     else:
         with np.errstate(all="ignore"):
-            squares = sum_of_squares(array.ravel("K"))
+            squares = sums_of(array.ravel("K"), squares_only=True)[1]
     return (dtype, array.shape, math.frexp(squares)[1] // 2) if math.isfinite(squares) else None
 
 
