@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from pipestats.aggregators import InMemoryAggregator, StatsAggregator, readable
 from pipestats.aggregators.memory import steady
 from pipestats.clock import now
-from pipestats.notices import check_choice, check_integer, check_number, disabled, warn
+from pipestats.notices import check_choice, check_integer, check_name, check_number, disabled, warn
 
 if TYPE_CHECKING:
     from pipestats.monitors.run import Run
@@ -134,6 +134,16 @@ def check_action(action: Action) -> Action:
     if not callable(action):
         check_choice("action", action, ("warn", "stop", "raise"), " or a callable")
     return action
+
+
+def check_names(argument: str, given: str | Iterable[str] | None) -> frozenset[str] | None:
+    if given is None:
+        return None
+    many = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    names = frozenset(check_name(argument, name) for name in (given if many else [given]))
+    if not names:
+        raise ValueError(f"{argument} must be None, a name or a non-empty list of names")
+    return names
 
 
 class EveryN(BaseMonitor):

@@ -10,8 +10,7 @@ from pipestats.diagnosis import drift
 from pipestats.diagnosis.origin import upstream_stages
 from pipestats.diagnosis.problems import Problem, problems
 from pipestats.diagnosis.problems.data import so_far
-from pipestats.monitors.base import Action, EveryN, check_action
-from pipestats.monitors.nan import check_names
+from pipestats.monitors.base import Action, EveryN, check_action, check_names
 from pipestats.monitors.run import Run
 from pipestats.notices import check_choice, warn
 from pipestats.stats import Snapshot

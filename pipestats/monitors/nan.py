@@ -7,21 +7,11 @@ from typing import Any
 
 from pipestats.aggregators.memory import store_behind
 from pipestats.diagnosis.origin import nonfinite_origin
-from pipestats.monitors.base import Action, EveryN, check_action
+from pipestats.monitors.base import Action, EveryN, check_action, check_names
 from pipestats.monitors.run import Run
-from pipestats.notices import check_name, warn
+from pipestats.notices import warn
 from pipestats.stats import NonFiniteError, Snapshot
 from pipestats.stats.text import quoted
-
-
-def check_names(argument: str, given: str | Iterable[str] | None) -> frozenset[str] | None:
-    if given is None:
-        return None
-    many = isinstance(given, Iterable) and not isinstance(given, str | bytes)
-    names = frozenset(check_name(argument, name) for name in (given if many else [given]))
-    if not names:
-        raise ValueError(f"{argument} must be None, a name or a non-empty list of names")
-    return names
 
 
 class NaNMonitor(EveryN):

@@ -20,7 +20,7 @@ import sys
 from typing import Any
 
 from pipestats.notices import warn
-from pipestats.process import launched_rank
+from pipestats.process import launched_rank, process_group
 
 STEP, EPOCH, LEAVE = range(3)
 
@@ -38,9 +38,8 @@ _runs = itertools.count()
 
 def distributed() -> Any:
     """torch.distributed, if this process is one of several ranks."""
-    dist = sys.modules.get("torch.distributed")
-    ready = dist and getattr(dist, "is_initialized", bool)() and dist.get_world_size() > 1
-    return dist if ready else None
+    dist = process_group()
+    return dist if dist and dist.get_world_size() > 1 else None
 
 
 def rank() -> int:

@@ -9,8 +9,7 @@ from typing import Any
 
 from pipestats.diagnosis.problems.batches import describe
 from pipestats.measure import count_nonfinite
-from pipestats.monitors.base import BaseMonitor
-from pipestats.monitors.nan import check_names
+from pipestats.monitors.base import BaseMonitor, check_names
 from pipestats.monitors.recorder import number
 from pipestats.monitors.run import MODES, Run
 from pipestats.notices import check_choice, warn

@@ -2,6 +2,7 @@
 
 from pipestats.exporters.prometheus.aggregator import PrometheusAggregator
 from pipestats.exporters.prometheus.endpoint import serve
-from pipestats.exporters.prometheus.publish import push, write_textfile
+from pipestats.exporters.prometheus.gateway import push
+from pipestats.exporters.prometheus.textfile import write_textfile
 
 __all__ = ["PrometheusAggregator", "push", "serve", "write_textfile"]

@@ -12,6 +12,7 @@ from prometheus_client.utils import floatToGoString
 from pipestats.exporters.metrics import LAST_SUCCESS, Metric, Reading, buckets, metrics
 from pipestats.exporters.state import Recent
 from pipestats.notices import check_name
+from pipestats.process import launched_rank
 from pipestats.stats import Histogram, Snapshot
 
 Labels = Mapping[str, str]
@@ -48,6 +49,10 @@ def check_labels(labels: object) -> dict[str, str]:
                 f'labels can\'t have the name "{name}": the metrics use {", ".join(_RESERVED)}'
             )
     return {name: check_name(f'labels["{name}"]', value) for name, value in labels.items()}
+
+
+def rank_label() -> dict[str, str]:
+    return {"rank": str(rank.number)} if (rank := launched_rank()) else {}
 
 
 class Exporter:

@@ -1,10 +1,8 @@
-"""`push` and `write_textfile`: for jobs that end before Prometheus would scrape them."""
+"""`push`: to a Pushgateway, for jobs that end before Prometheus would scrape them."""
 
 from __future__ import annotations
 
 import base64
-import contextlib
-import os
 import socket
 import threading
 from collections.abc import Callable
@@ -14,15 +12,12 @@ from prometheus_client.exposition import default_handler
 
 from pipestats.aggregators import Aggregators
 from pipestats.clock import EPOCH, now
-from pipestats.exporters.metrics import LAST_SUCCESS
 from pipestats.exporters.periodic import Publisher
 from pipestats.exporters.prometheus.aggregator import exporter_of
-from pipestats.exporters.prometheus.exporter import Labels, last_success_text
+from pipestats.exporters.prometheus.exporter import Labels, last_success_text, rank_label
 from pipestats.exporters.server import CONTENT_TYPE
-from pipestats.notices import check_callable, check_name, check_number, disabled
-from pipestats.process import launched_rank
+from pipestats.notices import check_callable, check_name, check_number
 
-_TEXTFILE_TIMEOUT_SECONDS = 10.0
 _KEPT_GROUP = "pipestats_record/last_success"  # a label and its value
 
 
@@ -50,7 +45,7 @@ def push(
     exporter = exporter_of(aggregator, labels, root)
     if "job" in exporter.labels:
         raise ValueError('labels can\'t have the name "job" in a push: the job argument sets it')
-    group = {"instance": socket.gethostname(), **_rank_label(), **exporter.labels}
+    group = {"instance": socket.gethostname(), **rank_label(), **exporter.labels}
     # Base64 is the one form that the gateway reads back right for spaces, slashes and plus signs.
     url = f"{base}/metrics" + "".join(
         f"/{name}@base64/{base64.urlsafe_b64encode(value.encode()).decode()}"
@@ -69,58 +64,6 @@ def push(
     return Publisher(send, url, f"push to {base}", every_seconds, timeout)
 
 
-def write_textfile(
-    path: str | os.PathLike[str],
-    *,
-    every_seconds: float = 15,
-    aggregator: Aggregators = None,
-    labels: Labels | None = None,
-    root: str | None = None,
-) -> Publisher:
-    """Keep a file for node_exporter current: now, periodically, and at `close()` or exit.
-
-    Each write replaces the file atomically. Rank 3 of a job writes `name.3.prom`.
-    """
-    name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
-    if not isinstance(name, str):
-        raise TypeError(f"path must be a string or a Path, not {type(path).__name__}")
-    name = os.path.abspath(name)  # the program may change its directory
-    if not name.endswith(".prom"):
-        raise ValueError(f"path must end in .prom for node_exporter to read it, not {name!r}")
-    if not disabled() and not os.path.isdir(os.path.dirname(name)):
-        raise ValueError(f"path must be in a directory that exists, not {name!r}")
-    every_seconds = check_number("every_seconds", every_seconds)
-    exporter = exporter_of(aggregator, labels, root)
-    if rank := _rank_label():
-        name = f"{name.removesuffix('.prom')}.{rank['rank']}.prom"
-        exporter.labels = {**rank, **exporter.labels}  # node_exporter refuses a series twice
-
-    def send(outcome: str) -> None:
-        moment, temporary = now() + EPOCH, f"{name}.{os.urandom(6).hex()}"
-        success = moment if outcome == "succeeded" else _last_success_in(name)
-        data = exporter.text(outcome=outcome, sent=moment, last_success=success)
-        try:
-            with open(temporary, "xb") as file:
-                file.write(data)
-            os.replace(temporary, name)
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
-            raise
-
-    action = f"write {name}"
-    return Publisher(send, name, action, every_seconds, _TEXTFILE_TIMEOUT_SECONDS)
-
-
-def _last_success_in(path: str) -> float | None:
-    """An earlier run's, which outlasts this one unless it succeeds too."""
-    with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
-        for line in file:
-            if line.startswith(LAST_SUCCESS.encode()):
-                return float(line.split()[-1])
-    return None
-
-
 def _check_gateway(gateway: str) -> str:
     url = check_name("gateway", gateway)
     url = url if "://" in url else f"http://{url}"
@@ -136,7 +79,3 @@ def _check_gateway(gateway: str) -> str:
             "(for one, pass handler=)"
         )
     return url.rstrip("/")
-
-
-def _rank_label() -> dict[str, str]:
-    return {"rank": str(rank.number)} if (rank := launched_rank()) else {}
