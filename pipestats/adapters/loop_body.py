@@ -15,12 +15,13 @@ import warnings
 from types import FrameType
 from typing import NamedTuple
 
+from pipestats import callers
 from pipestats.adapters import naming
 from pipestats.store import StageContext
 from pipestats.wrap.call import Call
 from pipestats.wrap.lines.by_monitoring import monitoring
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.span import _unlink
+from pipestats.wrap.span import unlink
 
 _LOOPS = ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp
 _LONG_TURN, _TURNS_BEFORE_LONG = 0.5, 30
@@ -65,7 +66,7 @@ def _loops(file: str) -> list[range]:
 
 def reading_loop() -> Loop | None:
     """The user's loop that is reading now. A generator only passes the element on to it."""
-    users = [frame for frame in naming.frames() if naming.is_users(frame)]
+    users = [frame for frame in callers.frames() if naming.is_users(frame)]
     users = [frame for frame in users if not frame.f_code.co_flags & inspect.CO_GENERATOR]
     # Without a loop statement, one line does the looping, as in `concat(f(x) for x in reader)`.
     for frame in [frame for frame in users if lines_of_loop(frame)][:1] or users[:1]:
@@ -108,7 +109,7 @@ class Turn(Call):
                 self.produce(None)
         finally:
             self.state.turn = None
-            _unlink(self)
+            unlink(self)
             self.close()
 
     def drop_if_left(self) -> None:

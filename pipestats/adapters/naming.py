@@ -14,10 +14,9 @@ import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
+from pipestats.callers import OURS, frames, package_of
+
 DISGUISE = "<pipestats>"  # the file of a function of ours that passes for a library's
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
-_STANDARD = os.path.dirname(os.__file__) + os.sep, "<frozen "
 _RUNNERS = "accelerate", "dask", "distributed", "pyspark", "ray", "torch"  # They run user code.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _PURPOSES = {
@@ -27,15 +26,6 @@ _PURPOSES = {
 }
 
 
-def frames() -> Iterator[FrameType]:
-    """The calls that led here, innermost first, without those of pipestats."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        if not frame.f_code.co_filename.startswith(_OURS):
-            yield frame
-        frame = frame.f_back
-
-
 def is_users(frame: FrameType) -> bool:
     return is_users_file(frame.f_code.co_filename)
 
@@ -43,12 +33,11 @@ def is_users(frame: FrameType) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_users_file(file: str) -> bool:
     """A package that is run with `-m` is the user's, wherever it is installed."""
-    if file.startswith(_OURS) or file.endswith(DISGUISE):
+    if file.endswith(DISGUISE):
         return False
-    if any(library in file for library in _LIBRARIES):
-        main = str(getattr(sys.modules.get("__main__"), "__package__", None)).partition(".")[0]
-        return main not in _RUNNERS and f"-packages{os.sep}{main}{os.sep}" in file
-    return not file.startswith(_STANDARD)
+    main = str(getattr(sys.modules.get("__main__"), "__package__", None)).partition(".")[0]
+    package = package_of(file)
+    return package is None or (package == main and main not in (OURS, *_RUNNERS))
 
 
 def place_of(frame: FrameType) -> str:

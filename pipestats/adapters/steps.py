@@ -115,7 +115,7 @@ def tags_of(adapter: Adapter, pipeline: Any, word: str, names: Sequence[str]) ->
     is stored on the pipeline, so its pickle stays the same. It keeps its tags for life, and then
     leaves them to the next equal one that is read at the same place, as in another epoch.
     """
-    aggregator, prefix = default_aggregator(), _enclosing()
+    aggregator, prefix = default_aggregator(), enclosing()
     given = _given.get(aggregator) or _given.setdefault(aggregator, _Given())
     alike = prefix, word, tuple(names)
     for (kind, _), claims in list(given.claims.items()):
@@ -137,7 +137,7 @@ def tags_of(adapter: Adapter, pipeline: Any, word: str, names: Sequence[str]) ->
     return tags
 
 
-def _enclosing() -> str | None:
+def enclosing() -> str | None:
     """The prefix of the stage that this thread is in, or that it works for."""
     this_thread()  # A new thread's state tells which stage its process works for.
     tag = open_stage()

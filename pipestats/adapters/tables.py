@@ -15,7 +15,7 @@ from collections.abc import Callable, Generator, Iterator
 from types import FrameType
 from typing import Any
 
-from pipestats import measure
+from pipestats import callers, measure
 from pipestats.adapters import naming, steps
 from pipestats.adapters.loop_body import Loop, Turn, lines_of_loop, reading_loop
 from pipestats.clock import now
@@ -54,7 +54,7 @@ def _keep(owner: object, value: Any) -> Any:
 
 def _stage(name: str, place: str, kind: Kind, options: dict[str, Any]) -> Stage:
     """Each line has a stage of its own, except inside another stage."""
-    if prefix := steps._enclosing():
+    if prefix := steps.enclosing():
         name, place, options = f"{prefix}/{name}", "", steps.inner_options(options)
     if (name, place) not in _stages:
         number = min(1 + sum(known == name for known, _ in list(_stages)), _MOST_PLACES)
@@ -119,7 +119,7 @@ class _Pass(Cursor):
     def _end_turn(self) -> None:
         """A read begins, so the loop's body has ended. This also finds the loop that reads."""
         turn = this_thread().turn
-        if steps._enclosing():
+        if steps.enclosing():
             self._loop = None
             return
         is_own = turn and turn.reader == self._number and turn.loop.frames()
@@ -243,4 +243,4 @@ def _table(args: Any, kwargs: Any) -> Any:
 
 
 def _is_in_loop() -> bool:
-    return any(map(lines_of_loop, filter(naming.is_users, naming.frames())))
+    return any(map(lines_of_loop, filter(naming.is_users, callers.frames())))

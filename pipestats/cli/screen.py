@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from rich.console import Group
 from rich.text import Text
 
-from pipestats.cli.history import Frame
+from pipestats.cli.recent import Frame
 from pipestats.diagnosis.rows import StageRow
 from pipestats.diagnosis.speed.remedies import without_workers
 from pipestats.render import plain

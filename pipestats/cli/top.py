@@ -17,8 +17,8 @@ from rich.text import Text
 
 from pipestats.cli import programs, screen
 from pipestats.cli.files import CommandError
-from pipestats.cli.history import History
 from pipestats.cli.programs import ProgramStore
+from pipestats.cli.recent import Recent
 
 _WAITING = "Waiting for a program that uses pipestats, such as `pipestats run train.py`."
 
@@ -32,7 +32,7 @@ class _Watched:
             raise CommandError(f"{found[0]} has died; `pipestats report {pid}` says where")
         self._pid = None if pid is None else found[0].pid
         self._met: set[str] = set()
-        self.shown: dict[ProgramStore, History] = {}
+        self.shown: dict[ProgramStore, Recent] = {}
         self._add(found)
 
     def _add(self, found: list[ProgramStore]) -> None:
@@ -41,21 +41,21 @@ class _Watched:
             if source.alive and self._pid in (None, source.pid):
                 # A program that has ended stays until there is a new one to show.
                 self.shown = {old: past for old, past in self.shown.items() if old.alive}
-                self.shown[source] = History(source.snapshot)
+                self.shown[source] = Recent(source.snapshot)
 
     def refresh(self) -> None:
-        for source, history in self.shown.items():
+        for source, recent in self.shown.items():
             if source.alive:
                 source.refresh()
-                history.add(source.snapshot)
+                recent.add(source.snapshot)
         self._add(programs.readable_stores(skip=self._met))
 
     def draw(self, width: int, height: int | None = None) -> RenderableType:
         parts: list[RenderableType] = []
         room = height and height // max(len(self.shown), 1) - 1
-        for source, history in self.shown.items():
+        for source, recent in self.shown.items():
             state = "running" if source.alive else "ended"
-            parts += [screen.draw(f"{source}, {state}", history.frame(), width, room), Text()]
+            parts += [screen.draw(f"{source}, {state}", recent.frame(), width, room), Text()]
         return Group(*parts[:-1]) if parts else Text(_WAITING)
 
 
@@ -69,8 +69,8 @@ def main(arguments: Namespace) -> int:
         if arguments.json:
             frames = [
                 {"pid": source.pid, "program": source.name, "running": source.alive}
-                | history.frame().to_dict()
-                for source, history in watched.shown.items()
+                | recent.frame().to_dict()
+                for source, recent in watched.shown.items()
             ]
             print(json.dumps(frames, indent=2))
         else:

@@ -16,8 +16,8 @@ from pipestats.wrap.call import Call
 from pipestats.wrap.cursor import Cursor
 from pipestats.wrap.hot_path import measured_call
 from pipestats.wrap.keys import KeyFinder, key_finder
+from pipestats.wrap.open_item import BULK, Item
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.record import BULK, Item
 
 
 def _item_probe(probe: Probe) -> Probe:

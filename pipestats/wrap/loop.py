@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from pipestats.callers import package_of
 from pipestats.clock import EPOCH, now
 from pipestats.notices import pass_signal
 from pipestats.process import after_fork
@@ -19,12 +20,6 @@ from pipestats.wrap.budget import spender
 from pipestats.wrap.probe import Probe
 
 _MOST_AT_ONCE = 65  # A trainer that accumulates gradients takes fewer batches before a step.
-_LIBRARIES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
-_LIBRARIES += (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.dirname(os.__file__),
-    "<",
-)
 
 Describe = Callable[[], Batch | None]
 
@@ -141,7 +136,7 @@ def note_loss(
 def note_crash(stores: Sequence[Store], error: BaseException) -> None:
     frames = traceback.walk_tb(error.__traceback__)
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
-    own = [one for one in lines if not any(library in one[0] for library in _LIBRARIES)]
+    own = [one for one in lines if not (package_of(one[0]) or one[0].startswith("<"))]
     place = "".join(f" at {os.path.basename(file)}:{line}" for file, line in own[-1:])
     state = this_thread()
     batch = (errors.came_from_stage(error) and state.failed_batch) or last_batch()

@@ -4,71 +4,27 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from pipestats import measure
-from pipestats.aggregators.recording import Delivery, write, write_counts, write_finding
+from pipestats.aggregators.recording import Delivery, write, write_counts
 from pipestats.clock import EPOCH, now
 from pipestats.measure.results import CLEAN, Found
 from pipestats.notices import pass_signal
 from pipestats.stats import Finding, Kind, Measurement, NonFiniteError
 from pipestats.stats.histogram import NANO
-from pipestats.stats.incidents import Batch
 from pipestats.store import FIRST, LaneWriter, ThreadState, Where, this_thread
 from pipestats.wrap import deferred, errors
 from pipestats.wrap.fields import Collector, flush_all
-from pipestats.wrap.keys import KeyFinder, key_in
+from pipestats.wrap.keys import key_in
+from pipestats.wrap.open_item import BULK
 from pipestats.wrap.probe import Probe, label, plain_index
 from pipestats.wrap.slowest import name_slow
-
-BULK = object()  # It stands for the index of a call that reads many items.
 
 _STUCK_SECONDS = 0.5  # A call that Ctrl-C interrupts sooner than this was probably not stuck.
 
 Lanes = Sequence[LaneWriter]
-
-
-class Item:
-    """An open read from a map-style dataset. Functions inside it take its index and its key."""
-
-    __slots__ = ("asked", "index", "keyless", "keys", "probe")
-
-    def __init__(
-        self, probe: Probe, index: Any, keys: KeyFinder | None = None, asked: Any = None
-    ) -> None:
-        """A bulk read has the indices that it was `asked` for."""
-        self.probe, self.index, self.keys, self.asked = probe, index, keys, asked
-        self.keyless: Sequence[tuple[LaneWriter, Finding]] = ()  # These wait for its key.
-
-    @property
-    def is_single(self) -> bool:
-        return self.index is not BULK
-
-    def key(self, index: Any) -> str | None:
-        try:
-            return self.keys(index) if self.keys and index is not BULK else None
-        except Exception as error:  # The index may be out of range.
-            pass_signal(error)
-            return None
-
-    def describe(self) -> dict[str, Any]:
-        """What a `Sighting` says of the sample, should a stage fail inside this read."""
-        index = self.index
-        if index is BULK:
-            if self.asked is None or len(self.asked) != 1:
-                asked = tuple(map(plain_index, () if self.asked is None else self.asked))
-                return {"index": None, "batch": Batch("", 0, asked) if asked else None}
-            index = self.asked[0]
-        key = self.key(index)
-        return {"index": plain_index(index)} | ({"key": key} if key else {})
-
-    def name_findings(self, probe: Probe, element: Any, m: Measurement) -> None:
-        """The read has ended, so the findings that were made inside it can have its key."""
-        if self.keyless and self.probe is probe:
-            key = probe.name(element, m)
-            for lane, keyless in self.keyless:
-                write_finding(lane, replace(keyless, key=key))
 
 
 def rows_of(count: Callable[[Any, int], int | None] | None, batch: Any, index: int) -> int | None:

@@ -63,7 +63,7 @@ class _Span:
 
     def _close(self, call: Call) -> None:
         if call.is_open:
-            _unlink(call)
+            unlink(call)
             call.close()
         if call in self._open:
             self._open.remove(call)
@@ -74,7 +74,7 @@ class _Span:
             self._close(call)
 
 
-def _unlink(call: Call) -> None:
+def unlink(call: Call) -> None:
     """Spans in generators may close in any order, so a later one must not restore this context."""
     spans = call.state.spans
     if call in spans:

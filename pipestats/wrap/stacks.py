@@ -14,12 +14,12 @@ from types import FrameType
 from typing import Any
 
 from pipestats.aggregators import InMemoryAggregator
+from pipestats.callers import OURS, package_of
 from pipestats.clock import EPOCH
 from pipestats.stats import InFlight
 from pipestats.stats.values import LOOP_BLOCKED
 from pipestats.wrap.call import awaiting
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FAULTHANDLER_LINE = re.compile(r'\s*File "(.*)", line (\d+) in (.*)')
 
 Place = tuple[str, int, str]
@@ -33,7 +33,7 @@ def stack_of(call: InFlight, aggregator: object) -> str | None:
 
 
 def _text(places: list[Place]) -> str:
-    summary = [(*place, None) for place in places if not place[0].startswith(_PACKAGE)]
+    summary = [(*place, None) for place in places if package_of(place[0]) != OURS]
     return "".join(traceback.format_list(summary))
 
 

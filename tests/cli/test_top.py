@@ -9,7 +9,7 @@ from rich.console import Console
 
 import pipestats as ps
 from pipestats.cli import screen
-from pipestats.cli.history import History
+from pipestats.cli.recent import Recent
 from pipestats.stats import text
 from tests.cli.conftest import PIPESTATS
 from tests.conftest import eventually, tool
@@ -34,7 +34,7 @@ def history(clock, agg):
     read = ps.stage(lambda x: clock.sleep(0.125 * (clock() - began < 20)), "read", aggregator=agg)
     decode = ps.stage(lambda x: clock.sleep(0.5 * (x is not None)), TAG, aggregator=agg)
     elements = (decode(x if clock() - began >= 20 else read(x)) for x in range(184))
-    past = History(agg.snapshot())
+    past = Recent(agg.snapshot())
     for _ in ps.watch(elements, "train", aggregator=agg):
         if (clock() - began) % 1 == 0:
             past.add(agg.snapshot())
@@ -62,7 +62,7 @@ def test_a_stage_that_is_always_slow_is_not_called_stalled(clock, agg):
             past.add(agg.snapshot())
         verdicts.append(past.frame().judged.verdict)
 
-    past, verdicts = History(agg.snapshot()), []
+    past, verdicts = Recent(agg.snapshot()), []
     list(ps.watch(map(slow, range(4)), "slow", aggregator=agg))
     assert verdicts[-1] == "input-bound"
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import pipestats as ps
-from pipestats.cli.history import History
+from pipestats.cli.recent import Recent
 from tests.cli.conftest import PIPESTATS, cli, execute, home, start, write  # noqa: F401
 from tests.cli.test_top import drawn
 
@@ -17,7 +17,7 @@ MESSAGE = '"read" raised ZeroDivisionError at <b>.jpg (element 0, main).'
 @pytest.fixture
 def failing(agg, watch, clock):
     """The history of a loop that is input-bound, and whose first read failed."""
-    history = History(agg.snapshot())
+    history = Recent(agg.snapshot())
     with contextlib.suppress(ZeroDivisionError):
         ps.stage(lambda _: 1 / 0, "read", aggregator=agg)("<b>.jpg")
     list(watch(clock.paced(0.1, range(30))))

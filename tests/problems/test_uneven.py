@@ -8,7 +8,7 @@ from rich.console import Console
 
 import pipestats as ps
 from pipestats.cli import screen
-from pipestats.cli.history import History
+from pipestats.cli.recent import Recent
 from pipestats.monitors.watchdog import _Watch
 
 
@@ -82,7 +82,7 @@ def test_the_watchdog_says_so_once_and_top_does_too(ranks, clock, caplog):
     assert [(one.tag, one.worker, one.index) for one in stalls] == [("train", "rank 0/main", 10)]
     assert "at least 11 batches" in str(stalls[0]) and "rank 1 will not join" in str(stalls[0])
     console = Console(width=300, record=True)
-    console.print(screen.draw("job", History(ranks.snapshot()).frame(), 300))
+    console.print(screen.draw("job", Recent(ranks.snapshot()).frame(), 300))
     assert "UNEVEN" in (shown := console.export_text()) and "probably hangs" in shown
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pipestats as ps
-from pipestats.cli.history import History
+from pipestats.cli.recent import Recent
 from pipestats.stats.progress import Progress
 from pipestats.wrap.lengths import length_of
 from tests.cli.test_top import drawn
@@ -98,7 +98,7 @@ def test_top_prometheus_and_the_log_show_it(agg, clock, caplog):
             run.log(loss=0.25, name=3)
             if n == 49:
                 break
-    record, frame = caplog.records[-1], History(agg.snapshot()).frame()
+    record, frame = caplog.records[-1], Recent(agg.snapshot()).frame()
     assert "50 of 200 (25%), 75.0 s left, loss=0.25" in record.getMessage()
     assert (record.step, record.tag, record.done, record.total) == (50, "read", 50, 200)
     assert (record.values, record.name) == ({"loss": 0.25, "name": 3}, "pipestats")

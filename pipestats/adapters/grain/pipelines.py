@@ -20,8 +20,8 @@ from pipestats.stats.histogram import NANO
 from pipestats.store import LaneWriter, ThreadState, this_thread, thread_local
 from pipestats.wrap.call import Call
 from pipestats.wrap.hot_path import measured_call
+from pipestats.wrap.open_item import BULK
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.record import BULK
 
 _LARGEST_INDEX = 2**63 - 1
 

@@ -26,7 +26,7 @@ from pipestats.wrap import resources
 from pipestats.wrap.fields import flush_all
 from pipestats.wrap.items import read_each
 from pipestats.wrap.keys import key_finder, key_in
-from pipestats.wrap.record import BULK, Item
+from pipestats.wrap.open_item import BULK, Item
 from pipestats.wrap.wrapper import innermost
 
 _USUAL_SAMPLES = 4  # So many of the first batch show what a sample is usually like.

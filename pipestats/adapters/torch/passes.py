@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib
 import sys
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from typing import Any
 from pipestats.adapters.torch import around, clean
 from pipestats.adapters.torch.batches import is_subset
 from pipestats.adapters.torch.orders import graph_nodes, order_of
+from pipestats.callers import frames, module_of
 from pipestats.clock import EPOCH, now
 from pipestats.notices import private_api
 from pipestats.process import rank
@@ -179,8 +179,8 @@ class Follower:
     def _meet_reader(self) -> None:
         """What asks for a pass's first batch tells how the batches reach the loop."""
         self._ahead = False
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            module = str(frame.f_globals.get("__name__")).removeprefix("lightning.pytorch.")
+        for frame in frames():
+            module = module_of(frame).removeprefix("lightning.pytorch.")
             caller = module.removeprefix("pytorch_lightning."), frame.f_code.co_name
             self._ahead |= caller in _READ_AHEAD
             self._lost |= caller == _DISPATCHES or (self._ahead and self._is_stream)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pipestats import callers
 from pipestats.adapters import naming
 from pipestats.stats.text import plural
 
@@ -97,7 +98,7 @@ class Tags:
 
 def _trainers_name() -> dict[str, str]:
     """The method in which a trainer makes its own loader, such as `get_eval_dataloader`."""
-    for frame in itertools.takewhile(lambda one: not naming.is_users(one), naming.frames()):
+    for frame in itertools.takewhile(lambda one: not naming.is_users(one), callers.frames()):
         name = frame.f_code.co_name
         if name.endswith("dataloader") and (purpose := naming.purpose_of(name)):
             return {"source": name, "purpose": purpose}

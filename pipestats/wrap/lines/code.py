@@ -14,13 +14,9 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from pipestats.callers import STANDARD, package_of
 from pipestats.stats.lines import Function
 
-OURS, STANDARD = "pipestats", "python"  # These two stand in for a package's name.
-
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_STANDARD = os.path.dirname(os.__file__) + os.sep
-_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
 # A debugger, a profiler, coverage or torch.compile is about to take over the running frames.
 _RIVALS = re.compile(
     r"[/\\](?:(?:bdb|pdb|cProfile)\.py$|(?:coverage|debugpy)[/\\]|_dynamo[/\\]convert_frame)"
@@ -80,12 +76,8 @@ def learn(frame: FrameType) -> Code:
 
 
 def _package(file: str) -> str | None:
-    if file.startswith(_PACKAGE):
-        return OURS
-    if installed := _INSTALLED.match(file):
-        return installed[1]
     generated = file.startswith("<") and file not in linecache.cache  # A notebook's cell is there.
-    return STANDARD if generated or file.startswith(_STANDARD) else None
+    return STANDARD if generated else package_of(file)
 
 
 def _source(code: CodeType, file: str) -> list[str]:

@@ -11,6 +11,7 @@ from collections import defaultdict, deque
 from types import CodeType
 
 from pipestats import process
+from pipestats.callers import frames, module_of
 from pipestats.clock import cpu_now, now
 from pipestats.stats.histogram import NANO
 from pipestats.stats.lines import LEAST_CALLS, Lines, band_of
@@ -153,10 +154,8 @@ class Timer:
 
 def _is_compiling() -> bool:
     """Whether torch.compile is running the caller, and so would compile what a stage calls."""
-    frame = sys._getframe() if "torch._dynamo" in sys.modules else None
-    while frame and frame.f_globals.get("__name__") != "torch._dynamo.eval_frame":
-        frame = frame.f_back
-    return frame is not None
+    is_loaded = "torch._dynamo" in sys.modules
+    return is_loaded and "torch._dynamo.eval_frame" in map(module_of, frames())
 
 
 @process.after_fork

@@ -12,8 +12,9 @@ from collections import defaultdict
 from collections.abc import Container
 from types import FrameType
 
+from pipestats.callers import OURS
 from pipestats.clock import CPU_CLOCK_IS_FINE, cpu_now, now, starved_seconds
-from pipestats.wrap.lines.code import OURS, Code, known, learn
+from pipestats.wrap.lines.code import Code, known, learn
 
 # The frames that are followed: so many in all, and so many in a row within one library.
 _DEEPEST, _LIBRARY_DEPTH = 12, 3

@@ -38,7 +38,7 @@ class Frame:
         }
 
 
-class History:
+class Recent:
     def __init__(self, first: Snapshot) -> None:
         self._latest, self._windows = first, Windows(WINDOW_SECONDS, first=first)
         self._rates: dict[str, deque[float]] = {}

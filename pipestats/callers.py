@@ -1,0 +1,37 @@
+"""The calls that led here, and whose code each of them is."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+OURS, STANDARD = "pipestats", "python"  # These two stand in for a package's name.
+
+_OUR_FOLDER = os.path.dirname(__file__) + os.sep
+_STANDARD_FILES = os.path.dirname(os.__file__) + os.sep, "<frozen "
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
+
+
+def package_of(file: str) -> str | None:
+    """It is None for a file that is neither Python's nor installed, and so is the user's."""
+    if file.startswith(_OUR_FOLDER):
+        return OURS
+    if installed := _INSTALLED.match(file):
+        return installed[1]
+    return STANDARD if file.startswith(_STANDARD_FILES) else None
+
+
+def frames() -> Iterator[FrameType]:
+    """The innermost comes first, and those of pipestats are left out."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if not frame.f_code.co_filename.startswith(_OUR_FOLDER):
+            yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
