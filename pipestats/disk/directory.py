@@ -110,6 +110,17 @@ def mark(path: str | None, name: str) -> bool:
     return True
 
 
+def claim(path: str, name: str, owner: object) -> bool:
+    """False if another owner has claimed the name. A link gets its name and its text at once."""
+    link, text = os.path.join(path, f"claimed-{name}"), digest(owner)
+    with contextlib.suppress(OSError):
+        ensure(path, create=False)
+        with contextlib.suppress(FileExistsError):
+            os.symlink(text, link)
+        return os.readlink(link) == text
+    return True
+
+
 def marks(path: str | None, prefix: str) -> set[str]:
     try:
         names = os.listdir(path) if path and system.is_private_directory(path) else []

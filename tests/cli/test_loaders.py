@@ -126,3 +126,25 @@ def test_loaders_from_one_place_are_one_but_splits_are_not_and_sizes_are_sampled
         said = " ".join(done.stderr.split())
         assert '"loader" is make (job.py:5): 30 loaders of range, first read at job.py:8' in said
         assert "Warning" not in done.stderr
+
+
+def test_ranks_agree_on_tags_though_only_one_validates(home):
+    source = """
+    import os
+    from torch.utils.data import DataLoader
+
+    val_loader = DataLoader(range(3))
+    train_loader = DataLoader(range(5))
+    for rank in (0, 1):
+        if not os.fork():
+            os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+            for loader in [val_loader, train_loader][rank:]:
+                list(loader)
+            os._exit(0)
+        os.wait()
+    """
+    write(home / "job.py", source)
+    done = execute(*PIPESTATS, "run", "--save", "run.json", "job.py")
+    snapshot = ps.Snapshot.from_json((home / "run.json").read_bytes())
+    assert (snapshot["loader"].elements, snapshot["loader2"].elements) == (3, 10)
+    assert '"loader" is val_loader' in done.stderr

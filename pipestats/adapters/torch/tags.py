@@ -11,8 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pipestats import callers
+from pipestats import callers, process
 from pipestats.adapters import naming
+from pipestats.disk import directory, job
 from pipestats.stats.text import plural
 
 _MOST_SPLITS = 8  # So many loaders from one place may be a dataset's splits, if they live at once.
@@ -41,6 +42,7 @@ class Tags:
         self._made: dict[int, tuple[Place, dict[str, str]]] = {}
         self._by_dataset: dict[int, dict[str, str]] = {}  # the names of each one's loader
         self._alive: Counter[Place] = Counter()
+        self._origins: Counter[object] = Counter()  # the groups from each line and variable
 
     def made(self, loader: Any, named: bool = True) -> tuple[Place, dict[str, str]]:
         key = id(loader)
@@ -90,10 +92,19 @@ class Tags:
                 if group.settings != settings or "loaders" in group.parts["what"].split():
                     group.parts["what"] = f"{group.count:,} loaders of {kind}{read}"
                 return group
-        tag = f"loader{len(self._groups) + 1 if self._groups else ''}"
+        tag = self._new_tag((place[:1], names.get("source")))
         group = _Group(tag, made, settings, weakref.ref(loader), {"what": what, **names})
         self._groups.append(group)
         return group
+
+    def _new_tag(self, origin: object) -> str:
+        """A host's ranks agree on it, since one of them may read a loader that the others don't."""
+        self._origins[origin] += 1
+        folder = job.path() if job.is_by_run() and process.rank() is not None else None
+        owner, taken = (origin, self._origins[origin]), {group.tag for group in self._groups}
+        tags = (f"loader{number if number > 1 else ''}" for number in itertools.count(1))
+        free = (tag for tag in tags if tag not in taken)
+        return next(tag for tag in free if not folder or directory.claim(folder, tag, owner))
 
 
 def _trainers_name() -> dict[str, str]:
