@@ -16,7 +16,6 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from pipestats.adapters.base import Adapter
-from pipestats.adapters.naming import users_lines
 from pipestats.adapters.steps import known_version, light_options, tags_of
 from pipestats.aggregators import default_aggregator
 from pipestats.notices import MAX_NAME_LENGTH
@@ -27,10 +26,6 @@ from pipestats.wrap.cursor import Cursor
 from pipestats.wrap.hot_path import measured_next
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.wrapper import innermost
-
-
-def where_read() -> str:
-    return "".join(f", read at {line}" for line in users_lines()[:1])
 
 
 @dataclass
@@ -172,9 +167,8 @@ class Pipelines:
                 number = f"#{seen[name]}" if seen[name] > 1 else ""
                 tags.append(f"{caller}/{name}{number}"[-MAX_NAME_LENGTH:])
         elif named or (not self._is_known and state.role == Role.MAIN):
-            whole, tags = tags_of(self.adapter, self.identity(steps), self.word, names)
-            if whole:
-                self.adapter.describe(whole, f"a {self.library} pipeline{where_read()}")
+            what = f"a {self.library} pipeline"
+            whole, tags = tags_of(self.adapter, self.identity(steps), self.word, names, what)
         for step, tag in zip(named, tags if named else (), strict=True):
             step.tag = tag
         self._ours.update(step.tag for step in named)

@@ -90,6 +90,7 @@ class Tags(NamedTuple):
 class _Claim:
     tags: Tags
     pipeline: Callable[[], Any]  # the latest that has had these tags
+    place: tuple[str, ...]  # the user's lines that first read it
 
 
 @dataclass
@@ -108,12 +109,25 @@ class _Given:
 _given: weakref.WeakKeyDictionary[Any, _Given] = weakref.WeakKeyDictionary()
 
 
-def tags_of(adapter: Adapter, pipeline: Any, word: str, names: Sequence[str]) -> Tags:
+def tags_of(
+    adapter: Adapter, pipeline: Any, word: str, names: Sequence[str], what: str = ""
+) -> Tags:
     """The tags for a pass of a pipeline whose steps have these names, the source's first.
 
-    Call it as the pipeline makes its iterator, which every worker does in the same order. Nothing
-    is stored on the pipeline, so its pickle stays the same. It keeps its tags for life, and then
-    leaves them to the next equal one that is read at the same place, as in another epoch.
+    Call it as the pipeline makes its iterator, which every worker does in the same order. Reports
+    describe the pipeline as `what`, or else by its class.
+    """
+    claim = _claim(pipeline, word, names)
+    if claim.tags.whole:
+        read = "".join(f", first read at {line}" for line in claim.place[:1])
+        adapter.describe(claim.tags.whole, f"{what or type(pipeline).__name__}{read}")
+    return claim.tags
+
+
+def _claim(pipeline: Any, word: str, names: Sequence[str]) -> _Claim:
+    """A pipeline keeps its tags for life, and leaves them to the next equal one at the same place.
+
+    Nothing is stored on the pipeline, so its pickle stays the same.
     """
     aggregator, prefix = default_aggregator(), enclosing()
     given = _given.get(aggregator) or _given.setdefault(aggregator, _Given())
@@ -121,20 +135,17 @@ def tags_of(adapter: Adapter, pipeline: Any, word: str, names: Sequence[str]) ->
     for (kind, _), claims in list(given.claims.items()):
         for claim in claims if kind == alike else ():
             if claim.pipeline() is pipeline:
-                return claim.tags
+                return claim
     place = () if prefix else users_lines()
     claims = given.claims.setdefault((alike, place), [])
     free = [claim for claim in claims if claim.pipeline() is None] or claims[_MOST_ALIKE - 1 :]
     if free:
         free[0].pipeline = weakref.ref(pipeline)
-        return free[0].tags
+        return free[0]
     whole = None if prefix else given.number(word, "")
     tags = Tags(whole, [given.number(f"{prefix or whole}/{name}", "#") for name in names])
-    claims.append(_Claim(tags, weakref.ref(pipeline)))
-    if whole:
-        read = "".join(f", first read at {line}" for line in place[:1])
-        adapter.describe(whole, f"{type(pipeline).__name__}{read}")
-    return tags
+    claims.append(claim := _Claim(tags, weakref.ref(pipeline), place))
+    return claim
 
 
 def enclosing() -> str | None:

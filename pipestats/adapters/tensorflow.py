@@ -45,7 +45,7 @@ class TensorFlow(Adapter):
         return read
 
     def _stage(self, iterator: Any, read: Any) -> Any:
-        from pipestats.adapters.objects import Stage, where_read
+        from pipestats.adapters.objects import Stage
         from pipestats.adapters.steps import tags_of
         from pipestats.stats import Kind
         from pipestats.wrap.probe import Probe
@@ -54,9 +54,7 @@ class TensorFlow(Adapter):
         # Each iterator adds options to the user's dataset, and so has a dataset of its own.
         while type(dataset).__name__ == "_OptionsDataset":
             dataset = getattr(dataset, "_input_dataset", iterator)
-        whole, steps = tags_of(self, dataset, "tf.data", ["tf.data"])
-        if whole:
-            self.describe(whole, f"a tf.data pipeline{where_read()}")
+        whole, steps = tags_of(self, dataset, "tf.data", ["tf.data"], "a tf.data pipeline")
         probe = Probe(whole or steps[0], Kind.ITERATOR, self.options | {"lines": False})
         for handle in probe.handles:
             probe.guarded("its store", handle.add, self.tuning(iterator))

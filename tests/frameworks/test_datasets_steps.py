@@ -209,6 +209,15 @@ def test_a_filter_that_lets_nothing_through_is_a_problem():
     assert (problem.kind, problem.tag, problem.count) == ("dropped", "stream/filter(lambda)", 200)
 
 
+def test_a_stream_is_described_again_after_a_reset():
+    stream = datasets.Dataset.from_dict({"x": [1, 2]}).to_iterable_dataset()
+    with ps.auto() as stats:
+        list(stream)
+        ps.reset()
+        list(stream)
+    assert any(one.startswith('"stream" is IterableDataset') for one in ps.report(stats).advice)
+
+
 def test_an_unknown_version_is_one_stage(monkeypatch):
     monkeypatch.setattr(notices, "_said", set())
     stream = numbers().map(double)

@@ -13,11 +13,12 @@ import re
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipestats.adapters.torch.referred import names_in
 from pipestats.measure.fingerprint import digest
 from pipestats.wrap.wrapper import innermost
 
@@ -80,7 +81,7 @@ def resamples(stream: Any) -> bool:
             continue
         pending += [(name or "", part) for name, part in _held(value)]
         if cls is FunctionType:
-            names = _names(value.__code__)
+            names = names_in(value.__code__)
             pending += [
                 (n, f) for n in names if type(f := value.__globals__.get(n)) is FunctionType
             ]
@@ -91,17 +92,12 @@ def resamples(stream: Any) -> bool:
     return False
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = (one for one in code.co_consts if type(one) is CodeType)
-    return [*code.co_names, *(name for one in inner for name in _names(one))]
-
-
 def _iterating_methods(cls: type) -> list[tuple[str, Any]]:
     """`__iter__`, `__next__` and the methods that they name."""
     methods = {n: f for base in cls.__mro__[::-1] for n, f in vars(base).items()}
     found = {name: methods.get(name) for name in ("__iter__", "__next__")}
     for method in (pending := list(found.values())):
-        for name in _names(method.__code__) if type(method) is FunctionType else ():
+        for name in names_in(method.__code__) if type(method) is FunctionType else ():
             if name not in found and type(methods.get(name)) is FunctionType:
                 pending.append(found.setdefault(name, methods[name]))
     return list(found.items())

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from pipestats.adapters.base import Adapter
+from pipestats.adapters.steps import inner_options
 from pipestats.adapters.torch import around, fetchers, passes
 from pipestats.adapters.torch.parts import is_staged, staged_parts
 from pipestats.adapters.torch.tags import Tags
@@ -30,8 +31,6 @@ class Loaders:
     def _patch(self, cls: type, begin: Callable[[Any], Any], make: Callable[[Any], Any]) -> None:
         options, tags, create = self._adapter.options, self._tags, cls.__init__  # type: ignore[misc]
 
-        batches: Any = {"fields": options.get("fields") and "signs"}
-
         @functools.wraps(create)
         def initialize(loader: Any, /, *args: Any, **kwargs: Any) -> None:
             tags.made(loader)
@@ -42,7 +41,7 @@ class Loaders:
         def iterate(loader: Any) -> Any:
             if is_staged(loader.dataset):  # the script has instrumented it itself
                 return begin(loader)
-            return iter(watch(_Pass(loader, begin), tags.of(loader), **options | batches))
+            return iter(watch(_Pass(loader, begin), tags.of(loader), **inner_options(options)))
 
         @functools.wraps(make)
         def make_iterator(loader: Any) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from pipestats.adapters.steps import Installing
+from pipestats.adapters.steps import Installing, inner_options
 from pipestats.adapters.torch import around, fetchers, passes
 from pipestats.adapters.torch.batches import is_subset
 from pipestats.adapters.torch.transforms import StagedTransforms
@@ -79,11 +79,10 @@ class _Staged:
 
 
 def _dataset(dataset: Any, probe: Probe, index: Any = 0) -> Any:
-    # Exact statistics after each transform would cost more than the transforms do.
-    inner: Any = {"expect": None, "fields": "signs" if probe.options["fields"] else False}
+    options: dict[str, Any] = inner_options(probe.options) | {"expect": None}
 
     def make_stage(transform: Any, name: str) -> Any:
-        return stage(transform, probe.tag.removesuffix(_FETCH) + name, **probe.options | inner)
+        return stage(transform, probe.tag.removesuffix(_FETCH) + name, **options)
 
     around.intercept()
     fetchers.intercept()

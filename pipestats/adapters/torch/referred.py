@@ -26,7 +26,7 @@ def referred(function: object, cls: type | None = None) -> Iterator[tuple[Mappin
         for name, cell in zip(one.__code__.co_freevars, one.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # It hasn't been assigned yet.
                 enclosed[name] = cell.cell_contents
-        names = dict.fromkeys((*_names(one.__code__), *enclosed))
+        names = dict.fromkeys((*names_in(one.__code__), *enclosed))
         spaces: list[Any] = [one.__globals__, enclosed, *map(vars, cls.__mro__ if cls else ())]
         for space in spaces:
             for name in [name for name in names if name in space]:
@@ -47,8 +47,7 @@ def _plain(value: Any) -> FunctionType | None:
     return value if type(value) is FunctionType else None
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if type(constant) is CodeType:  # a comprehension or a lambda
-            yield from _names(constant)
+def names_in(code: CodeType) -> list[str]:
+    """The globals and attributes that it names, also in its comprehensions and lambdas."""
+    inner = (one for one in code.co_consts if type(one) is CodeType)
+    return [*code.co_names, *(name for one in inner for name in names_in(one))]
