@@ -50,7 +50,8 @@ def test_half_of_the_disk_is_left_even_if_the_store_needs_it(agg, monkeypatch):
     assert used(agg) == 2**16
 
 
-def test_a_crowd_of_threads_gets_tiny_rings(monkeypatch):
+def test_a_crowd_of_threads_gets_tiny_rings(monkeypatch, clock):
+    """On a real clock the file's size would also depend on how widely the latencies spread."""
     monkeypatch.setattr(file, "_MOST_RINGS", {layout.SMALL_RING: 2, layout.LARGE_RING: 1})
     agg = faults.crowded_threads(40, 70, stages=2)
     assert used(agg) < 80 * 4096 + 2**19

@@ -33,10 +33,13 @@ WAITING = """
 """
 
 COUNTING = """
-    import os, signal, sys
+    import os, select, signal, sys
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, lambda number, _: os.write(1, b"<%d>\\n" % number))
     print("<ready>", os.tcgetpgrp(0) == os.getpgrp(), flush=True)
+    # Python puts off the handler of a signal that comes just before a blocking call until its end.
+    while not select.select([0], [], [], 0.02)[0]:
+        pass
     sys.exit(int(input()))
 """
 

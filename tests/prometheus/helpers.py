@@ -49,10 +49,26 @@ def scrape(port):
     return Series(get(port))
 
 
+def _unclaimed_ports():
+    """Ports below those that the system gives out, so none is taken before a test binds it.
+
+    A UDP socket of the same number keeps the processes that run other tests off each one.
+    """
+    with contextlib.ExitStack() as claims:
+        for port in range(20_000, 32_768):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:
+                claim = attempt.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+                claim.bind(("127.0.0.1", port))
+                socket.create_server(("127.0.0.1", port)).close()
+                claims.push(attempt.pop_all())
+                yield port
+
+
+_ports = _unclaimed_ports()
+
+
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [one.getsockname()[1] for one in held]
+    return list(itertools.islice(_ports, count))
 
 
 def promtool(*arguments, text=None):
