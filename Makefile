@@ -4,6 +4,9 @@ TORCH := torch==2.13.0
 BIN := .venv/bin
 FRAMEWORKS := .venv-frameworks/bin
 FLOORS := .venv-oldest/bin
+# There are more workers than two cores need, because many tests wait for a program or a server.
+WORKERS ?= 4
+PARALLEL := -n $(WORKERS) --dist worksteal
 
 .PHONY: demo test lint test-frameworks test-oldest test-python bench soak
 
@@ -11,7 +14,7 @@ demo: .venv/demo.stamp
 	$(BIN)/python examples/flights.py
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check .
@@ -33,7 +36,7 @@ test-python: build/oldest.txt
 	venv=.venv-$$($(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])') \
 	&& $(PYTHON) -m venv $$venv \
 	&& $$venv/bin/pip install -q -e '.[test,demo]' $(if $(OLDEST),-c $<) \
-	&& $$venv/bin/pytest -q
+	&& $$venv/bin/pytest -q $(PARALLEL)
 
 bench: .venv/bench.stamp
 	$(BIN)/python benchmarks/cost.py
