@@ -28,8 +28,13 @@ def pytest_configure():
         signal.signal(signal.SIGHUP, lambda *_: None)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Otherwise each full collection walks all that torch and pandas have imported.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_collection():
+    """Otherwise each full garbage collection would walk all that torch and pandas have imported."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 class Clock:
@@ -104,6 +109,12 @@ def watch(agg):
 @pytest.fixture
 def stats(agg):
     return lambda tag="s": agg.snapshot()[tag]
+
+
+@pytest.fixture
+def quick_torch(monkeypatch):
+    """The programs and spawned workers of a test start with startup/sitecustomize.py."""
+    monkeypatch.setenv("PYTHONPATH", os.path.join(os.path.dirname(__file__), "startup"), os.pathsep)
 
 
 @pytest.fixture

@@ -108,6 +108,7 @@ def test_a_block_has_a_fresh_default_aggregator(program):
     """)
 
 
+@pytest.mark.usefixtures("quick_torch")
 def test_a_block_measures_loaders_and_undoes_its_patches(program):
     pytest.importorskip("torch")
     program("""

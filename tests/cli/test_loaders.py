@@ -9,6 +9,7 @@ import pipestats as ps
 from tests.cli.conftest import PIPESTATS, execute, write
 
 pytest.importorskip("torch")
+pytestmark = pytest.mark.usefixtures("quick_torch")
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_images.py"
 

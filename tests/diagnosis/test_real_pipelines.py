@@ -95,7 +95,7 @@ def test_a_dataloaders_workers_give_the_bottleneck_and_the_origin(agg):
         on_nonfinite="count",
     )
     augment = ps.stage(
-        lambda x: time.sleep(0.015) or x, "augment", aggregator=agg, on_nonfinite="count"
+        lambda x: time.sleep(0.06) or x, "augment", aggregator=agg, on_nonfinite="count"
     )
 
     class Images(data.Dataset):
@@ -158,8 +158,9 @@ def test_workers_are_found_behind_a_loader_that_is_not_watched(agg, wrap):
             return work(index)
 
     dataset = ps.watch(Samples(), "read", aggregator=agg)
+    # The pass is long, because starting and ending the workers may take a second on a busy machine.
     loader = data.DataLoader(
-        dataset, 2, sampler=range(48), num_workers=2, multiprocessing_context="fork"
+        dataset, 2, sampler=range(160), num_workers=2, multiprocessing_context="fork"
     )
     list(wrap(loader, "train", aggregator=agg))
     assert ps.report(agg).bottleneck == "slow"

@@ -327,6 +327,7 @@ def test_a_wrong_option_is_named(options):
         ps.watch([], "x", **options)
 
 
+@pytest.mark.usefixtures("quick_torch")
 def test_check_finds_the_transform_and_the_label_behind_a_crash(tmp_path):
     pytest.importorskip("torch")
     source = """

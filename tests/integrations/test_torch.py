@@ -88,6 +88,7 @@ def read(agg, dataset, **options):
         (Stream, {"num_workers": 2, "worker_init_fn": shard, "persistent_workers": True}, "fork"),
     ],
 )
+@pytest.mark.usefixtures("quick_torch")
 def test_samples_order_and_seeds_are_unchanged(agg, dataset, settings, start):
     plain = data.DataLoader(dataset(), 5, multiprocessing_context=start and "fork", **settings)
     loader = data.DataLoader(dataset(), 5, multiprocessing_context=start, **settings)

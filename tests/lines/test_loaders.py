@@ -13,6 +13,7 @@ from tests.cli.conftest import PIPESTATS, execute
 from tests.lines.conftest import drive
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.usefixtures("quick_torch")
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "monolithic_dataset.py"
 

@@ -100,6 +100,7 @@ def crash(agg, report):
         (Files, {"num_workers": 1, "multiprocessing_context": "spawn"}),
     ],
 )
+@pytest.mark.usefixtures("quick_torch")
 def test_a_failing_transform_is_one_problem_with_the_file(loader, crash, cls, workers):
     split = data.Subset(cls(decode), range(39, 9, -1))
     (one,) = crash(loader(split, shuffle=True, **workers))

@@ -69,6 +69,7 @@ def test_a_killed_programs_report_has_its_problems(start, cli):  # noqa: F811
     assert "raised FileNotFoundError at missing.jpg" in cli("report", program.pid).out
 
 
+@pytest.mark.usefixtures("quick_torch")
 def test_run_leads_with_the_crash_and_names_the_batch_of_a_nan_loss(home):  # noqa: F811
     pytest.importorskip("torch")
     source = """\

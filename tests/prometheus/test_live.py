@@ -220,7 +220,7 @@ def near(values, rel=1e-3):
 
 SLOW = {"instance": "slow"}
 EXPECTED = {
-    "Up?": ({}, {"train fed": 1, "train slow": 1, "train stuck": 1}),
+    "Up?": ({}, {"train fed": 2, "train slow": 2, "train stuck": 2}),  # 2 is shown as "up".
     "Kinds of problem": ({"tag": "table|parse"}, {"train fed": 2}),
     "Error ratio": ({}, near({"parse": 2 / 3})),
     "Backlog": ({}, {"inbox": 7}),

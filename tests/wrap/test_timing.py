@@ -71,7 +71,7 @@ def test_recursion_counts_each_moment_once(agg, clock, unit, count):
     @ps.stage("tree", aggregator=agg)
     def descend(depth):
         clock.sleep(unit)
-        return descend(depth - 1) if depth else len(agg.snapshot().in_flight) * (n == count - 1)
+        return descend(depth - 1) if depth else n == count - 1 and len(agg.snapshot().in_flight)
 
     for n in range(count):
         depth = descend(3) if n in (0, count - 1) or unit > 1e-3 else descend(0)

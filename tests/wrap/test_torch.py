@@ -321,6 +321,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.usefixtures("quick_torch")
 def test_every_start_method(script):
     assert script(START_METHODS).stdout.split() == ["20.0"] * 3
 
