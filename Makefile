@@ -8,13 +8,16 @@ FLOORS := .venv-oldest/bin
 WORKERS ?= 4
 PARALLEL := -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test lint test-frameworks test-oldest test-python bench soak
+.PHONY: demo test test-system lint test-frameworks test-oldest test-python bench soak
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/flights.py
 
 test: lint
-	$(BIN)/pytest $(PARALLEL)
+	$(BIN)/pytest $(PARALLEL) -m 'not system'
+
+test-system: .venv/test.stamp
+	$(BIN)/pytest $(PARALLEL) -m system
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check .
@@ -31,7 +34,7 @@ test-oldest: .venv-oldest/oldest.stamp
 		$$(grep -rlE '^(torch = )?pytest.importorskip\("torch' tests --exclude-dir=frameworks --include='*.py') \
 		$(patsubst %,tests/frameworks/test_%.py,distributed keras lightning problems ray tensorboard transformers)
 
-# The core tests under another interpreter, without torch: make test-python PYTHON=python3.13
+# The core and system tests under another interpreter, without torch: make test-python PYTHON=python3.13
 test-python: build/oldest.txt
 	venv=.venv-$$($(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])') \
 	&& $(PYTHON) -m venv $$venv \

@@ -38,6 +38,7 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("block", list(blocks()))
+@pytest.mark.system
 def test_a_block_in_the_docs_runs(script, block):
     if "torch" in block:
         pytest.importorskip("torch")
@@ -60,6 +61,7 @@ def test_the_manuals_index_lists_every_page():
     assert {page.resolve() for page in PAGES[1:] if page != index} <= listed
 
 
+@pytest.mark.system
 def test_the_readmes_first_command_finds_the_slow_line_and_the_bad_row(tmp_path):
     command = re.search(r"^pipestats (run [^#\n]*)", PAGES[0].read_text(), re.MULTILINE)[1]
     run, *rest = command.split()
@@ -83,6 +85,7 @@ def test_the_flights_tables_nulls_become_nan(agg):
     assert (miles.min, round(miles.mean), miles.max, miles.distinct) == (17, 1040, 4983, 214)
 
 
+@pytest.mark.system
 def test_the_demo_shows_where(script):
     output = script((ROOT / "examples" / "flights.py").read_text()).stdout
     assert 'NaN first appears in "features": dep_time[296] of element 0' in output

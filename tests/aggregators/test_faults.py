@@ -35,6 +35,7 @@ from tests.aggregators.test_workers import in_child
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
+@pytest.mark.system
 def test_a_small_soak(fault, size):
     agg = fault(size)
     assert len(os.listdir(agg._store.path)) <= 6

@@ -72,6 +72,7 @@ def test_the_script_behaves_as_under_python_and_each_loader_is_measured(home):
     assert '"loader2" is Logarithms of 3 samples, first read at job.py:' in done.stderr
 
 
+@pytest.mark.system
 def test_the_examples_slow_transform_is_named(home):
     pytest.importorskip("PIL")
     assert "import pipestats" not in EXAMPLE.read_text()

@@ -73,6 +73,7 @@ def test_workers_that_start_anew_keep_to_the_budget(agg, monkeypatch):
     assert 5 <= agg.snapshot()["x/fetch"].section(Lines).calls <= 16
 
 
+@pytest.mark.system
 def test_run_prints_the_slow_line_of_a_monolithic_dataset():
     pytest.importorskip("PIL")
     report = execute(*PIPESTATS, "run", EXAMPLE, "--samples", "160", "--workers", "0").stderr

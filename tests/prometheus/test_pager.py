@@ -103,6 +103,7 @@ JOBS = {
 
 @pytest.mark.parametrize("name", JOBS)
 @pytest.mark.usefixtures("fresh_backlogs")
+@pytest.mark.system
 def test_a_job_fires_the_one_alert_that_names_its_cause(agg, clock, tmp_path, name):
     (job, expected), exporter = JOBS[name], exporter_of(agg, {"job": "j", "instance": "i"})
     series, start, ended = defaultdict(lambda: ["_"] * MINUTES), clock(), None
