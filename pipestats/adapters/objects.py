@@ -246,8 +246,11 @@ class Pipelines:
         self.stages[key] = stage
 
     def forget(self, key: int) -> None:
-        self.stages.pop(key, None)
         self._references.pop(key, None)
+        known = self.stages.pop(key, None)
+        for stage in known.values() if type(known) is dict else [known]:
+            while stage:  # Its reference to itself would keep it until a garbage collection.
+                stage._pipestats, stage = None, stage.inner
 
     def work_for(self, consumer: str) -> None:
         """This thread's pipelines feed that step of another process."""

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import pipestats as ps
 from pipestats import notices
+from pipestats.adapters.objects import Stage
 
 INLINE = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
 
@@ -208,10 +209,11 @@ def test_worker_processes(script):
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
-@pytest.mark.parametrize("workers", [0, 1])
-def test_inside_a_torch_loader(workers):
+@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+def test_inside_a_torch_loader(context):
     with ps.auto() as stats:
-        batches = list(DataLoader(numbers().map(double), 6, num_workers=workers))
+        workers = {"num_workers": 1, "multiprocessing_context": context} if context else {}
+        batches = list(DataLoader(numbers().map(double), 6, **workers))
     assert batches[1].tolist() == [12, 14, 16, 18, 20, 22]
     assert counts(stats)["loader/map(double)"] == counts(stats)["loader/source(list)"] == 12
     assert "grain" not in counts(stats)
@@ -255,6 +257,9 @@ def test_nothing_is_left_in_pickles_or_classes_or_kept_alive():
             alive = weakref.ref(iterator)
             del iterator
             assert alive() is None
+            stages = [one for one in gc.get_objects() if type(one) is Stage]
+            list(iter(numbers().map(double).to_iter_dataset(INLINE)))
+            assert sum(type(one) is Stage for one in gc.get_objects()) == len(stages)
         finally:
             gc.enable()
     assert counts(stats)["grain/Derived"] == 3

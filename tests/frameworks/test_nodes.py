@@ -118,16 +118,18 @@ def test_an_error_in_a_worker_is_one_problem():
     assert found == [("error", "nodes/parallel_map/map(lambda)")]
 
 
-def test_a_mixture_inside_a_torch_loader():
-    class Stream(data.IterableDataset):
-        def __iter__(self):
-            parts = {"a": nodes.IterableWrapper(range(3)), "b": nodes.IterableWrapper([7] * 5)}
-            weights, stop = {"a": 1.0, "b": 1.0}, nodes.StopCriteria.ALL_DATASETS_EXHAUSTED
-            yield from nodes.MultiNodeWeightedSampler(parts, weights, stop)
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        parts = {"a": nodes.IterableWrapper(range(3)), "b": nodes.IterableWrapper([7] * 5)}
+        weights, stop = {"a": 1.0, "b": 1.0}, nodes.StopCriteria.ALL_DATASETS_EXHAUSTED
+        yield from nodes.MultiNodeWeightedSampler(parts, weights, stop)
 
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "multiprocessing_context": "spawn"}])
+def test_a_mixture_inside_a_torch_loader(workers):
     expected = list(data.DataLoader(Stream(), None))
     with ps.auto() as stats:
-        assert list(data.DataLoader(Stream(), None)) == expected
+        assert list(data.DataLoader(Stream(), None, **workers)) == expected
     found = [counts(stats)[f"loader/{name}"] for name in ("mix", "source(range)", "source(list)")]
     assert found == [8, 3, 5]
 
