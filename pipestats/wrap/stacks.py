@@ -51,6 +51,8 @@ def _local(call: InFlight) -> str:
 
 def _running(thread: int) -> list[FrameType]:
     threads = {thread.native_id: thread.ident for thread in threading.enumerate()}
+    # After a plain fork, as in Spark and gunicorn, older Pythons keep the parent's native id.
+    threads.setdefault(os.getpid(), threading.main_thread().ident)
     frame = sys._current_frames().get(threads.get(thread) or 0)
     return [f for f, _ in traceback.walk_stack(frame)][::-1] if frame else []
 

@@ -257,3 +257,18 @@ def test_a_step_that_blocks_the_event_loop_stalls_no_source(agg, clock, watch):
 
     asyncio.run(main())
     assert not watch.stalls
+
+
+def test_a_plainly_forked_process_shows_its_own_stack(script):
+    source = """
+        import os, queue, pipestats as ps
+        if not os.fork():
+            stalls = queue.SimpleQueue()
+            def blocked():
+                return stalls.get(timeout=60)
+            with ps.Run([ps.Watchdog(after=0.05, on_stall=stalls.put)]):
+                print(ps.stage(blocked, "wait")().stack, flush=True)
+            os._exit(0)
+        os.wait()
+        """
+    assert "in blocked" in script(source).stdout
