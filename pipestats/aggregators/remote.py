@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipestats.aggregators.memory import Aggregators, InMemoryAggregator, resolve
+from pipestats.disk import directory, job
 from pipestats.notices import warn
 from pipestats.stats import Role, Snapshot
 from pipestats.stats.text import printable
@@ -30,6 +31,8 @@ class RemoteSource(ABC):
         live = [one for one in store.sources if not getattr(one, "finished", True)]
         relays = tuple(one.relay for one in (self, *reversed(live)) if one.relay)
         store.add_source(self, _Relays(relays))
+        if job.is_by_run():  # It would otherwise say that nothing is measured.
+            directory.mark(store.path, directory.REMOTE)
 
 
 class Relay(ABC):

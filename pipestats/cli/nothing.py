@@ -39,7 +39,8 @@ def said_early(folder: str) -> Iterator[None]:
 
 def _say(folder: str) -> None:
     with contextlib.suppress(OSError, ValueError):
-        if sys.stderr and not directory.files(folder) and directory.mark(folder, _SAID):
+        measures = directory.files(folder) or directory.marks(folder, directory.REMOTE)
+        if sys.stderr and not measures and directory.mark(folder, _SAID):
             news = f"nothing has been measured in {SECONDS:g} s. The program may still be starting."
             print(*_lines(news), sep="\n", file=sys.stderr, flush=True)
 
