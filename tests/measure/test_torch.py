@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
+import pipestats as ps
 from pipestats.measure import NonFinite, PendingScan, count_nonfinite, scan_later
 from tests.measure.helpers import CLEAN, INF, NAN, peak_mib, refusal, scan, size
 
@@ -254,3 +255,9 @@ def test_a_cuda_mark_needs_only_the_api_of_old_versions(monkeypatch):
     _, _, mark = rules._marker(types.SimpleNamespace(device=device))
     mark()
     assert streams == ["stream of cuda:1"]
+
+
+def test_a_boolean_mask_has_field_statistics(agg):
+    list(ps.watch([torch.arange(4) > 0], "masks", fields=True, aggregator=agg))
+    stats = agg.snapshot()["masks"].fields[""]
+    assert (stats.counts, stats.dtypes) == ({False: 1, True: 3}, {"bool": 1})

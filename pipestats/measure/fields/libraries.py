@@ -142,6 +142,8 @@ def _torch(x: Any) -> Any:
             return Parts(x.unbind())
         if x.layout is not torch.strided:
             x = x._values() if x.layout is torch.sparse_coo else x.values()
+        if x.dtype is torch.bool:  # Old releases of torch and numpy can't lend booleans.
+            return _lent(x.view(torch.uint8)).view(np.bool_)
         # numpy lacks these types, and torch's own conversion would start threads.
         if x.dtype is torch.bfloat16:
             bits = _lent(x.view(torch.int16)).astype(np.int32)
