@@ -90,15 +90,8 @@ def _is_of(actual: str, wanted: str) -> bool:
 def _shape(values: Values) -> tuple[int, ...]:
     if values.shape is not None:
         return values.shape
-    return (
-        ()
-        if isinstance(values.source, str | bytes)
-        else (*map(len, filter(_sized, [values.source])),)
-    )
-
-
-def _sized(value: Any) -> bool:
-    return hasattr(value, "__len__")
+    is_sized = hasattr(values.source, "__len__") and not isinstance(values.source, str | bytes)
+    return (len(values.source),) if is_sized else ()
 
 
 def _fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:

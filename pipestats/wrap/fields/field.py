@@ -21,7 +21,7 @@ from pipestats.stats.signs import MOST_FORMS, START, Extreme, FieldSigns, Form
 from pipestats.wrap.fields.gaps import Gaps
 
 _SMALL = 1024  # Arrays up to this size are summed up together.
-LEAST_BULK = 16  # It takes this many values to tell an element's usual magnitude.
+_LEAST_BULK = 16  # It takes this many values to tell an element's usual magnitude.
 _BULK = 0.9  # That magnitude is this quantile of its values other than 0.
 _START_STEP = 8  # One in so many of the first numbers is kept, in sorted order.
 
@@ -135,7 +135,7 @@ class Field:
             used = np.count_nonzero(sizes, 1)
             places = sizes.shape[1] - used + (_BULK * (used - 1)).astype(int)
             usual = sizes[np.arange(len(rows)), np.minimum(places, sizes.shape[1] - 1)]
-            self._note_powers("bulk", usual * (used >= LEAST_BULK // 2), elements)
+            self._note_powers("bulk", usual * (used >= _LEAST_BULK // 2), elements)
 
     def _note_powers(self, aspect: str, numbers: Array, elements: Any) -> None:
         """Note the power of two of each number but 0."""
@@ -188,10 +188,10 @@ class Field:
         if not peak or ordered.dtype.kind == "b":
             return
         self.note(f"peak {math.frexp(peak)[1]}", element)
-        if len(ordered) >= LEAST_BULK:
+        if len(ordered) >= _LEAST_BULK:
             sizes = np.abs(ordered[:: len(ordered) // 128 + 1], dtype=np.float64)
             sizes.sort()
-            if (used := int(np.count_nonzero(sizes))) >= LEAST_BULK // 2:
+            if (used := int(np.count_nonzero(sizes))) >= _LEAST_BULK // 2:
                 usual = sizes[len(sizes) - used + int(_BULK * (used - 1))]
                 self.note(f"bulk {math.frexp(usual)[1]}", element)
 

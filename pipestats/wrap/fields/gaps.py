@@ -30,10 +30,6 @@ class Gaps:
         self._said = False
         self.jump: Sighting | None = None  # It is set once, for the collector to take.
 
-    @property
-    def is_open(self) -> bool:
-        return self._start is not None
-
     def add(
         self, entries: Iterable[tuple[int, int, int]], place: Callable[[int], Sighting]
     ) -> None:
