@@ -96,6 +96,10 @@ def minutes(rng, count):
     return rng.uniform(20, 700, count)
 
 
+def tokens(length):
+    return dict.fromkeys(("input_ids", "attention_mask"), np.ones((8, length), int))
+
+
 LATE_FAULTS = {
     "single values in other units": (
         lambda rng: [*minutes(rng, 200).tolist(), *(60 * minutes(rng, 200)).tolist()],
@@ -120,6 +124,14 @@ LATE_FAULTS = {
     "a key that only the first few have": (
         lambda rng: [{"a": 1, "b": 2}] * 10 + [{"a": 1}] * 25,
         ("schema", "b", 10),
+    ),
+    "a tuple that lacks an item": (
+        lambda rng: [(1, 2)] * 30 + [(1,)] + [(1, 2)] * 30,
+        ("schema", "[1]", 30),
+    ),
+    "tokens that don't fit their mask": (
+        lambda rng: [tokens(64)] * 40 + [tokens(64) | {"input_ids": np.ones((8, 63), int)}],
+        ("shape", "input_ids", 40),
     ),
     "a key that the last few lack": (
         lambda rng: [{"a": 1, "b": 2}] * 30 + [{"a": 1}] * 5,
@@ -163,6 +175,14 @@ HABITS = {
     "optional key": lambda rng: [{"a": 1} | ({"b": 2} if v < 0.1 else {}) for v in rng.random(500)],
     "varying lengths": lambda rng: [np.ones(n) for n in rng.integers(5, 50, 200)],
     "last short batch": lambda rng: [np.ones((32, 4))] * 40 + [np.ones((5, 4))],
+    "last short tuple": lambda rng: [((1.5,) * n, ({"y": 1},) * n) for n in [4] * 40 + [3]],
+    "last short list": lambda rng: [[np.ones(3)] * n for n in [16] * 40 + [3]],
+    "padding to the longest, which is mostly the limit": lambda rng: map(
+        tokens, [64] * 30 + [57] + [64] * 30
+    ),
+    "a record that is None": lambda rng: [
+        {"m": None if n == 30 else {"a": {"b": 1}, "c d": 2}} for n in range(60)
+    ],
     "sorted ids": lambda rng: [*range(1, 500), *range(10**9, 10**9 + 500)],
     "ints and floats": lambda rng: [1, 2] * 100 + [2.5],
     "a gap in pandas": lambda rng: (
@@ -267,6 +287,15 @@ def test_a_missing_key_waits_until_it_is_known_to_be_rare(agg, watch, lacking, r
     found = [(one.kind, one.field, one.index) for one in report.problems]
     assert found == [("schema", "year", 25)] * is_problem
     assert any("rest of the stream" in note for note in report.advice) == (read == 100)
+
+
+@pytest.mark.parametrize(
+    ("value", "lacking"), [(["a", "b", "c"], [9]), (1.5, range(34, 40))], ids=["list", "burst"]
+)
+def test_an_optional_key_is_no_problem_at_an_early_look(agg, watch, value, lacking):
+    rows = ({"x": 1} if n % 40 in lacking else {"x": 1, "y": value} for n in range(160))
+    for n, _ in enumerate(watch(rows, fields=True), 1):
+        assert n % 40 or not ps.report(agg).problems
 
 
 def test_a_missing_key_is_a_problem_once_the_loop_has_crashed(agg, watch):

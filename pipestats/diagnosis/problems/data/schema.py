@@ -8,7 +8,7 @@ from pipestats.diagnosis.problems.data.field import LEAST_USUAL, Field, extent, 
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Kind
 from pipestats.stats.incidents import Incidents
-from pipestats.stats.signs import Form
+from pipestats.stats.signs import Form, Signs
 from pipestats.stats.text import printable
 
 _MOST_ABSENCES = 2  # A field that more elements lack, here and there, is optional.
@@ -17,6 +17,7 @@ _LEAST_RECORDS = 20  # It takes this many single records, lacking or not, to rul
 _SURE_RECORDS = 1500
 _MOST_FORMS = 3  # With more types or shapes than this, none is steady.
 _MOST_CHANNELS = 4
+_STEP, _POSITION = re.compile(r"(?<=.)[.\[]"), re.compile(r"\[\d+\]")  # in a path
 _PYTHON_NUMBER = re.compile(r"\b(int|float)\b")
 
 
@@ -31,8 +32,8 @@ def presence_so_far(field: Field) -> Problem | None:
 
 
 def _may_be_optional(field: Field, problem: Problem) -> bool:
-    """Early in a stream, a key that one or two records lack may be one that many more will lack."""
-    snapshot, is_few = field.snapshot, problem.count <= _MOST_ABSENCES
+    """Early in a stream, a key that a few records lack may be one that comes and goes."""
+    snapshot, is_few = field.snapshot, problem.count < _LEAST_RECORDS
     if not (field.stats and is_few) or _is_column(field) or field.elements >= _SURE_RECORDS:
         return False
     has_failed = snapshot.program.section(Incidents).of("crash") or any(
@@ -44,7 +45,9 @@ def _may_be_optional(field: Field, problem: Problem) -> bool:
 def _is_column(field: Field) -> bool:
     """A table's columns are never optional, but a record's keys may be."""
     stats, present = field.stats, field.signs.forms["present"]
-    return bool(stats and not stats.shapes and stats.count > 2 * present.elements)
+    if stats is None or stats.shapes or stats.lengths.count == present.elements:
+        return False  # A record's array or list has many values too.
+    return stats.count > 2 * present.elements
 
 
 def _presence(field: Field) -> Problem | None:
@@ -63,7 +66,8 @@ def _presence(field: Field) -> Problem | None:
     # A key that few records have is absent nearly always, so it must have been there before.
     was_steady = lacking <= absent.elements and absent.span - absent.elements <= _MOST_ABSENCES
     lasting = field.is_lasting(absent) and was_steady
-    if lasting or (lacking <= _MOST_ABSENCES and field.is_rare(lacking, present.elements)):
+    is_odd = lacking <= _MOST_ABSENCES and field.is_rare(lacking, present.elements)
+    if lasting or (is_odd and not (_is_in_a_batch(field) and _may_end_a_pass(field, absent))):
         message = f"{field.name} is missing {extent(absent, lasting)}. Check what changed there."
         return field.problem("schema", message, absent.first, absent.elements)
     return None
@@ -71,8 +75,15 @@ def _presence(field: Field) -> Problem | None:
 
 def _parent_is_missing_too(field: Field) -> bool:
     """Where a record is None, its own path has a null and its fields are absent."""
-    parent = field.snapshot[field.tag].fields.get(field.path.rpartition(".")[0])
-    return "." in field.path and bool(parent and parent.nulls)
+    fields = field.snapshot[field.tag].fields
+    parents = (fields.get(field.path[: step.start()]) for step in _STEP.finditer(field.path))
+    return any(parent and parent.nulls for parent in parents)
+
+
+def _is_in_a_batch(field: Field) -> bool:
+    """A tuple may be a batch of samples, and a short list has the paths of a tuple."""
+    is_list = not field.path and any(name.startswith("list") for name in field.signs.of("type"))
+    return is_list or bool(_POSITION.search(field.path))
 
 
 def types(field: Field) -> Problem | None:
@@ -106,10 +117,17 @@ def shapes(field: Field) -> Problem | None:
         by_shape.setdefault(f"[{shape.replace('x', ', ')}]", []).append(forms[name])
         by_axes.setdefault(str(name.count("x") + bool(name)), []).append(forms[name])
     # Where lengths vary, the number of axes may still be steady.
-    for aspect, groups in (("shape", by_shape), ("rank", by_axes)):
+    for aspect, groups in (("shape", {} if _is_masked(field) else by_shape), ("rank", by_axes)):
         if found := _odd(field, {name: joined(alike) for name, alike in groups.items()}):
             return _problem(field, "shape", aspect, *found)
     return None
+
+
+def _is_masked(field: Field) -> bool:
+    """What has an attention mask's shapes may vary in length, though most of it is truncated."""
+    by_path = field.snapshot[field.tag].section(Signs).by_path
+    masks = (signs for path, signs in by_path.items() if path.endswith("attention_mask"))
+    return any(mask.of("shape").keys() == field.signs.of("shape").keys() for mask in masks)
 
 
 def _is_last_batch(field: Field, name: str, usual: str, form: Form) -> bool:
@@ -117,12 +135,16 @@ def _is_last_batch(field: Field, name: str, usual: str, form: Form) -> bool:
     (length, _, rest), (most, _, others) = name.partition("x"), usual.partition("x")
     if not (length and most and rest == others and int(length) < int(most)):
         return False
+    return _may_end_a_pass(field, form, int(most) <= _MOST_CHANNELS)
+
+
+def _may_end_a_pass(field: Field, form: Form, may_be_channels: bool = False) -> bool:
     lanes = [lane for lane in field.snapshot[field.tag].lanes if lane.elements]
     kinds = {lane.kind for lane in lanes}
     if Kind.ITEM in kinds:
         return False
     if Kind.CALL in kinds:  # A function can't see where a pass ends.
-        return int(most) > _MOST_CHANNELS or field.tag.endswith("/collate")
+        return not may_be_channels or field.tag.endswith("/collate")
     shortest = min(lane.elements // max(lane.passes, 1) for lane in lanes) if lanes else 0
     at_end = not isinstance(form.first.index, int) or form.first.index + 1 >= shortest
     return at_end or Kind.LOADER in kinds
