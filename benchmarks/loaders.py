@@ -99,10 +99,13 @@ def rows(count):
     yield from ({"text": "word " * 100, "label": n} for n in range(count))
 
 
-def hugging_face():
+def hugging_face(in_arrow=False):
     import datasets
 
-    stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"count": 8192})
+    if in_arrow:
+        stream = datasets.Dataset.from_list(list(rows(2048))).to_iterable_dataset()
+    else:
+        stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"count": 8192})
     stream = stream.filter(lambda s: s["label"] % 8).map(lambda s: {"length": len(s["text"])})
     return stream.shuffle(0, buffer_size=100, max_buffer_input_shards=1)
 
@@ -160,6 +163,7 @@ LOADERS = {
     "ConcatDataset": lambda: (ConcatDataset([small(128) for _ in range(40)]), 0),
     "a stream": lambda: (Stream(small(4096)), 0),
     "Hugging Face": lambda: (hugging_face(), 0),
+    "Hugging Face, in Arrow": lambda: (hugging_face(in_arrow=True), 0),
     "webdataset": lambda: (tar_samples(), 0),
     "Grain": lambda: (grain_steps(), 0),
     "torchdata.nodes": lambda: (node_steps(), 0),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from typing import TYPE_CHECKING
 
 from pipestats.clock import now
@@ -19,12 +20,15 @@ if TYPE_CHECKING:
     from pipestats.store.handle import StageHandle
 
 _BRIEF_SECONDS = 100e-6  # A faster stage samples CPU time once per ring, not once per stride.
+_QUICK_SECONDS = 1e-3  # Elements that come faster get a large ring, since a fold takes 0.5 ms.
 _STRIDE = 17  # a prime, so that it doesn't keep step with batches or workers
 _SAMPLE_SECONDS = 0.25  # The stride grows until this much of the stage's time lies between samples.
-_BRIEF_LAPS = 4  # A lane that fills a large ring without a pause samples once in so many laps.
+_BRIEF_LAPS = 4  # A brief stage with a large ring samples once in so many laps.
+_GROWTH = 8  # The stride is the square of the number of samples so far, divided by this.
 _WARM_UP = 12  # A lane's first so many calls all sample.
 _HEAD_WORDS = layout.COLUMNS_AT // 8  # The columns follow them in `head`.
 _PATH_READINGS = 10  # Apart from sizing, the hot path costs about this many readings of the clock.
+_STARTUP_WORD = struct.pack("q", layout.STARTUP)
 _COLD_SECONDS = 5e-6  # Cold caches add at most this much to the hot path.
 _COSTLY_SECONDS = 50e-6  # A lane whose measuring costs more pauses often, to count that cost.
 
@@ -37,10 +41,10 @@ class LaneWriter:
     # fmt: off
     __slots__ = (
         "__weakref__", "_callers", "_ended", "_file", "_folded_to", "_groups", "_identity", "_lap",
-        "_pauses", "_peak", "_promoted", "_sizing", "_skipped", "_skipped_to", "_slots", "_totals",
-        "_words", "abandoned", "began", "capacity", "context", "due", "ends", "fresh",
+        "_left", "_peak", "_promoted", "_samples", "_sizing", "_skipped", "_skipped_to", "_slots",
+        "_totals", "_words", "abandoned", "began", "capacity", "context", "due", "ends", "fresh",
         "generation", "handle", "head", "index", "inners", "limit", "nested", "provisional",
-        "seen", "sizes", "slot", "spare", "spent", "starts", "used", "where",
+        "seen", "sizes", "slot", "spare", "spent", "starting", "starts", "used", "where",
     )
     # fmt: on
 
@@ -53,7 +57,9 @@ class LaneWriter:
         self._callers: tuple[StageContext, ...] = ()  # from which calls take the hot path
         self._promoted, self._sizing = 0, 0.0  # Hot records since a sample, and the cost of one.
         self._skipped = self._skipped_to = 0.0  # seconds since the last record, and up to when
-        self._pauses = self._peak = 0
+        self._samples = self._peak = 0
+        self._left = 0  # The next sample comes this many records after `limit`.
+        self.starting = False  # whether the hot path's next records are part of start-up
         self.due = True  # whether the next call should read the CPU clock
         self.spare: list[Slot] = []
         self._slots: tuple[Slot, ...] = ()
@@ -202,7 +208,7 @@ class LaneWriter:
             self.count("gap_ns", int(max(moment - self._last - idle, 0.0) * NANO))
 
     def pause(self, end: float) -> int:
-        """Make room, and send the next call down the general path for a sample. Returns `used`.
+        """Make room, and send the next call down the general path if it is due. Returns `used`.
 
         The hot path can't afford to time itself. It passes the `end` of the call that it is
         recording, and the others since the last pause are taken to have cost the same.
@@ -213,27 +219,37 @@ class LaneWriter:
             # After a long call the caches are cold, which slows the rest of the path as well.
             cold = 0.0 if self.is_brief else min(sizing, _COLD_SECONDS)
             self._note_cost(sizing + cold + _PATH_READINGS * reading)
-        if self.capacity < LARGE_RING or not self._pauses % _BRIEF_LAPS or self.limit < LARGE_RING:
-            self.demote()
-            self.due = True
         self.count("measuring_ns", int(max(self._promoted, 0) * self._sizing * NANO))
         if self._file.overwritten:
             self.handle.store.check()  # which detaches this lane
         if self.used == self.capacity:
             self._fold()
-        self._pauses += 1
-        self.limit = min(self.used + self._stride(), self.capacity)
-        self._promoted = self.limit - self.used
+        if not self._left:
+            self.demote()
+            self.due, self._left = True, self._stride()
+            self._samples += not self.starting
+        room = self.capacity - self.used
+        self._promoted = min(self._left, room, _STRIDE if self._sizing > _COSTLY_SECONDS else room)
+        self.limit, self._left = self.used + self._promoted, self._left - self._promoted
+        if self.starting:
+            self.flag_startup(True)
         return self.used
 
     def _stride(self) -> int:
         """The calls until the next sample. It grows as samples add up, since each costs 50 us."""
-        if self._sizing > _COSTLY_SECONDS:
-            return _STRIDE
         if self.is_brief:
-            return self.capacity
+            return self.capacity * (_BRIEF_LAPS if self.capacity == LARGE_RING else 1) - self.used
         calls = int(_SAMPLE_SECONDS * self.seen / self.spent) if self.spent else 0
-        return max(_STRIDE, min(self._pauses, calls)) | 1
+        return max(_STRIDE, min(self._samples**2 // _GROWTH, calls)) | 1
+
+    def flag_startup(self, starting: bool) -> None:
+        """The hot path writes no flags, so they are set ahead of it, and cleared after start-up."""
+        at = layout.COLUMNS_AT + 8 * layout.FLAGS * self.capacity
+        words = self.head.cast("B")[at + 8 * self.used : at + 8 * self.limit]
+        words[:] = (_STARTUP_WORD if starting else bytes(8)) * (self.limit - self.used)
+        self.starting = starting
+        if self.due and not starting:
+            self.demote()
 
     def free_slot(self) -> Slot:
         if not self.began[0]:
@@ -317,7 +333,7 @@ class LaneWriter:
         if before.laps:
             mean = (totals.latencies.total - before.latencies.total) / capacity / NANO
             self.seen, self.spent = _WARM_UP, _WARM_UP * mean
-        quick = capacity < LARGE_RING and lap_seconds < capacity * _BRIEF_SECONDS
+        quick = capacity < LARGE_RING and lap_seconds < capacity * _QUICK_SECONDS
         if quick and self._file.grants_ring(LARGE_RING):
             try:
                 self._open_ring(LARGE_RING, totals)

@@ -81,6 +81,7 @@ class ThreadState:
         self.mark: tuple[float, float, float, float | None] = (0.0, 0.0, 0.0, None)
         self.starved = 0.0  # seconds without a core that no history holds yet
         self.starting = False  # inside the outermost stage's first element
+        self.starting_lanes: list[Any] = []  # These take the hot path meanwhile.
         self.abandoned = False
         self.item: Any = None  # the open call into a map-style dataset
         self.delivery: Any = None  # the call that a user's `record` is being told about

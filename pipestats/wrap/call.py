@@ -117,8 +117,8 @@ class Call:
             self.flags |= STARTUP
         # A first span may enclose the whole job, and make every call read the CPU clock.
         is_timed = bool(lanes) and not suspends and not (probe.kind == Kind.SPAN and lanes[0].fresh)
-        samples = self.samples = is_timed and lanes[0].due
-        self.context = context.sampled() if samples else context
+        samples = self.samples = is_timed and lanes[0].due and not state.starting
+        self.context = context.sampled() if samples and self.flags < STARTUP else context
         if samples and probe.timer_of and not self.flags:
             self.timing = probe.timer_of(lanes[0])
             self._choose_trace(context)
@@ -291,6 +291,9 @@ class Call:
             self._close_among_tasks()
         elif self.probe.kind != Kind.SPAN or state.context is self.context:
             state.context, state.starting = self.outer, self.was_starting
+            while state.starting_lanes and not state.starting:
+                state.starting_lanes[-1].flag_startup(False)
+                state.starting_lanes.pop()
             state.nested_seconds = self.nested_seconds + (0.0 if self.above else total)
         self.is_open = False
         if self.outermost and self.probe.kind != Kind.SPAN and state.finished is not None:
@@ -336,11 +339,14 @@ class Call:
             lane.sampled(self.sizing)
             lane.due |= bool(self.timing and self.timing.is_eager)
         probe, outer = self.probe, self.outer
-        if len(self.lanes) != 1 or self.suspends or self.flags or probe.kind == Kind.SPAN:
+        if len(self.lanes) != 1 or self.suspends or probe.kind == Kind.SPAN:
             return
-        lane, recursive = self.lanes[0], outer.tag == probe.tag
-        if lane.due or recursive:
+        lane = self.lanes[0]
+        if outer.tag == probe.tag or ((lane.due or self.flags) and not self.was_starting):
             return
+        if self.was_starting and not lane.starting:  # A shuffle buffer may take many elements.
+            self.state.starting_lanes.append(lane)
+            lane.flag_startup(True)
         if outer.lasting and (lane.is_brief or not outer.sampling):
             lane.promote(outer)
         if outer.origin and outer.origin.lasting:  # The caller's next call won't be a sample.

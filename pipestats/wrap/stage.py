@@ -58,7 +58,17 @@ def stage(fn: Any = _ABSENT, tag: Any = None, **options: Any) -> Any:
         return fn
     if decorated:
         return type(fn)(stage(fn.__func__, tag, **options))
-    return _wrap(fn, Probe(tag, Kind.ITERATOR if _style(fn) is _generate else Kind.CALL, options))
+    return _wrap(fn, Probe(tag, _kind(fn), options))
+
+
+def stage_maker(options: dict[str, Any]) -> Callable[[Any, str], Any]:
+    """Like `stage`, for many functions with few tags. Those with one tag share their set-up."""
+    probe = functools.cache(lambda tag, kind: Probe(tag, kind, options))
+    return lambda fn, tag: _wrap(fn, probe(tag, _kind(fn)))
+
+
+def _kind(fn: Any) -> Kind:
+    return Kind.ITERATOR if _style(fn) is _generate else Kind.CALL
 
 
 def _generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:

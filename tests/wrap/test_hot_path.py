@@ -43,5 +43,23 @@ def test_a_sample_of_a_batch_leaves_the_deeper_steps_on_the_hot_path(
     rows = iter(watch(watch(clock.paced(0.001, range(1000)), "read"), "step"))
     batches = watch(iter(lambda: list(itertools.islice(rows, 100)), []), "batch")
     assert sum(map(len, batches)) == agg.snapshot()["read"].elements == 1000
-    # All ten batches are samples. Start-up takes the general path too.
-    assert general.count("step") > 1000 and general.count("read") < 300
+    # The nine batches after start-up are all samples.
+    assert general.count("step") > 900 and general.count("read") < 100
+
+
+@pytest.mark.parametrize("buffered", [5, 100, 5000])
+def test_each_pass_has_its_start_up(agg, watch, clock, monkeypatch, buffered):
+    general, begin = [], Call.begin
+    monkeypatch.setattr(Call, "begin", lambda *a: general.append(1) or begin(*a))
+
+    def shuffled():
+        rows = iter(watch(clock.paced(0.001, range(buffered + 300)), "read"))
+        yield from list(itertools.islice(rows, buffered))
+        yield from rows
+
+    for passes in (1, 2, 3):
+        list(watch(shuffled(), "shuffle"))
+        (lane,) = agg.snapshot()["read"].lanes
+        assert lane.startup_elements == passes * buffered
+        assert lane.startup_self_ns == pytest.approx(passes * buffered * 1e6)
+    assert lane.samples > 12 and len(general) < 300 + buffered // 4

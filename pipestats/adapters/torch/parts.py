@@ -18,6 +18,7 @@ from pipestats.stats.repeats import CHECKED_PASSES
 from pipestats.wrap import stage, unwrap, wrapper
 from pipestats.wrap.items import read_each
 from pipestats.wrap.probe import Probe
+from pipestats.wrap.stage import stage_maker
 from pipestats.wrap.watch import wrap_iterable
 
 _FETCH, _COLLATE = "fetch", "collate"
@@ -79,15 +80,15 @@ class _Staged:
 
 
 def _dataset(dataset: Any, probe: Probe, index: Any = 0) -> Any:
-    options: dict[str, Any] = inner_options(probe.options) | {"expect": None}
-
-    def make_stage(transform: Any, name: str) -> Any:
-        return stage(transform, probe.tag.removesuffix(_FETCH) + name, **options)
+    make = stage_maker(inner_options(probe.options) | {"expect": None})
+    prefix = probe.tag.removesuffix(_FETCH)
 
     around.intercept()
     fetchers.intercept()
     passes.intercept()
-    transforms = StagedTransforms(dataset, make_stage, taken=_OWN_NAMES)
+    transforms = StagedTransforms(
+        dataset, lambda fn, name: make(fn, prefix + name), taken=_OWN_NAMES
+    )
     return wrapper.make(
         _Staged(dataset, probe, wrap_iterable(dataset, probe), transforms, index), _STYLE
     )

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import re
 import sys
 from collections import Counter
@@ -98,12 +99,21 @@ class _Plan:
         self.restores = loader_worker() is None
         self.stages: dict[int, Any] = {}  # by the transform's id
         self._places: list[tuple[Any, Any, object]] = []
+        self._columns: Any = (), (), ()  # of the places
+        self._lists: list[list[Any]] = []  # These are kept so that an append is noticed.
+        self._lengths: list[int] = []
         self._make_stage, self._taken = make_stage, taken
         self._seen: set[int] = set()
 
     def is_current(self) -> bool:
-        in_place = all(_get(holder, key) is value for holder, key, value in self._places)
-        return in_place and all(call_of(cls) is call for cls, call in self._calls.items())
+        """It is asked for each batch, so the places are checked in a loop of C's."""
+        holders, keys, values = self._columns
+        try:
+            in_place = all(map(operator.is_, map(operator.getitem, holders, keys), values))
+        except LookupError:
+            return False
+        is_whole = in_place and list(map(len, self._lists)) == self._lengths
+        return is_whole and all(call_of(cls) is call for cls, call in self._calls.items())
 
     def search(self, dataset: object) -> None:
         try:
@@ -113,7 +123,10 @@ class _Plan:
             pass_signal(error)
             found = False
         if not found:  # their time then counts as the dataset's own
-            self.swaps, self.patches, self._places = [], set(), []
+            self.swaps, self.patches, self._lists = [], set(), []
+        elif self._places:
+            self._columns = tuple(zip(*self._places, strict=True))
+        self._lengths = list(map(len, self._lists))
 
     def _is_new(self, value: object) -> bool:
         known = id(value) in self._seen
@@ -185,7 +198,7 @@ class _Plan:
         for member in keys:
             self._transform(members, member, names)
         if type(group) is list:
-            self._places.append((group, len(group), None))  # so that an append is noticed
+            self._lists.append(group)
         elif type(group) is tuple:  # it can only be replaced whole
             own = {k: stage for place, k, _, stage in self.swaps[before:] if place is members}
             self.swaps[before:] = [swap for swap in self.swaps[before:] if swap[0] is not members]
