@@ -333,6 +333,17 @@ def test_a_lone_loop_has_one_gain_whatever_measuring_took(agg, watch, clock):
     assert "gains at most" in said(ps.report(agg)) and "this loop)" not in said(ps.report(agg))
 
 
+@pytest.mark.parametrize("checked", ["read", "parse"])
+def test_the_gain_is_that_of_the_program_without_costly_checks(agg, watch, clock, checked):
+    def options(tag):
+        return {"fields": True, "key": lambda _: clock.burn(0.005)} if tag == checked else {}
+
+    rows = watch(clock.paced(0.009, range(200)), "read", **options("read"))
+    for _ in watch(iter(rows), "parse", **options("parse")):
+        clock.burn(0.001)
+    assert ps.report(agg).max_speedup == pytest.approx(10, rel=0.1)
+
+
 def test_the_headline_does_not_leave_a_slow_write_that_returns_a_count_to_the_read(agg, clock):
     write = sleeper(agg, clock, "write", 0.01, len)
     for row in ps.watch(clock.paced(0.001, ["row"] * 50), "read", aggregator=agg):

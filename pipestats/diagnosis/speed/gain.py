@@ -17,7 +17,7 @@ from pipestats.diagnosis.graph import Graph, Pool
 from pipestats.diagnosis.lanes import by_tag, steady_self, waiting_share
 from pipestats.diagnosis.speed.blame import Blame, lockstep
 from pipestats.diagnosis.speed.contention import Relief, cpu_time, outside_cpu
-from pipestats.diagnosis.speed.loop import Loop, Times, edges
+from pipestats.diagnosis.speed.loop import Loop, Times, checking, edges
 from pipestats.stats import Lane
 
 NO_GAIN = 1.15  # A smaller speed-up can't be told from noise.
@@ -33,12 +33,20 @@ class Gain(NamedTuple):
     steady: float = 1.0  # the speed-up of the loop's steps, without start-up
 
 
-def gain_of(loop: Loop, left: float, limit: str | None, elsewhere: float = 0.0) -> Gain:
-    """The loop's time shrinks to `left`, and the time outside it by `elsewhere`."""
-    left = min(max(left, _LEAST_TIME * loop.total), loop.total)
-    outside = max(loop.outside - elsewhere, 0.0)
-    measuring = min(loop.measuring, outside)
-    return Gain(loop.whole / (left + outside), (loop.total + measuring) / (left + measuring), limit)
+def gain_of(
+    loop: Loop, left: float, limit: str | None, elsewhere: float = 0.0, checks: float = 0.0
+) -> Gain:
+    """The loop's time shrinks to `left`, and the time outside it by `elsewhere`.
+
+    A gain is that of the program without costly measuring, of which `checks` lay in the loop.
+    """
+    total = loop.total - checks
+    left = min(max(left, _LEAST_TIME * total), total)
+    before = max(loop.outside - loop.checking, 0.0)
+    outside = max(before - elsewhere, 0.0)
+    measuring = min(loop.measuring - loop.checking, outside)
+    whole = (total + before) / (left + outside)
+    return Gain(whole, (total + measuring) / (left + measuring), limit)
 
 
 class Model:
@@ -62,9 +70,10 @@ class Model:
         work = loop.work if in_step or in_body else self._relief.least_work()
         chain = graph.chain(graph.inputs)
         times = self._thread(chain, 1, loop.steady, ())
-        # Measuring goes on after the fix, and is part of the wait.
+        # The usual measuring goes on after the fix, and is part of the wait.
         measuring = max(loop.wait - sum(map(steady_self, chain)), 0)
-        times[_LOOP] = max(work - in_body, 0.0) + measuring
+        checks = min(checking(chain) - checking(graph.inputs), measuring)
+        times[_LOOP] = max(work - in_body, 0.0) + measuring - checks
         self._cpu[_LOOP] = min(outside_cpu(graph, graph.inputs, loop.steady), times[_LOOP])
         limits = [(times.total, times.largest), *self._limits]
         if self._cores:
@@ -75,8 +84,8 @@ class Model:
         steady, limit = max(limits, key=lambda entry: entry[0])
         paid = loop.startup + loop.closing - edges(graph, graph.inputs)[self._fixed]
         left = min(steady, loop.steady) + max(paid, 0.0)
-        gain = gain_of(loop, left, limit, 0.0 if in_body else self._elsewhere())
-        before = loop.steady + loop.filling.total
+        gain = gain_of(loop, left, limit, 0.0 if in_body else self._elsewhere(), checks)
+        before = loop.steady + loop.filling.total - checks
         after = min(steady, loop.steady) + loop.filling.total - loop.filling.get(self._fixed, 0.0)
         return gain._replace(steady=before / max(after, _LEAST_TIME * before))
 

@@ -13,6 +13,8 @@ from pipestats.diagnosis.lanes import by_owner, by_tag, elements, steady_busy, s
 from pipestats.stats import Kind, Lane, Snapshot
 from pipestats.stats.histogram import NANO
 
+_COSTLY_NS = 100e3  # for each element
+
 
 class Times(defaultdict[Any, float]):
     """Time by tag."""
@@ -48,6 +50,7 @@ class Loop:
     passes: int
     threads: int
     measuring: float  # It is part of `outside`.
+    checking: float  # It is part of `measuring`.
 
     @classmethod
     def of(cls, graph: Graph) -> Loop:
@@ -73,6 +76,7 @@ class Loop:
             passes,
             len(owners) or 1,
             measuring,
+            checking(graph.inputs + spans),
         )
 
     @property
@@ -102,6 +106,11 @@ class Loop:
     def wait_fraction(self) -> float:
         wait = self.wait + self.filling.total
         return wait / (wait + self.work) if wait else 0.0
+
+
+def checking(lanes: list[Lane]) -> float:
+    """The measuring that was so costly that it was timed, as scans and fields are."""
+    return sum(a.measuring_ns for a in lanes if a.measuring_ns > a.elements * _COSTLY_NS)
 
 
 def slowest_loop(snapshot: Snapshot, root: str | None) -> tuple[Graph, Loop, dict[str, Loop]]:
