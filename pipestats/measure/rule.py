@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Collection, Iterable
 from enum import Enum
 from typing import Any, NamedTuple, NoReturn
@@ -28,13 +29,20 @@ def key_step(key: object) -> str:
     if issubclass(cls, Enum):
         return f"[{cls.__name__}.{vars(key)['_name_']}]"
     if issubclass(cls, str):
-        name = str.__str__(key)[:_LONGEST_KEY]
+        name = _short(str.__str__(key))
         return f".{name}" if name.isidentifier() else f"[{name!r}]"
     if _is_literal(key):
-        return f"[{repr(key)[:_LONGEST_KEY]}]"
+        return f"[{_short(repr(key))}]"
     if cls.__module__ == "numpy":
-        return f"[{str(key)[:_LONGEST_KEY]}]"
+        return f"[{_short(str(key))}]"
     return f"[<{cls.__name__}>]"
+
+
+def _short(name: str) -> str:
+    """Long names that begin alike, as a survey's questions do, must stay different."""
+    if len(name) <= _LONGEST_KEY:
+        return name
+    return f"{name[: _LONGEST_KEY - 9]}_{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
 def _is_literal(key: object) -> bool:

@@ -298,6 +298,14 @@ def test_an_optional_key_is_no_problem_at_an_early_look(agg, watch, value, lacki
         assert n % 40 or not ps.report(agg).problems
 
 
+@pytest.mark.parametrize(("read", "is_problem"), [(12, False), (150, True), (None, True)])
+def test_an_odd_length_waits_until_it_is_known_to_be_rare(agg, watch, read, is_problem):
+    samples = [{"boxes": np.ones((2 if n == 9 else 1, 4))} for n in range(200)]
+    list(itertools.islice(watch(samples, fields=True), read))
+    found = [(one.kind, one.field, one.index) for one in ps.report(agg).problems]
+    assert found == [("shape", "boxes", 9)] * is_problem
+
+
 def test_a_missing_key_is_a_problem_once_the_loop_has_crashed(agg, watch):
     rows = [{"x": 1, "year": 2}] * 50 + [{"x": 1}] * 2
     with pytest.raises(KeyError), ps.Run([], agg) as run:

@@ -296,3 +296,20 @@ def test_an_image_whose_pixels_are_not_read_has_the_same_form(mode):
 def test_distinct_is_never_above_the_count(agg, count):
     list(ps.watch([np.arange(count) + 0.5], "s", aggregator=agg, fields=True))
     assert 0.95 * count <= agg.snapshot()["s"].fields[""].distinct <= count
+
+
+@pytest.mark.parametrize("form", [dict, lambda row: pa.Table.from_pylist([row])])
+def test_long_names_that_begin_alike_stay_apart(agg, watch, form):
+    question = "How satisfied were you with " * 4
+    list(watch([form({question + "the food": 1, question + "the room": 5})], "x", fields=True))
+    assert [field.max for field in agg.snapshot()["x"].fields.values()] == [1, 5]
+
+
+@pytest.mark.parametrize("center", [0.1, 0.3, 0.7, 1013.3])
+@pytest.mark.parametrize("share", [0.001, 0.011, 0.06, 0.5])
+def test_a_large_array_that_is_mostly_constant(agg, watch, center, share):
+    image = np.where(np.random.default_rng(0).random((3, 224, 224)) < share, 0, center).astype("f4")
+    list(watch([image], "x", fields=True))
+    field = agg.snapshot()["x"].fields[""]
+    assert field.mean == pytest.approx(image.mean(dtype="f8"), rel=2e-6)
+    assert field.std == pytest.approx(image.std(dtype="f8"), rel=3e-5)

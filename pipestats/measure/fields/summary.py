@@ -18,7 +18,7 @@ LARGE = 2**14  # An array of two or more dimensions with more values than this i
 _SAMPLE = 256  # About so many of a large array's values stand for it in the quantiles.
 _ROW = 4096  # float32 sums stay accurate over so few values, and BLAS starts no thread for them.
 # Sums of squares give the spread while the mean squared is under this many times the variance.
-_NEAR_ZERO = 100
+_NEAR_ZERO = 16
 _SMALLEST, _LARGEST = 1e-12, 1e15  # Between these, float32 holds the squares and their sums.
 _ONES = np.ones((_ROW, 1), np.float32)
 _LARGEST_WHOLE = 2**53

@@ -35,9 +35,9 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
 def so_far(snapshot: Snapshot) -> list[Problem]:
     """What would be a problem if the streams ended here."""
     fields = [field for tag in snapshot for field in fields_of(snapshot, tag)]
-    found = [(field, problem) for field in fields if (problem := schema.presence_so_far(field))]
-    absent = _first_of_each(found, origin.upstream_stages(snapshot), False) if found else ()
-    return [*expectations.so_far(snapshot), *absent]
+    found = [(field, problem) for field in fields if (problem := schema.so_far(field))]
+    early = _first_of_each(found, origin.upstream_stages(snapshot), False) if found else ()
+    return [*expectations.so_far(snapshot), *early]
 
 
 def sentences(snapshot: Snapshot) -> list[str]:

@@ -15,10 +15,18 @@ _MOST_ABSENCES = 2  # A field that more elements lack, here and there, is option
 _LEAST_RECORDS = 20  # It takes this many single records, lacking or not, to rule that out.
 # Among this many records, a key that one in a hundred lacks is all but sure to lack a third time.
 _SURE_RECORDS = 1500
+_SURE_LENGTHS = 100  # Among this many elements, a length that varies has shown that it does.
 _MOST_FORMS = 3  # With more types or shapes than this, none is steady.
 _MOST_CHANNELS = 4
 _STEP, _POSITION = re.compile(r"(?<=.)[.\[]"), re.compile(r"\[\d+\]")  # in a path
 _PYTHON_NUMBER = re.compile(r"\b(int|float)\b")
+
+
+def so_far(field: Field) -> Problem | None:
+    """What would be a problem if the stream ended here."""
+    if (problem := _presence(field)) and _may_be_optional(field, problem):
+        return problem
+    return _shapes(field) if _may_vary(field) else None
 
 
 def presence(field: Field) -> Problem | None:
@@ -26,20 +34,30 @@ def presence(field: Field) -> Problem | None:
     return problem if problem and not _may_be_optional(field, problem) else None
 
 
-def presence_so_far(field: Field) -> Problem | None:
-    problem = _presence(field)
-    return problem if problem and _may_be_optional(field, problem) else None
+def shapes(field: Field) -> Problem | None:
+    return None if _may_vary(field) else _shapes(field)
 
 
 def _may_be_optional(field: Field, problem: Problem) -> bool:
     """Early in a stream, a key that a few records lack may be one that comes and goes."""
-    snapshot, is_few = field.snapshot, problem.count < _LEAST_RECORDS
-    if not (field.stats and is_few) or _is_column(field) or field.elements >= _SURE_RECORDS:
-        return False
+    is_few = problem.count < _LEAST_RECORDS and field.elements < _SURE_RECORDS
+    return is_few and not _is_column(field) and _goes_on(field)
+
+
+def _may_vary(field: Field) -> bool:
+    """A length, such as the number of an image's boxes, may at first be steady by chance."""
+    forms = field.signs.of("shape")
+    rests = {name.partition("x")[2] for name in forms}
+    is_length = len(forms) > len(rests) == 1 and "x" not in min(rests) and "" not in forms
+    return is_length and field.elements < _SURE_LENGTHS and _goes_on(field)
+
+
+def _goes_on(field: Field) -> bool:
+    snapshot = field.snapshot
     has_failed = snapshot.program.section(Incidents).of("crash") or any(
         stage.errors for stage in snapshot.values()
     )
-    return not (has_failed or has_ended(snapshot, field.tag))
+    return bool(field.stats) and not (has_failed or has_ended(snapshot, field.tag))
 
 
 def _is_column(field: Field) -> bool:
@@ -104,7 +122,7 @@ def types(field: Field) -> Problem | None:
     return found and _problem(field, "schema", "type", *found)
 
 
-def shapes(field: Field) -> Problem | None:
+def _shapes(field: Field) -> Problem | None:
     forms = field.signs.of("shape")
     if len(forms) < 2:
         return None
