@@ -41,10 +41,10 @@ test-python: build/oldest.txt
 	&& $$venv/bin/pip install -q -e '.[test,demo]' $(if $(OLDEST),-c $<) \
 	&& $$venv/bin/pytest -q $(PARALLEL)
 
-bench: .venv/bench.stamp
+bench: .venv/bench.stamp .venv-frameworks/frameworks.stamp
 	$(BIN)/python benchmarks/cost.py
 	$(BIN)/python benchmarks/loader.py
-	$(BIN)/python benchmarks/run_cost.py
+	$(FRAMEWORKS)/python benchmarks/run_cost.py
 	$(BIN)/python benchmarks/measuring.py
 	$(BIN)/python benchmarks/lines.py
 	$(BIN)/python benchmarks/fields.py $(WHYLOGS_PYTHON)

@@ -34,8 +34,7 @@ GROWING = {
     "short_iterators": 100_000,
     "elements": 100_000_000,
 }
-# So do these, which have everything on. The sinks' windows and the history are still filling at a
-# tenth, so their footprint may double.
+# So do these, which have everything on.
 EVERYTHING = {"service": 100_000, "training": 200}
 # For 1,000 threads with 20 stages: the elements in each, and the most MiB on disk and resident.
 CROWDS = {"crowd_with_few_elements": (5, 84, 300), "crowd_with_many_elements": (300, 84, 373)}
@@ -93,7 +92,7 @@ def run(name, size=None):
         footprint(fault(one)) if fault else with_everything(name, one) for one in (size // 10, size)
     )
     changes = ", ".join(f"{small[unit]:.4g} -> {large[unit]:.4g} {unit}" for unit in small)
-    flat = all(large[unit] <= (2 if name in EVERYTHING else 1.5) * small[unit] for unit in small)
+    flat = all(large[unit] <= 1.5 * small[unit] for unit in small)
     print(f"{name}: {size:,} exact in {time.perf_counter() - start:.0f} s; from a tenth: {changes}")
     sys.exit(0 if flat else f"{name}: the footprint grew")
 

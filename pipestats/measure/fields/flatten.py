@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pipestats.measure.fields.libraries import contents, usual_tensor
+from pipestats.measure.fields.libraries import contents
 from pipestats.measure.fields.values import (
     SCALARS,
     Values,
@@ -20,6 +20,7 @@ from pipestats.measure.fields.values import (
     from_scalars,
     plain,
 )
+from pipestats.measure.lending import usual_tensor
 from pipestats.measure.registry import MAX_CACHED_TYPES, RULES
 from pipestats.measure.rule import Parts, item_step, key_step
 from pipestats.notices import pass_signal

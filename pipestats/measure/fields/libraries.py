@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -11,7 +10,6 @@ import numpy as np
 
 from pipestats.measure.registry import MAX_CACHED_TYPES, RULES
 from pipestats.measure.rule import Parts, same_as
-from pipestats.notices import pass_signal
 
 _LONGEST_RANGE = 2**24  # A longer one would take too much memory as an array.
 
@@ -102,30 +100,6 @@ def _tensorflow(x: Any) -> Any:
 def _lent(tensor: Any) -> Any:
     """`.numpy()` would make the tensor non-resizable for good."""
     return np.from_dlpack(tensor)
-
-
-class _Capsule:
-    """Lends a tensor's memory in half the time that its own `__dlpack__` takes."""
-
-    __slots__ = ("tensor",)
-
-    def __init__(self, tensor: Any) -> None:
-        self.tensor = tensor
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return sys.modules["torch"].to_dlpack(self.tensor)
-
-
-def usual_tensor(x: Any) -> Any:
-    """The array of a plain tensor on the host, or None if it needs more care.
-
-    The sign of a complex one's imaginary parts may be wrong, but they are only counted.
-    """
-    try:  # torch refuses a tensor that is sparse or nested, and numpy an unknown dtype.
-        return _lent(_Capsule(x)) if x.is_cpu and not x.is_neg() else None
-    except Exception as error:
-        pass_signal(error)
-        return None
 
 
 def _torch(x: Any) -> Any:

@@ -20,6 +20,7 @@ from pipestats.measure.blocks import (
     surely_finite,
     unravel,
 )
+from pipestats.measure.lending import usual_tensor
 from pipestats.measure.libraries.python import scan_float
 from pipestats.measure.results import CLEAN, Found, NonFinite, PendingScan, combine
 from pipestats.measure.rule import (
@@ -95,10 +96,7 @@ def _scan(x: Any) -> Found | Parts:
 
 
 def _is_plainly_finite(x: Any) -> bool:
-    """A shortcut for the usual tensor: between images, each call into torch finds cold caches."""
-    if x.requires_grad or x.is_nested or x.layout is not _STRIDED or x.is_neg():
-        return False
-    return surely_finite(np.from_dlpack(x))
+    return (array := usual_tensor(x)) is not None and surely_finite(array)
 
 
 def _coordinates(x: Any, parts: tuple[Any, ...], at: tuple[int, ...]) -> tuple[int, ...]:

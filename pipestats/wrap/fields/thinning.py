@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from pipestats.measure.blocks import LONGEST_DOT
-from pipestats.measure.fields.libraries import usual_tensor
 from pipestats.measure.fields.summary import sums_of
+from pipestats.measure.lending import usual_tensor
 from pipestats.notices import pass_signal
 
 # The checks need so many outputs to know what is usual, and so many alike to call a change lasting.
