@@ -17,6 +17,7 @@ from pipestats.stats import InFlight, Role, Snapshot
 from pipestats.stats.histogram import NANO
 from pipestats.stats.text import count, quoted
 
+_LEAST_BEFORE = 0.01  # A loop that ran for fewer seconds before its stall shows nothing of speed.
 _LONG_WAIT = 1.0  # A loop that has waited this many seconds is held up by a dead worker.
 
 
@@ -47,7 +48,7 @@ def diagnose(
             amounts = services.readings(snapshot, path[0])
             # The work that piles up during a stall would give a wrong verdict on the time before.
             pace = Pace("stalled", stall, [f"The backlog is {count(round(amounts[-1][1]))}."])
-        elif pace.verdict != "unknown":
+        elif pace.verdict != "unknown" and loop.total >= _LEAST_BEFORE * NANO:
             sentences.append(f"Until then it was {pace.verdict}: {pace.headline}.")
         else:
             pace.advice = []

@@ -392,3 +392,25 @@ def test_the_rates_of_loops_add_up_only_if_they_ran_together(second_start, rate)
     )
     report = ps.report(snapshot_of(one, other))
     assert report.stages[0].elements_per_second == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(("slow", "is_named"), [(1, False), (50, True)])
+def test_a_workers_first_batch_is_no_slow_element(agg, watch, clock, slow, is_named):
+    for _ in watch((clock.sleep(0.5 if n == slow else 0.01) for n in range(100)), "train"):
+        pass
+    agg._store.add(LoaderSettings(workers=2), "train")
+    assert ("Look at that element" in said(ps.report(agg))) == is_named
+
+
+@pytest.mark.parametrize(("seconds", "is_judged"), [(1e-6, False), (0.05, True)])
+def test_a_stall_after_a_brief_start_gives_no_advice_on_speed(
+    agg, watch, clock, seconds, is_judged
+):
+    def reports():
+        yield from clock.paced(seconds, [None] * 20)
+        clock.sleep(100)
+        yield ps.report(agg)
+
+    *_, report = watch(reports(), "train")
+    assert report.verdict == "stalled"
+    assert ("Until then" in said(report)) == ("prefetch" in said(report)) == is_judged

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pipestats.diagnosis.lanes import recounted
 from pipestats.stats import Lane, StageStats, text
 from pipestats.stats.histogram import NANO
+from pipestats.stats.settings import LoaderSettings
 from pipestats.stats.slowest import KEPT, SlowElement
 
 _TIMES_USUAL = 10  # An outlier takes this many times as long as the other elements do,
@@ -45,8 +46,11 @@ def without_outliers(lanes: Sequence[Lane], stage: StageStats) -> list[Lane]:
 
 def sentences(tag: str, stage: StageStats) -> list[str]:
     usual = text.duration(stage.latency_seconds.quantile(0.5))
+    # A loader's first batch from each worker waits for that worker to start.
+    firsts = range(stage.section(LoaderSettings).workers or 0)
     return [
         f"{text.quoted(tag)} took {text.duration(one.seconds)} for {one.place}, against a "
         f"usual {usual}. Look at that element."
         for one in outliers(stage)
+        if one.index not in firsts
     ]
