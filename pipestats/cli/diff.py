@@ -165,12 +165,15 @@ def _text(result: Figures) -> str:
         values = (f"{v:g}" if type(v) is float else str(v) for v in (one["before"], one["after"]))
         sentences.append(f"{owner} changed its {one['setting']}: {' -> '.join(values)}.")
     table: list[tuple[str, ...]] = [("stage", "self/elem", "after", "change", "size/elem", "after")]
+    # With workers, a loader's self time is its wait for them, so it can't be compared.
+    waiting = {one["tag"] for one in result["settings"] if one["setting"] == "workers"}
     notes = []
     for stage in result["stages"]:
         tag, sides = text.printable(stage["tag"]), (stage["before"] or {}, stage["after"] or {})
         times = [side.get("self_seconds_per_element") for side in sides]
         sizes = [side.get("mean_size_bytes") for side in sides]
         change = f"{times[1] / times[0] - 1:+,.0%}" if times[0] and times[1] is not None else ""
+        change = "" if stage["tag"] in waiting else change
         change = change if all(sides) else "removed" if sides[0] else "added"
         table.append((tag, *_cells(times, text.duration), change, *_cells(sizes, text.size)))
         for key, noun in (("errors", "errors"), ("nonfinite", "NaN or Inf")):

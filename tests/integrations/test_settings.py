@@ -77,3 +77,16 @@ def test_diff_names_the_settings_that_changed(tmp_path, monkeypatch, capsys):
     ]
     main(["diff", paths[0], paths[0], "--json"])
     assert json.loads(capsys.readouterr().out)["settings"] == []
+
+
+def test_diff_does_not_compare_a_loaders_work_with_its_wait(tmp_path, capsys):
+    data = pytest.importorskip("torch.utils.data")
+    paths = [tmp_path / name for name in "ab"]
+    for workers, path in enumerate(paths):
+        agg = ps.InMemoryAggregator()
+        list(ps.watch(data.DataLoader(range(8), num_workers=workers), "train", aggregator=agg))
+        path.write_text(agg.snapshot().to_json())
+    for compared, has_change in (paths, False), ([paths[0]] * 2, True):
+        main(["diff", *map(str, compared)])
+        (row,) = (line for line in capsys.readouterr().out.splitlines() if line[:5] == "train")
+        assert ("%" in row) == has_change
