@@ -30,15 +30,15 @@ SIZES = {
 # These run at a tenth of the size first, and must leave no larger a footprint at the whole.
 GROWING = {
     "short_threads": 10_000,
-    "short_workers": 1000,
+    "short_workers": 10_000,
     "short_iterators": 100_000,
     "elements": 100_000_000,
 }
-# So do these, which have everything on.
-EVERYTHING = {"service": 100_000, "training": 200}
+# So do these, which have everything on. A tenth is enough to fill the history and the rings.
+EVERYTHING = {"service": 1_500_000, "training": 2000}
 # For 1,000 threads with 20 stages: the elements in each, and the most MiB on disk and resident.
 CROWDS = {"crowd_with_few_elements": (5, 84, 300), "crowd_with_many_elements": (300, 84, 373)}
-MEMORY_CAP, SECONDS_CAP = 4 * 2**30, 900
+MEMORY_CAP, SECONDS_CAP = 4 * 2**30, 1800
 
 
 def footprint(agg, rounds=10_000):
