@@ -23,10 +23,14 @@ class _KnownFile:
     def __init__(self, token: str, log: suspensions.Log) -> None:
         self.parser = Parser(token, log)
         self.good = layout.MAGIC
+        self._ended: Contents | None = None  # the whole of it, as last read without a writer
 
     def read(self, copy: Callable[[], bytes], alive: bool, tags: Tags) -> Contents:
         for tries_left in reversed(range(_TRIES)):
-            length, data = len(self.good), copy()
+            length, data, ended = len(self.good), copy(), self._ended
+            # Each reset and each `auto` block leaves files behind, which seldom change again.
+            if ended and not alive and tags is None and data == ended.data:
+                return ended
             try:
                 if len(data) < length:
                     raise DamagedError("it has shrunk")
@@ -35,6 +39,8 @@ class _KnownFile:
             except DamagedError:
                 if not tries_left:
                     raise
+        # A call's age depends on when it is read.
+        self._ended = None if alive or tags is not None or contents.calls else contents
         self.good = data
         return contents
 

@@ -13,7 +13,7 @@ import pipestats as ps
 from benchmarks import faults
 from benchmarks.faults import checked, drain, fork
 from pipestats.disk import directory, system
-from pipestats.store import file, layout
+from pipestats.store import file, layout, parse
 from tests.aggregators.test_faults import watched
 from tests.aggregators.test_workers import hang_after, in_child
 from tests.conftest import eventually
@@ -40,6 +40,19 @@ def test_on_a_small_disk_rings_are_smaller_and_counts_exact(agg, monkeypatch):
         in_child(drain_stages, agg, 20)
     assert [stage.elements for stage in agg.snapshot().values()] == [1800] + [1200] * 19
     assert used(agg) <= 2**18
+
+
+def test_an_ended_workers_file_is_parsed_again_only_once_it_changes(agg, monkeypatch):
+    in_child(drain_stages, agg, 2)
+    assert agg.snapshot()["s1"].elements == 600
+    with monkeypatch.context() as patch:
+        patch.setattr(parse.Parser, "parse", None)
+        assert agg.snapshot()["s1"].elements == 600
+    assert list(agg._store.snapshot(tags=["s0"])) == ["s0"]
+    assert agg.snapshot()["s1"].elements == 600
+    in_child(drain_stages, agg, 2)
+    assert len(directory.files(agg._store.path)) == 1
+    assert agg.snapshot()["s1"].elements == 1200
 
 
 def test_half_of_the_disk_is_left_even_if_the_store_needs_it(agg, monkeypatch):
