@@ -107,6 +107,13 @@ def test_tensorflow_graphs_and_datasets_are_left_alone(tf):
         assert refusal(x) == count_nonfinite(x).unscanned
 
 
+def test_tensorflow_handles_have_no_size(tf):
+    for x in (tf.Variable(1.0).handle, tf.data.experimental.to_variant(tf.data.Dataset.range(3))):
+        with pytest.raises(TypeError, match="a handle to values"):
+            size(x)
+        assert refusal(x) == count_nonfinite(x).unscanned
+
+
 def test_a_tf_example(tf):
     example = tf.train.Example()
     example.features.feature["w"].float_list.value.extend([1.0, NAN])

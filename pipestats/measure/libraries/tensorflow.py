@@ -24,18 +24,22 @@ def _view(x: Any) -> Array:
     return np.asarray(x._numpy())
 
 
-def _size(x: Any) -> int | Parts:
-    if x.dtype == tf.string:
-        return same_as(_view(x))
-    if x.dtype in (tf.variant, tf.resource):
+def _dtype_of(x: Any) -> Any:
+    """A tensor's dtype is one of the library's own objects, and `==` on those is slow."""
+    if (dtype := x.dtype) is tf.variant or dtype is tf.resource:
         raise unmeasurable(x, "it is a handle to values kept elsewhere")
-    return int(x.shape.num_elements() * x.dtype.size)
+    return dtype
+
+
+def _size(x: Any) -> int | Parts:
+    if (dtype := _dtype_of(x)) is tf.string:
+        return same_as(_view(x))
+    return int(x.shape.num_elements() * dtype.size)
 
 
 def _has_floats(x: Any) -> bool:
-    if x.dtype in (tf.variant, tf.resource):
-        raise unmeasurable(x, "it is a handle to values kept elsewhere")
-    return bool(x.dtype.is_floating or x.dtype.is_complex)
+    dtype = _dtype_of(x)
+    return bool(dtype.is_floating or dtype.is_complex)
 
 
 def _scan(x: Any) -> NonFinite:
