@@ -21,6 +21,8 @@ from pipestats.stats.values import LOOP_BLOCKED
 from pipestats.wrap.call import awaiting
 
 _FAULTHANDLER_LINE = re.compile(r'\s*File "(.*)", line (\d+) in (.*)')
+# Under `pipestats run`, the frames outside this file's are the command's, and not the program's.
+_RUNS_SCRIPT = os.path.join(OURS, "cli", "script.py")
 
 Place = tuple[str, int, str]
 
@@ -33,7 +35,8 @@ def stack_of(call: InFlight, aggregator: object) -> str | None:
 
 
 def _text(places: list[Place]) -> str:
-    summary = [(*place, None) for place in places if package_of(place[0]) != OURS]
+    start = next((at for at, place in enumerate(places) if place[0].endswith(_RUNS_SCRIPT)), 0)
+    summary = [(*place, None) for place in places[start:] if package_of(place[0]) != OURS]
     return "".join(traceback.format_list(summary))
 
 

@@ -117,7 +117,8 @@ def test_port_and_watchdog(home):
     options = ("--port", "0", "--watchdog", "0.1")
     done = execute("sh", "-c", '"$@" 2>errors', "sh", *PIPESTATS, "run", *options, "job.py")
     assert 'pipestats_elements_total{tag="stuck"} 1' in done.stdout
-    assert '"stuck" has been blocked' in (home / "errors").read_text()
+    stack = (home / "errors").read_text().partition('"stuck" has been blocked')[2].splitlines()
+    assert 'job.py", line' in stack[1]
 
 
 def test_a_port_that_is_taken_stops_it_before_the_script(home):
