@@ -11,7 +11,7 @@ import everything
 import loader
 import torch
 from cost import BYTES, drain
-from harness import best, show
+from harness import best, keep_memory, show
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from scrape import STAGES, run_stages
@@ -76,6 +76,7 @@ def readers(scale):
 
 def together(scale):
     """The JPEG DataLoader of loader.py. Four sinks and all monitors read it each second."""
+    keep_memory()
     loader.IMAGES *= scale
     torch.set_num_threads(1)
     agg, bare = ps.InMemoryAggregator(), ps.InMemoryAggregator()

@@ -1,7 +1,22 @@
 """Times rival pieces of work side by side: interleaved, and the best of several rounds."""
 
+import ctypes
+import platform
 import time
 from collections.abc import Callable, Iterable
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_memory() -> None:
+    """Have glibc keep freed memory, in this process and in those that it forks.
+
+    Left to itself, it gives each batch's memory back in some processes and keeps it in others. The
+    page faults can slow an image loader by half, with or without pipestats.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
 def best(rivals: dict[str, Callable[[], object]], rounds: int = 9) -> dict[str, float]:

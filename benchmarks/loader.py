@@ -9,7 +9,7 @@ import urllib.request
 
 import numpy as np
 import torch
-from harness import show
+from harness import keep_memory, show
 from PIL import Image
 
 import pipestats as ps
@@ -87,6 +87,7 @@ def fleet(agg, port, rng):
 
 
 if __name__ == "__main__":
+    keep_memory()
     torch.set_num_threads(1)
     aggregator, rows = ps.InMemoryAggregator(), []
     with ps.serve(port=0, aggregator=aggregator) as server:

@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import torch
+from harness import keep_memory
 from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, TensorDataset
 
@@ -171,6 +172,7 @@ LOADERS = {
 }
 
 if __name__ == "__main__":
+    keep_memory()
     torch.set_num_threads(1)
     dataset, workers = LOADERS[sys.argv[1]]()
     loader = DataLoader(dataset, 32, num_workers=workers, persistent_workers=bool(workers))
