@@ -95,9 +95,11 @@ def test_a_gateway_that_is_down_costs_one_warning_and_no_totals(agg):
         tries.append(threading.current_thread())
         return default_handler(**request)
 
-    with pytest.warns(ps.PipestatsWarning, match=f"can't push to http://127.0.0.1:{port}") as said:
-        gateway = f"127.0.0.1:{port}"
-        pusher = ps.push(gateway, "late", every_seconds=0.01, aggregator=agg, handler=handler)
+    gateway = f"127.0.0.1:{port}"
+    with (
+        pytest.warns(ps.PipestatsWarning, match=f"can't push to http://{gateway}") as said,
+        ps.push(gateway, "late", every_seconds=0.01, aggregator=agg, handler=handler) as pusher,
+    ):
         produce(agg, 6)
         eventually(lambda: len(tries) > 3)
         with pushgateway(port):
