@@ -21,6 +21,7 @@ if sys.platform != "win32":
 
 _FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
 _STACK_FILE = "pipestats-stack"
+_FORKED = 0x40  # Linux's PF_FORKNOEXEC: the process is a fork that has not run another program.
 
 
 def open_path(path: str, flags: int = os.O_RDONLY) -> int:
@@ -93,6 +94,17 @@ def status(pid: int | str) -> list[str]:
         return process.read_text(f"/proc/{pid}/stat").rpartition(") ")[2].split()
     except OSError:
         return []
+
+
+def program_start() -> float:
+    """When this process began, or the one that it is a fork of. It is 0 where that isn't told."""
+    fields = status("self")
+    while fields and int(fields[6]) & _FORKED:
+        fields = status(fields[1])
+    if not fields or sys.platform != "linux":
+        return 0.0
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    return time.time() - age if age >= 0 else 0.0
 
 
 def is_stopped(pid: int) -> bool:

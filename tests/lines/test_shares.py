@@ -3,13 +3,16 @@
 import importlib.util
 import itertools
 import json
+import os
 import sys
+import time
 
 import pytest
 
 import pipestats as ps
 from pipestats.diagnosis import diagnose
 from pipestats.stats.lines import Lines
+from pipestats.wrap.lines import code
 from pipestats.wrap.lines.trace import Trace, running
 from tests.lines.conftest import drive
 
@@ -261,6 +264,37 @@ def test_a_file_that_changed_since_its_import_gives_no_source(agg, burn, stage, 
     path.unlink() if now is None else path.write_text(now)
     drive(stage(module.work))
     assert [(line.line, line.source) for line in ps.report(agg).lines] == [(2, ""), (3, "")]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells when a program began")
+@pytest.mark.parametrize(("age", "compilations"), [(0, 1), (6, 0)])
+def test_a_file_is_compiled_again_only_if_it_is_newer_than_the_program_and_then_once(
+    agg, burn, stage, tmp_path, monkeypatch, age, compilations
+):
+    source = "def helper():\n    burn(5)\n\ndef work(number):\n    burn(3)\n    helper()\n"
+    module = load(path := tmp_path / "job.py", f"{source}# {age}\n", burn=burn)
+    os.utime(path, (0, code.program_start() - age))
+    compiled, original = [], code._compile_quietly
+    monkeypatch.setattr(code, "_compile_quietly", lambda s: compiled.append(s) or original(s))
+    drive(stage(module.work))
+    assert [line.source for line in ps.report(agg).lines] == ["burn(5)", "burn(3)"]
+    assert compiled.count(path.read_text()) == compilations
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells when a program began")
+def test_a_forked_worker_counts_from_its_programs_start(script):
+    before = time.time()
+    done = script("""
+        import os, time
+        first_line = time.time()
+        from pipestats.disk.system import program_start
+        if not os.fork():
+            print(first_line, program_start(), flush=True)
+            os._exit(0)
+        os.wait()
+    """)
+    first_line, start = map(float, done.stdout.split())
+    assert before - 0.02 <= start <= first_line  # The kernel counts in hundredths of a second.
 
 
 def test_snapshots_merge_and_subtract(agg, burn, stage, shares):

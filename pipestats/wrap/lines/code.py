@@ -6,7 +6,6 @@ import functools
 import linecache
 import os
 import re
-import time
 import tokenize
 import warnings
 import zlib
@@ -15,13 +14,15 @@ from types import CodeType, FrameType
 from typing import Any
 
 from pipestats.callers import STANDARD, package_of
+from pipestats.disk.system import program_start
 from pipestats.stats.lines import Function
 
 # A debugger, a profiler, coverage or torch.compile is about to take over the running frames.
 _RIVALS = re.compile(
     r"[/\\](?:(?:bdb|pdb|cProfile)\.py$|(?:coverage|debugpy)[/\\]|_dynamo[/\\]convert_frame)"
 )
-_OLD = time.time() - 600  # A file that is older can't have changed since the program loaded it.
+# A file that is older can't have changed since it was loaded. A file server's clock may lag.
+_OLD = program_start() - 5
 _COPY = "<pipestats>"  # This is the file's name when it is compiled again.
 _QUIET = ("ignore", None, Warning, re.compile(_COPY), 0)
 _MOST_CODES, _MOST_LINES, _MOST_COLUMNS = 20_000, 300, 200
@@ -89,10 +90,18 @@ def _source(code: CodeType, file: str) -> list[str]:
                 return lines
         else:
             lines = linecache.cache[file][2]  # type: ignore[misc]
-        compiled = _compile_quietly("".join(lines))
+        outlines = _outlines("".join(lines))
     except (OSError, ValueError, SyntaxError, LookupError):
         return []
-    return lines if _outline(code) in map(_outline, _nested(compiled)) else []
+    return lines if _outline(code) in outlines.get(code.co_name, ()) else []
+
+
+@functools.lru_cache(4)  # A large file takes a tenth of a second, and has many functions.
+def _outlines(source: str) -> dict[str, list[object]]:
+    found: dict[str, list[object]] = {}
+    for code in _nested(_compile_quietly(source)):
+        found.setdefault(code.co_name, []).append(_outline(code))
+    return found
 
 
 def _compile_quietly(source: str) -> CodeType:
