@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -48,7 +47,7 @@ def passes(lanes: Iterable[Lane]) -> int:
 
 
 def recounted(lane: Lane, **counts: int) -> Lane:
-    return replace(lane, counts=lane.counts | counts)
+    return lane.but(counts=lane.counts | counts)
 
 
 def steady_busy(lane: Lane) -> int:

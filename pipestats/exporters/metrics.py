@@ -104,13 +104,15 @@ def _field(name: str, help: str, attribute: str) -> Metric:
 
 def _first_fields(stage: StageStats) -> list[tuple[str, FieldStats]]:
     """The oldest are kept, so that the series don't depend on which worker is read first."""
+    if len(fields := stage.fields) <= MOST_FIELDS:
+        return list(fields.items())
     signs = stage.section(Signs).by_path
 
     def first_seen(item: tuple[str, FieldStats]) -> float:
         present = signs[item[0]].forms.get("present") if item[0] in signs else None
         return present.first.time if present else math.inf
 
-    return sorted(stage.fields.items(), key=first_seen)[:MOST_FIELDS]
+    return sorted(fields.items(), key=first_seen)[:MOST_FIELDS]
 
 
 def _loop(name: str, help: str, field: str) -> Metric:

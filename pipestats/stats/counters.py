@@ -81,10 +81,12 @@ class Counted:
     counts: dict[str, int]  # Counters that are 0 are left out.
 
     def _fill(self, counts: Mapping[str, int] | None, more: dict[str, int], **fields: Any) -> None:
-        for name in more.keys() - COUNTERS.keys():
+        for name in more.keys() - COUNTERS.keys() if more else ():
             raise TypeError(f"{type(self).__name__} has no field or counter called {name}")
         given = {**(counts or {}), **more}
-        vars(self).update(fields, counts={name: n for name, n in given.items() if n})
+        if not all(given.values()):
+            given = {name: n for name, n in given.items() if n}
+        vars(self).update(fields, counts=given)
 
     if TYPE_CHECKING:
 

@@ -32,6 +32,7 @@ def _buckets(values: NDArray[np.float64]) -> NDArray[np.int64]:
     return buckets
 
 
+@functools.lru_cache(1024)  # A stage's extremes are asked for again and again.
 def _bucket_of(value: int) -> int:
     if value <= 0:
         return 0
@@ -175,10 +176,12 @@ class Histogram:
         """What came since `earlier`. Its extremes are bucket bounds."""
         if not earlier.count:
             return self
-        counts = self.dense() - earlier.dense()
-        if counts.min() < 0:
+        counts, at = self.dense(), _bucket_of(earlier.lowest)
+        overlap = counts[at : at + len(earlier.counts) // 8]
+        overlap -= np.frombuffer(earlier.counts, np.int64)
+        if overlap[overlap.argmin()] < 0:
             raise ValueError("it holds samples that the later one lacks")
-        used = np.flatnonzero(counts)
+        used = counts.astype(bool).nonzero()[0]
         if not len(used):
             return Histogram(self.scale)
         first, last = int(used[0]), int(used[-1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +33,12 @@ class Section:  # It is no ABC, because on Python 3.10 an ABC refuses the keywor
     def merged(cls, parts: Sequence[Self]) -> Self:
         """Several workers' or several moments' values as one."""
         raise NotImplementedError
+
+    @classmethod
+    @functools.cache
+    def empty(cls) -> Self:
+        """One is shared, since a scrape asks each stage for many sections that it lacks."""
+        return cls.merged([])
 
     def since(self, earlier: Self) -> Self:
         """What a window holds. A section that can't subtract keeps its whole value."""

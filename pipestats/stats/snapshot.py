@@ -107,7 +107,7 @@ class Snapshot(Mapping[str, StageStats]):
         stages = dict(self._stages)
         for tag, before in earlier.items():
             try:
-                stages[tag] = self.get(tag, StageStats()) - before
+                stages[tag] = (self[tag] if tag in stages else StageStats()) - before
             except ValueError as error:
                 raise ValueError(
                     "`later - earlier` needs two snapshots of one aggregator, in that order: "

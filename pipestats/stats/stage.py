@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -98,19 +98,23 @@ class Lane(LaneCounters):
         """The latest elements' start and end, a row each."""
         return np.frombuffer(self.recent, np.float64).reshape(-1, 2)
 
+    def but(self, **changes: Any) -> Lane:
+        """What `dataclasses.replace` gives, in half of its time."""
+        return Lane(**vars(self) | changes)
+
     def __add__(self, other: Lane) -> Lane:
         early, late = sorted((self, other), key=lambda lane: (bool(lane.elements), lane.last))
-        return replace(
-            late,
+        return late.but(
             counts=summed((self.counts, other.counts)),
             first=min(early.first, late.first) if early.elements else late.first,
             recent=(early.recent + late.recent)[-16 * RECENT :],
         )
 
     def __sub__(self, earlier: Lane) -> Lane:
-        new = self.timeline[self.timeline[:, 1] > earlier.last]
+        timeline = self.timeline
+        new = timeline.compress(timeline[:, 1] > earlier.last, 0)
         counts, first = since(self.counts, earlier.counts), max(self.first, earlier.last)
-        return replace(self, counts=counts, first=first, recent=new.tobytes())
+        return self.but(counts=counts, first=first, recent=new.tobytes())
 
 
 @dataclass(frozen=True, init=False)
@@ -150,7 +154,7 @@ class StageStats(StageCounters):
     def section(self, cls: type[S]) -> S:
         """The stage's section of this class, or an empty one."""
         found = self.sections.get(cls.name)
-        return found if isinstance(found, cls) else cls.merged([])
+        return found if isinstance(found, cls) else cls.empty()
 
     @property
     def elements(self) -> int:
@@ -171,7 +175,7 @@ class StageStats(StageCounters):
     @property
     def fields(self) -> dict[str, FieldStats]:
         """By path, where the stage has `fields=True`."""
-        return self.section(Fields).by_path
+        return self.section(Fields).by_path or {}  # The empty section's dict is shared.
 
     @property
     def slowest(self) -> tuple[SlowElement, ...]:
@@ -231,8 +235,8 @@ class StageStats(StageCounters):
         # A finding is written just before its counts, and belongs to the window that has those.
         if self.nan + self.inf <= earlier.nan + earlier.inf:
             sections.pop(Findings.name, None)
-        return replace(
-            self,
+        return StageStats(
+            scans=self.scans,
             counts=since(self.counts, earlier.counts),
             size_bytes=self.size_bytes - earlier.size_bytes,
             latency_seconds=self.latency_seconds - earlier.latency_seconds,

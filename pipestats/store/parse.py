@@ -221,7 +221,10 @@ class Parser:
         own["position"] = totals.position if kind in STREAMS and not has_ended else 0
         owner = Worker("", None, self._token, name, Role(thread[1]))
         first, last = (moment and moment + EPOCH for moment in (totals.first, totals.last))
-        recent = b"".join(_recent(body, totals.last) for _, body in rings)[-16 * RECENT :]
+        recent = b""
+        for _, ring in reversed(rings):
+            if len(recent) < 16 * RECENT:
+                recent = (_recent(ring, totals.last) + recent)[-16 * RECENT :]
         lane = Lane(tag, owner, thread[0], Kind(kind), *where, first, last, recent, own)  # type: ignore[call-arg]
         shown = layout.SLOT.unpack_from(view, blocks.words + layout.SLOT_AT)[1]
         sections = totals.sections(thread[0], None if counts.get("errors") else shown)
@@ -272,4 +275,4 @@ def _recent(body: memoryview, last: float) -> bytes:
         times = times[:, max(used - RECENT, 0) : used]
     start, end = times
     whole = (start > 0) & (start <= end) & (end <= last)
-    return bytes((times.T[whole] + EPOCH).tobytes())
+    return bytes((times.compress(whole, 1) + EPOCH).T.tobytes())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -126,6 +127,7 @@ def _label_names(metric: Metric, constant: Labels) -> Iterator[str]:
         yield name
 
 
+@functools.lru_cache(4096)
 def _pair(name: str, value: str) -> str:
     escaped = value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
     return f'{name}="{escaped}"'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def _dtype_of(x: Any) -> Any:
 def _size(x: Any) -> int | Parts:
     if (dtype := _dtype_of(x)) is tf.string:
         return same_as(_view(x))
-    return int(x.shape.num_elements() * dtype.size)
+    return int(math.prod(x._shape_tuple()) * dtype.size)  # `shape` makes an object first.
 
 
 def _has_floats(x: Any) -> bool:
