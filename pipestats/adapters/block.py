@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -46,3 +47,6 @@ def auto(check: bool = False) -> Iterator[InMemoryAggregator]:
             with contextlib.suppress(Exception):
                 loop.note_crash([stats._store], error)
             raise
+        finally:
+            if sys.is_finalizing():  # The block was never left, and the modules are half gone.
+                undo.pop_all()

@@ -108,6 +108,16 @@ def test_a_block_has_a_fresh_default_aggregator(program):
     """)
 
 
+def test_a_block_that_is_never_left_ends_quietly(script):
+    done = script("""
+        import io, pandas, pipestats as ps
+        stats = (block := ps.auto()).__enter__()
+        list(pandas.read_csv(io.StringIO("a" + "\\n1" * 100), chunksize=10))
+        print(stats.snapshot()["read_csv"].rows)
+    """)
+    assert (done.stdout, done.stderr) == ("100\n", "")
+
+
 @pytest.mark.usefixtures("quick_torch")
 def test_a_block_measures_loaders_and_undoes_its_patches(program):
     pytest.importorskip("torch")

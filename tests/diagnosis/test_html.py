@@ -81,7 +81,7 @@ def test_in_a_browser(tmp_path, report, dark):
     paper, ink = (max(map(int, re.findall(r"\d+", colour))) for colour in seen["colours"])
     assert (ink - paper if dark else paper - ink) > 150
     assert (seen["title"], seen["foreign"], seen["marked"]) == ("pipestats: input-bound", 0, [ODD])
-    for phrase in (report.headline, *report.advice, KEY, "<b>group"):
+    for phrase in (f"T{report.headline[1:]}", *report.advice, KEY, "<b>group"):
         assert phrase in seen["text"]
     sections = (
         "Pipeline",
@@ -134,7 +134,7 @@ def test_nothing_is_blamed_when_the_loop_hardly_waits(clock, agg):
 
 
 def test_pipelines_without_elements(agg):
-    assert "<h1>no stage has produced an element</h1>" in ps.report(agg).to_html()
+    assert "<h1>No stage has produced an element</h1>" in ps.report(agg).to_html()
     ps.watch([1], "idle", aggregator=agg)
     page = ps.report(agg).to_html()
     assert "saw nothing" in page and not re.search(r"\bnan\b", page)

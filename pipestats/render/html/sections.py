@@ -53,7 +53,7 @@ def _verdict(report: Report) -> Iterator[Markup]:
     scope = f"pipestats · {text.plural(len(snapshot), 'stage')} · {text.duration(snapshot.seconds)}"
     badge = element("span", report.verdict, cls=f"ps-verdict ps-{report.verdict}")
     yield element("div", badge, element("span", scope, cls="ps-note"), cls="ps-top")
-    yield element("h1", headline)
+    yield element("h1", headline[:1].upper() + headline[1:])
     wait, gain, startup = report.wait_fraction, report.max_speedup, report.startup_seconds
     fixed = "fixing it gains" if report.bottleneck else "a faster input gains"
     figures = {
