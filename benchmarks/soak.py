@@ -46,13 +46,15 @@ def footprint(agg, rounds=10_000):
     with open("/proc/self/statm") as statm:
         resident = int(statm.read().split()[1]) * resource.getpagesize()
     files = list(os.scandir(agg._store.path))
+    # Two footprints lie minutes apart, and a shared machine's speed drifts by half in that time.
+    times = best({"snapshot": agg.snapshot, "unit": lambda: sorted(map(str, range(5000)))}, rounds)
     return {
         "MiB resident": resident / 2**20,
         "descriptors": len(os.listdir("/proc/self/fd")),
         "threads": threading.active_count(),
         "files": len(files),
         "KiB on disk": sum(file.stat().st_size for file in files) / 1024,
-        "ms per snapshot": best({"": agg.snapshot}, rounds)[""] * 1000,
+        "units of time per snapshot": times["snapshot"] / times["unit"],
     }
 
 

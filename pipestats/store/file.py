@@ -24,6 +24,7 @@ from pipestats.store.layout import Name
 _CHUNK = 2**16  # a multiple of every system's mapping granularity
 _SPARE_FILES = 64  # Up to this many files are reserved for processes of the same pool.
 _STEP = 2**21  # A file grows by half, until that is more than this; then by a sixteenth or more.
+_SMALL_STEPS = 4  # Most files need no more chunks than this, so these are no larger than needed.
 # Of the space that was free, a store takes the first share for speed and for timelines. It takes
 # the second to keep counts exact. The rest is left for the program's own files.
 _AMPLE_SHARE, _MOST_SHARE = 1 / 8, 1 / 2
@@ -142,7 +143,8 @@ class File:
 
     def _grow(self, needed: int) -> None:
         size = sum(map(len, self.chunks))
-        step = max(min(size // 2, _STEP), size // 16) if self._ample > size else 0
+        is_large = len(self.chunks) >= _SMALL_STEPS and self._ample > size
+        step = max(min(size // 2, _STEP), size // 16) if is_large else 0
         more = -(-max(needed, step) // _CHUNK) * _CHUNK
         chunk = None
         if self._descriptor:
@@ -216,13 +218,16 @@ class File:
     def cell(self, *name: Any) -> memoryview:
         return self.integers(("cell", *name), layout.CELL_BYTES)
 
-    def write(self, name: Name, payload: bytes) -> None:
-        """Replace a note's value. A reader gets the old one or the new, even if we die here."""
+    def write(self, name: Name, payload: bytes, room: int = 128) -> None:
+        """Replace a note's value. A reader gets the old one or the new, even if we die here.
+
+        A note that outgrows its block leaves it behind, so each block has at least `room` bytes.
+        """
         with self.lock:
             sequence, body = self._notes.get(name, (0, None))
             data = layout.note_half(sequence + 1, payload)
             if body is None or 2 * len(data) > len(body):
-                half = max(len(data) * 3 // 2, 128) // 8 * 8
+                half = max(len(data) * 3 // 2, room) // 8 * 8
                 body = self.block(("note", half, *name), 2 * half)
             at = (sequence + 1) % 2 * (len(body) // 2)
             body[at : at + len(data)] = data
@@ -244,7 +249,8 @@ class File:
         return bool(self.chunks) and self.chunks[0][: len(layout.MAGIC)].tobytes() != layout.MAGIC
 
     def copy(self) -> bytes:
-        return b"".join(self.chunks) or layout.MAGIC
+        chunks, used = self.chunks, self._cursor
+        return b"".join([*chunks[:-1], chunks[-1][:used]]) if chunks else layout.MAGIC
 
     def close(self) -> None:
         held, self._life, self._descriptor = (self._life, self._descriptor), None, None

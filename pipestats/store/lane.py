@@ -30,6 +30,7 @@ _HEAD_WORDS = layout.COLUMNS_AT // 8  # The columns follow them in `head`.
 _PATH_READINGS = 10  # Apart from sizing, the hot path costs about this many readings of the clock.
 _STARTUP_WORD = struct.pack("q", layout.STARTUP)
 _COLD_SECONDS = 5e-6  # Cold caches add at most this much to the hot path.
+_TOTALS_ROOM = 416  # Totals soon grow to nearly this many bytes, as their histograms fill.
 _COSTLY_SECONDS = 50e-6  # A lane whose measuring costs more pauses often, to count that cost.
 
 Where = tuple[str | None, str | None, bool]  # A lane's caller, consumer and task.
@@ -325,7 +326,7 @@ class LaneWriter:
                 self.handle.add_slow(totals.slowest(worker, shown))
         # Lanes with tiny rings may be many, so their totals aren't kept in memory as well.
         self._totals = None if capacity == TINY_RING else totals
-        self._file.write(("totals", capacity, *self._identity), totals.to_bytes())
+        self._file.write(("totals", capacity, *self._identity), totals.to_bytes(), _TOTALS_ROOM)
         lap_seconds, self._folded_to = self.ends[capacity - 1] - self.ends[0], totals.last
         sparse = ring[8 * capacity * layout.INNER :]
         sparse[:] = bytes(len(sparse))

@@ -26,7 +26,7 @@ _FOLDED = (  # These counters follow from a ring's records.
 )
 # fmt: on
 _SCALARS = struct.Struct(f"q2dq{len(_FOLDED)}Q")
-_BINS = struct.Struct("2dI")
+_BINS, _LENGTH = struct.Struct("2dI"), struct.Struct("I")
 _THREAD_BINS, _TINY_BINS = 32, 2  # A process may have thousands of threads, so theirs are fewer.
 _OPENING = layout.FIRST | layout.STARTUP
 _HISTOGRAM = struct.Struct("q16sqqdHHB")
@@ -198,12 +198,13 @@ class Totals(NamedTuple):
             parts += head, np.packbits(bits).tobytes(), filled.tobytes()
         for bins in (self.history, self.epochs):
             parts += _BINS.pack(bins.start, bins.width, len(bins.sums)), bins.sums
-        return b"".join(parts)
+        return _without_zeros(b"".join(parts))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Totals:
         if not data:
             return cls()
+        data = _with_zeros(data)
         laps, first, last, position, *counts = _SCALARS.unpack_from(data)
         at, histograms = _SCALARS.size, []
         for scale in (1, NANO):
@@ -225,6 +226,20 @@ class Totals(NamedTuple):
             bins.append(kind(start, width, data[at - length : at]))
         named = dict(zip(_FOLDED, counts, strict=True))
         return cls._make((laps, first, last, position, *histograms, named, *bins, ()))
+
+
+def _without_zeros(data: bytes) -> bytes:
+    """Small numbers in wide words are mostly zero bytes. zlib would let go of the GIL."""
+    bits = np.packbits(np.frombuffer(data, np.uint8)).tobytes()
+    return _LENGTH.pack(len(data)) + bits + data.translate(None, b"\0")
+
+
+def _with_zeros(packed: bytes) -> bytes:
+    (length,) = _LENGTH.unpack_from(packed)
+    bits = np.frombuffer(packed, np.uint8, (length + 7) // 8, _LENGTH.size)
+    data, rest = np.zeros(length, np.uint8), _LENGTH.size + len(bits)
+    data[np.unpackbits(bits, count=length).view(bool)] = np.frombuffer(packed[rest:], np.uint8)
+    return data.tobytes()
 
 
 def _without_suspensions(seconds: Any, start: Any, end: Any, log: Log) -> None:
