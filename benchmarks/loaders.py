@@ -90,6 +90,12 @@ def small(length):
     return Samples(length, lambda n: {"x": rows[n], "label": n}, Shift(), Shift(), Shift())
 
 
+def thumbnails():
+    pixels = torch.randint(256, (2048, 3, 32, 32), dtype=torch.uint8)
+    steps = lambda s: torch.nn.functional.pad(s, (4,) * 4)[:, 2:34, 3:35], lambda s: s.flip(2) / 255
+    return Samples(2048, pixels.__getitem__, *steps, finish=lambda s: (s, 7))
+
+
 def tokens():
     ids = list(range(1000, 3048))
     steps = lambda s: s[:1024], lambda s: {"input_ids": s, "attention_mask": [1] * len(s)}
@@ -159,6 +165,7 @@ def tf_data():
 LOADERS = {
     "JPEG": lambda: (images(0), 2),
     "detection": lambda: (images(50), 2),
+    "small images": lambda: (thumbnails(), 2),
     "token lists": lambda: (tokens(), 0),
     "tiny tensors": lambda: (TensorDataset(torch.rand(16384, 64), torch.rand(16384)), 0),
     "ConcatDataset": lambda: (ConcatDataset([small(128) for _ in range(40)]), 0),

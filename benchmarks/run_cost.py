@@ -85,3 +85,6 @@ if __name__ == "__main__":
             show((measure_job if name in JOBS else measure)(name, f"{folder}/run.json"))
             if name == "JPEG":
                 show(measure_check(name, f"{folder}/run.json"))
+            elif name in ("small images", "tiny tensors"):  # Quick samples have no target for it.
+                work, ratio, _ = measure_check(name, f"{folder}/run.json")[0]
+                print(f"{work}: {ratio:.2f}")

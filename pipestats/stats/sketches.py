@@ -17,6 +17,7 @@ _POINTS = 256
 _LEVELS = 10  # Levels further below the top hold under 1% of the weight, and are thinned early.
 _BITS = 13  # The distinct sketch is a HyperLogLog, whose standard error is then 1.2%.
 REGISTERS = 2**_BITS
+_BLOCK = 2**13  # Longer temporary arrays come from the system each time, and take page faults.
 
 Levels = tuple[bytes, ...]
 
@@ -65,15 +66,16 @@ def weighted(levels: Levels) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
 
 def registers_of(keys: NDArray[np.uint64]) -> bytes:
     """The distinct sketch of these 64-bit keys, which need not be well spread."""
-    mixed = keys + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((32, 0xD6E8FEB86659FD93), (29, 0xBF58476D1CE4E5B9)):
-        mixed ^= mixed >> np.uint64(shift)
-        mixed *= np.uint64(factor)
-    mixed ^= mixed >> np.uint64(32)
-    rest = (mixed >> np.uint64(_BITS)).astype(np.float64)
-    ranks = (65 - _BITS - np.frexp(rest)[1]).astype(np.uint8)
-    registers, order = np.zeros(REGISTERS, np.uint8), ranks.argsort(kind="stable")
-    registers[(mixed & np.uint64(REGISTERS - 1))[order]] = ranks[order]  # The highest comes last.
+    registers = np.zeros(REGISTERS, np.uint8)
+    for start in range(0, len(keys), _BLOCK):
+        mixed = keys[start : start + _BLOCK] + np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((32, 0xD6E8FEB86659FD93), (29, 0xBF58476D1CE4E5B9)):
+            mixed ^= mixed >> np.uint64(shift)
+            mixed *= np.uint64(factor)
+        mixed ^= mixed >> np.uint64(32)
+        rest = (mixed >> np.uint64(_BITS)).view(np.int64).astype(np.float64)
+        ranks = (65 - _BITS - np.frexp(rest)[1]).astype(np.uint8)
+        np.maximum.at(registers, mixed.view(np.int64) & (REGISTERS - 1), ranks)
     return registers.tobytes()
 
 

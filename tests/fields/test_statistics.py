@@ -25,6 +25,7 @@ from examples import flights
 from pipestats import measure
 from pipestats.measure.fields.flatten import flatten
 from pipestats.stats.fields import MOST_FIELDS
+from pipestats.stats.signs import Signs
 from pipestats.wrap.fields.collector import MOST_HELD
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -50,6 +51,38 @@ def check_ranks(field, values):
     for q in np.linspace(0.01, 0.99, 25):
         ranks = [ordered.searchsorted(field.quantile(q), side) for side in ("left", "right")]
         assert ranks[0] / len(ordered) - 0.02 <= q <= ranks[1] / len(ordered) + 0.02
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "uint8"])
+@pytest.mark.parametrize("shape", [(), (20,), (28, 28), (2000,), (3, 32, 32)], ids=str)
+def test_arrays_that_wait_for_others_are_counted_as_they_were(fields, stats, shape, dtype):
+    whole = np.random.default_rng(0).uniform(1, 200, (300, *shape)).astype(dtype)
+    whole.reshape(300, -1)[123, -1] = 250
+    if has_nan := dtype == "float32":
+        whole.reshape(300, -1)[200, 0] = math.nan
+
+    def in_one_buffer():
+        buffer = np.empty(shape, dtype)
+        for buffer[...] in whole:
+            yield buffer
+
+    field = fields(in_one_buffer(), on_nonfinite="count")[""]
+    finite, signs = whole[whole == whole].astype(float), stats().section(Signs).by_path[""]
+    assert (field.count, field.nan, stats().nan) == (whole.size, has_nan, has_nan)
+    assert (field.min, field.max, field.shapes) == (finite.min(), 250, {shape: 300})
+    assert (field.mean, field.std) == pytest.approx((finite.mean(), finite.std()), rel=1e-9)
+    assert field.distinct == pytest.approx(len(np.unique(finite)), rel=0.05)
+    check_ranks(field, finite)
+    assert signs.highest.at.index == 123
+    if len(shape) <= 1 and not has_nan:
+        assert signs.tallies["descents"] == np.count_nonzero(np.diff(finite) < 0)
+
+
+def test_short_lists_keep_their_lengths(fields):
+    lengths = [5] * 40 + [0, 7, 2000] * 10
+    field = fields([{"ids": list(range(length))} for length in lengths])["ids"]
+    assert (field.lengths.count, field.lengths.sum) == (70, sum(lengths))
+    assert (field.count, field.max) == (sum(lengths), 1999)
 
 
 @pytest.mark.parametrize("form", ["arrow", "pandas", "polars", "dicts"])

@@ -30,7 +30,7 @@ def is_large(numbers: Array) -> bool:
 
 def sample_of(numbers: Array) -> Array:
     """A copy of values from all over the array."""
-    places = _places(numbers.size)
+    places = sample_places(numbers.size)
     source = numbers.ravel("K") if numbers.flags.forc else numbers.flat
     return cast(Array, source[places])
 
@@ -41,7 +41,7 @@ def _level(size: int) -> int:
 
 
 @lru_cache(64)
-def _places(size: int) -> Array:
+def sample_places(size: int) -> Array:
     level = _level(size)
     steps = np.arange(size >> level)
     # A fixed step could stay in one column or channel, so each place moves on by a varying amount.
@@ -74,28 +74,31 @@ def summarize(values: Values, salt: int = 0) -> tuple[FieldStats, Array]:
 
 def _sorted(numbers: Array, found: dict[str, Any], salt: int) -> Array:
     """One sort gives the extremes, the quantiles and the distinct values."""
-    ordered = np.sort(numbers, axis=None)
+    ordered = np.sort(numbers, None, "stable" if numbers.itemsize == 1 else None)  # a radix sort
     if ordered.dtype.kind == "f" and not np.isfinite(ordered[[0, -1]]).all():
         found["nan"] = int(np.count_nonzero(np.isnan(ordered)))
         ordered = ordered[np.isfinite(ordered)]
         found["inf"] = numbers.size - found["nan"] - len(ordered)
     if len(ordered):
-        starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
-        _from_counts(ordered[starts], np.append(starts[1:], len(ordered)) - starts, found)
+        is_edge = np.ones(len(ordered) + 1, bool)
+        np.not_equal(ordered[1:], ordered[:-1], out=is_edge[1:-1])
+        edges = is_edge.nonzero()[0]
+        _from_counts(ordered[edges[:-1]], edges[1:] - edges[:-1], found)
         found["levels"] = sketches.levels_of(ordered, salt=salt)
     return ordered
 
 
 def _from_counts(distinct: Array, counts: Array, found: dict[str, Any]) -> None:
-    floats, finite = distinct.astype(np.float64) + 0.0, int(counts.sum())
+    floats, finite = np.add(distinct, 0.0, dtype=np.float64), int(np.add.reduce(counts))
     low, high = distinct[0].item(), distinct[-1].item()
     # Scaled, since squares of huge numbers would overflow, with a warning from numpy.
     scale = max(abs(float(low)), abs(float(high)), 1.0) if max(-low, high) > 1e100 else 1.0
-    offsets = floats / scale - float(floats[len(floats) // 2]) / scale
-    shift = float(np.add.reduce(offsets * counts)) / finite
+    middle = float(floats[len(floats) // 2])
+    offsets = (floats if scale == 1 else floats / scale) - middle / scale
+    shift = float(np.einsum("i,i", offsets, counts)) / finite  # Unlike `dot`, it starts no thread.
     offsets -= shift
-    center = float(floats[len(floats) // 2]) + shift * scale
-    squares = float(np.add.reduce(offsets * offsets * counts)) * scale * scale
+    center = middle + shift * scale
+    squares = float(np.einsum("i,i,i", offsets, offsets, counts)) * scale * scale
     found.update(finite=finite, lowest=low, highest=high, center=center, squares=squares)
     few = len(distinct) <= MOST_COUNTS and max(-low, high) < _LARGEST_WHOLE
     # pandas turns whole numbers to floats where one is missing, and they are still counted.
@@ -137,7 +140,7 @@ def digest(numbers: Array) -> Digest | None:
     if center * center * flat.size > _NEAR_ZERO * squares:
         shift, squares = _moments(flat - flat.dtype.type(center))
         center = float(flat.dtype.type(center)) + shift
-    return Digest(flat.take(_places(flat.size)), flat.size, low, high, center, squares)
+    return Digest(flat.take(sample_places(flat.size)), flat.size, low, high, center, squares)
 
 
 def of_digests(digests: Sequence[Digest], salt: int) -> FieldStats:

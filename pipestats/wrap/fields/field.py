@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pipestats.measure.blocks import Array
+from pipestats.measure.blocks import Array, surely_finite
 from pipestats.measure.fields import summary
 from pipestats.measure.fields.values import Values, from_scalars
 from pipestats.stats.codec import AnyFloat
@@ -20,9 +20,12 @@ from pipestats.stats.incidents import Sighting
 from pipestats.stats.signs import MOST_FORMS, START, Extreme, FieldSigns, Form
 from pipestats.wrap.fields.gaps import Gaps
 
-_SMALL = 1024  # Arrays up to this size are summed up together.
+_SMALL = 1024  # A larger array's magnitudes come from a sample.
+_POOLED = 4096  # Columns and lists up to this size are summed up together.
+_MOST_WAITING = 2**14  # Each of a thousand fields may hold copies of so many values.
 _LEAST_BULK = 16  # It takes this many values to tell an element's usual magnitude.
 _BULK = 0.9  # That magnitude is this quantile of its values other than 0.
+_BULK_SAMPLE = 128  # It is read from no more than so many of the sorted values.
 _START_STEP = 8  # One in so many of the first numbers is kept, in sorted order.
 
 Place = Callable[[int], Sighting]  # from an element's number among those held
@@ -36,6 +39,7 @@ class Field:
         self._samples = samples  # and those of a large array's values from a sample, or not at all.
         self._known: dict[str, Sighting] = {}  # every form so far, with its first element
         self._previous: Any = None  # the latest number, to tell runs across elements
+        self._latest: object = None  # the latest element's dtype, shape and number of values
         self._start: list[AnyFloat] = []  # the first numbers, or the first lengths
         self.gaps, self._salt = Gaps(), 0
         self.longest = 0  # of an attention mask's rows
@@ -47,9 +51,6 @@ class Field:
         self.holders: list[int] = []  # the elements that have the field, in order
         self._scalars: list[Any] = []
         self._scalar_holders: list[int] = []
-        self._small: dict[Any, list[Array]] = {}  # by dtype
-        # By dtype, shape and number of values: the elements, and what is kept of each.
-        self._held: dict[tuple[str, Any, int], list[tuple[int, Any]]] = {}
         self._parts: list[FieldStats] = []
         self._forms: dict[str, list[int]] = {}  # the count and the first element
         self.tallies: Counter[str] = Counter()
@@ -57,6 +58,15 @@ class Field:
         self._shapes: Counter[tuple[int, ...]] = Counter()
         self._ends: list[tuple[float, int]] = []  # candidates for the extremes
         self._missing: list[tuple[int, int, int]] = []  # an element, its values, the missing ones
+        self._clear_waiting()
+
+    def _clear_waiting(self) -> None:
+        # By dtype, shape and number of values: the elements, and what is kept of each.
+        self._held: dict[tuple[str, Any, int], list[tuple[int, Any]]] = {}
+        self._sequence: list[Array] = []  # the held ones that have one axis or none, in order
+        self._pool: dict[Any, list[Array]] = {}  # by dtype, the values that have no statistics yet
+        self._lengths: list[int] = []  # of the lists among those
+        self._waiting = 0
 
     def note(self, form: str, element: int, count: int = 1) -> None:
         entry = self._forms.setdefault(form, [0, element])
@@ -69,16 +79,19 @@ class Field:
 
     def add(self, element: int, values: Values) -> int:
         """Returns how many of the values are missing. It keeps no reference to them."""
+        if self._waiting >= _MOST_WAITING:
+            self._take_waiting()
         self.holders.append(element)
-        if (kept := self._keep(values)) is not None:
-            alike = values.dtype, values.shape, values.count
+        alike = values.dtype, values.shape, values.count
+        is_steady, self._latest = alike == self._latest, alike
+        if (kept := self._keep(values, is_steady)) is not None:
             self._held.setdefault(alike, []).append((element, kept))
-            self.all_finite = self._exact or values.numbers is None
             return 0
         self._note_shape(values.dtype, values.shape, element, 1)
         numbers = values.numbers
         ordered, missing, ends = self._read(values)
         self._missing.append((element, values.count, missing))
+        self._take_sequence()
         self._note_start(values)
         if missing < values.count or values.shape is not None:  # An empty column has any type.
             self.note(f"type {values.dtype}", element)
@@ -89,24 +102,61 @@ class Field:
                 self._follow(numbers.ravel())
         return missing
 
-    def _keep(self, values: Values) -> Any:
-        """A digest, a sample or (), for values whose other work can wait. Otherwise None.
+    def _keep(self, values: Values, is_steady: bool) -> Any:
+        """A copy, a digest, a sample or (), for values whose other work can wait. Otherwise None.
 
-        That work is several times quicker for many elements in a row than between two images.
+        That work is several times quicker for many like elements together than for each alone.
         """
-        numbers = values.numbers
+        numbers, self.all_finite = values.numbers, True
         if numbers is None:
             has_signs_only = values.is_finite and not self._exact
             return () if has_signs_only else None
-        if values.nulls or values.others or numbers.ndim < 2 or numbers.size <= _SMALL:
+        if values.nulls or values.others or not numbers.size:
             return None
+        if numbers.size <= _SMALL:
+            return self._copy(numbers, values.lengths) if is_steady else None
+        if numbers.ndim < 2:
+            return None
+        if self._exact and summary.is_large(numbers):
+            return summary.digest(numbers) if numbers.dtype.kind == "f" else None
         if self._exact:
-            is_float = numbers.dtype.kind == "f"
-            return summary.digest(numbers) if is_float and summary.is_large(numbers) else None
+            return self._copy(numbers, values.lengths)
+        self.all_finite = False
         if not self._samples:
             return ()
         sample = summary.sample_of(numbers)
         return sample if np.isfinite(sample).all() else None
+
+    def _copy(self, numbers: Array, lengths: Any) -> Array | None:
+        flat = numbers.flatten("K")
+        if flat.dtype.kind == "f" and not surely_finite(flat):
+            return None
+        if numbers.ndim <= 1:
+            self._sequence.append(flat)
+        self._add_to_pool(flat, lengths)
+        return flat
+
+    def _add_to_pool(self, flat: Array, lengths: Any) -> None:
+        self._waiting += flat.size + len(lengths)
+        if self._exact:
+            self._pool.setdefault(flat.dtype, []).append(flat)
+            self._lengths.extend(lengths)
+
+    def _take_waiting(self) -> None:
+        self._take_sequence()
+        self._take_held()
+        parts = [Values("", np.concatenate(arrays)) for arrays in self._pool.values()]
+        for values in (*parts, Values("", lengths=self._lengths)) if self._lengths else parts:
+            self._salt += 1
+            self._parts.append(summary.summarize(values, self._salt)[0])
+        self._clear_waiting()
+
+    def _take_sequence(self) -> None:
+        """They all have one type, since the first element with another is not held."""
+        if self._sequence:
+            numbers, self._sequence = np.concatenate(self._sequence), []
+            self._note_start(Values("", numbers))
+            self._follow(numbers)
 
     def _take_held(self) -> None:
         for (dtype, shape, count), held in self._held.items():
@@ -115,14 +165,19 @@ class Field:
             self._missing += [(element, count, 0) for element in elements]
             if count or shape is not None:
                 self.note(f"type {dtype}", elements[0], len(held))
-            if self._exact:
+            if type(kept[0]) is summary.Digest:
                 self._salt += 1
                 self._parts.append(summary.of_digests(kept, self._salt))
                 samples, _, lows, highs, *_ = zip(*kept, strict=True)
                 self._note_rows(elements, np.array(samples), np.array(lows), np.array(highs))
             elif len(kept[0]):
                 rows = np.array(kept)
-                self._note_rows(elements, rows, rows.min(1), rows.max(1))
+                ends = rows.min(1), rows.max(1)
+                if count <= _SMALL:
+                    rows = np.sort(rows)[:, :: count // _BULK_SAMPLE + 1]
+                elif self._exact:
+                    rows = rows[:, summary.sample_places(count)]
+                self._note_rows(elements, rows, *ends)
 
     def _note_rows(self, elements: Sequence[int], rows: Array, lows: Array, highs: Array) -> None:
         """What `add` notes of one element's numbers, for a row of each of many."""
@@ -130,6 +185,7 @@ class Field:
             self._ends.append((ends[at].item(), elements[int(at)]))
         if rows.dtype.kind != "b":
             self._note_powers("peak", np.maximum(-lows.astype(float), highs), elements)
+        if rows.dtype.kind != "b" and rows.shape[1] >= _LEAST_BULK:
             sizes = np.abs(rows if rows.dtype.kind == "f" else rows.astype(np.float64))
             sizes.sort()
             used = np.count_nonzero(sizes, 1)
@@ -155,8 +211,8 @@ class Field:
     def _read(self, values: Values) -> tuple[Array, int, tuple[float, float]]:
         """The sorted finite numbers or a sample, how many values are missing, and the extremes."""
         numbers, missing, self.all_finite = values.numbers, values.nulls, False
-        bare = not (values.nulls or values.others or len(values.lengths))
-        is_small = numbers is not None and numbers.size <= _SMALL
+        bare = not (values.nulls or values.others)
+        is_small = numbers is not None and numbers.size <= (_POOLED if self._exact else _SMALL)
         if self._exact and not (bare and is_small):
             self._salt += 1
             stats, ordered = summary.summarize(values, self._salt)
@@ -170,8 +226,7 @@ class Field:
             ordered = ordered[np.isfinite(ordered)]
         else:
             ordered = np.sort(numbers, axis=None)
-            if self._exact:
-                self._small.setdefault(ordered.dtype, []).append(ordered)
+            self._add_to_pool(ordered, values.lengths)
             if ordered.size and not (math.isfinite(ordered[0]) and math.isfinite(ordered[-1])):
                 missing += int(np.count_nonzero(np.isnan(ordered)))
                 ordered = ordered[np.isfinite(ordered)]
@@ -189,7 +244,7 @@ class Field:
             return
         self.note(f"peak {math.frexp(peak)[1]}", element)
         if len(ordered) >= _LEAST_BULK:
-            sizes = np.abs(ordered[:: len(ordered) // 128 + 1], dtype=np.float64)
+            sizes = np.abs(ordered[:: len(ordered) // _BULK_SAMPLE + 1], dtype=np.float64)
             sizes.sort()
             if (used := int(np.count_nonzero(sizes))) >= _LEAST_BULK // 2:
                 usual = sizes[len(sizes) - used + int(_BULK * (used - 1))]
@@ -261,13 +316,11 @@ class Field:
         """All that has come since the last call, from `held` elements."""
         try:
             self.text_length = 0
+            self._take_waiting()
             if self._scalars:
                 self._take_scalars()
-            self._take_held()
             self._note_presence(held)
             self.gaps.add(sorted(self._missing), place)
-            for arrays in self._small.values():
-                self._parts.append(summary.summarize(Values("", np.concatenate(arrays)))[0])
             stats = FieldStats.merged(self._parts)
             return replace(
                 stats, dtypes=dict(self._dtypes), shapes=dict(self._shapes)
