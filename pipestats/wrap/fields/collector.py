@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 # A killed worker loses no more than this many elements, or those of this many seconds.
 MOST_HELD, LONGEST_HELD = 4096, 1.0
 _MOST_TEXT = 2**25  # Texts are held until they are written, so long ones are written sooner.
+_MOST_COPIED = 2**23  # values, in all of a stage's fields
 # Writing comes sooner while it has taken no more than these seconds and this share of the time.
 # The share is small because each stage has its own.
 _FREE_SECONDS, _WRITING_SHARE = 0.01, 0.002
@@ -161,7 +162,7 @@ class Collector:
                 values = _joined(items)
             else:
                 values = whole[path] = item if len(items) == 1 else _joined(items)
-                missing = field.add(number, values)
+                missing = field.add(number, values, _MOST_COPIED // len(self._fields))
                 clean = clean and len(items) == 1 and field.all_finite
             if path in rules:
                 field.tallies.update(values=values.count, missing=missing)

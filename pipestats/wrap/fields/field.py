@@ -22,7 +22,7 @@ from pipestats.wrap.fields.gaps import Gaps
 
 _SMALL = 1024  # A larger array's magnitudes come from a sample.
 _POOLED = 4096  # Columns and lists up to this size are summed up together.
-_MOST_WAITING = 2**14  # Each of a thousand fields may hold copies of so many values.
+_ENOUGH = 2**16  # So many copied values make the fixed cost of taking them small.
 _LEAST_BULK = 16  # It takes this many values to tell an element's usual magnitude.
 _BULK = 0.9  # That magnitude is this quantile of its values other than 0.
 _BULK_SAMPLE = 128  # It is read from no more than so many of the sorted values.
@@ -77,9 +77,9 @@ class Field:
         self._scalar_holders += elements
         self._scalars += values
 
-    def add(self, element: int, values: Values) -> int:
-        """Returns how many of the values are missing. It keeps no reference to them."""
-        if self._waiting >= _MOST_WAITING:
+    def add(self, element: int, values: Values, room: int) -> int:
+        """Returns how many of the values are missing. It keeps copies of about `room` at most."""
+        if self._waiting >= _ENOUGH or self._waiting >= room:
             self._take_waiting()
         self.holders.append(element)
         alike = values.dtype, values.shape, values.count
