@@ -86,7 +86,9 @@ class Counted:
         given = {**(counts or {}), **more}
         if not all(given.values()):
             given = {name: n for name, n in given.items() if n}
-        vars(self).update(fields, counts=given)
+        fields["counts"] = given
+        for name, value in fields.items():  # Filling `vars(self)` takes three times the memory.
+            object.__setattr__(self, name, value)
 
     if TYPE_CHECKING:
 

@@ -105,7 +105,8 @@ class Call:
             context = state.context_without_lane(probe.tag, probe.kind, caller)
         if self.index is None:
             self.index, context.index = context.index, context.index + 1
-            outer.callees.add(context)
+            if outer is not state.root:  # Only a stage's new pass restarts its callees' numbers.
+                outer.callees.add(context)
         if first:
             context.restart_callees()
         if first or (lanes and lanes[0].fresh and probe.kind != Kind.SPAN):

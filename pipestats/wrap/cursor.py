@@ -201,19 +201,19 @@ class Cursor:
         self, lane: LaneWriter, element: Any, index: Any, size: int, end: float
     ) -> None:
         """Give the record that the hot path is about to write its rows, group and name."""
+        probe = self.probe
         if end - lane.began[0] > lane.handle.slow:
-            times = lane.began[0], end
-            self.probe.guarded("measuring", name_slow, self.probe, lane, element, index, *times)
-        if self.probe.looks:
-            look(self.probe, lane, element, index, end)
+            probe.guarded("measuring", name_slow, probe, lane, element, index, lane.began[0], end)
+        if probe.looks:
+            look(probe, lane, element, index, end)
         elif not self.gives_rows:
             self.extras_after = lane.handle.slow
         if not self.gives_rows:
             return
         rows = self._rows(element, index) if self._count_rows or self.follower else None
-        rows, group, failures = self.probe.rows_and_group(element, 1 if rows is None else rows)
+        rows, group, failures = probe.rows_and_group(element, 1 if rows is None else rows)
         if self.keyed and (item := this_thread().item).keyless:
-            item.name_findings(self.probe, element, m := Measurement(self.probe.tag))
+            item.name_findings(probe, element, m := Measurement(probe.tag))
             failures += m.failures
         if failures:
             lane.count("failures", failures)
