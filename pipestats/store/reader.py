@@ -111,7 +111,12 @@ class Reader:
                 regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
                 heading = system.read_start(descriptor, len(layout.MAGIC)) if regular else b""
                 layout.check_heading(heading)
-            return self._file(token).read(copy, alive, tags)
+            known = self._file(token)
+            if alive:
+                return known.read(copy, True, tags)
+            last = copy()
+        # While the file is locked here, a new worker can't take it over, and makes another.
+        return known.read(lambda: last, False, tags)
 
 
 def _unless_suspended(files: list[Contents]) -> list[Contents]:

@@ -55,6 +55,21 @@ def test_an_ended_workers_file_is_parsed_again_only_once_it_changes(agg, monkeyp
     assert agg.snapshot()["s1"].elements == 1200
 
 
+def test_a_new_worker_takes_over_a_file_that_is_being_parsed(agg, monkeypatch):
+    in_child(drain_stages, agg, 1)
+    original = parse.Parser.parse
+
+    def start_a_worker_meanwhile(*arguments):
+        monkeypatch.undo()
+        in_child(drain_stages, agg, 1)
+        return original(*arguments)
+
+    monkeypatch.setattr(parse.Parser, "parse", start_a_worker_meanwhile)
+    assert agg.snapshot()["s0"].elements == 600
+    assert len(directory.files(agg._store.path)) == 1
+    assert agg.snapshot()["s0"].elements == 1200
+
+
 def test_half_of_the_disk_is_left_even_if_the_store_needs_it(agg, monkeypatch):
     limit_disk(monkeypatch, agg, 2**17)
     with pytest.warns(ps.PipestatsWarning, match="kept for the program's files"):
