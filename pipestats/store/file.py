@@ -249,8 +249,7 @@ class File:
         return bool(self.chunks) and self.chunks[0][: len(layout.MAGIC)].tobytes() != layout.MAGIC
 
     def copy(self) -> bytes:
-        chunks, used = self.chunks, self._cursor
-        return b"".join([*chunks[:-1], chunks[-1][:used]]) if chunks else layout.MAGIC
+        return b"".join(self.chunks) or layout.MAGIC
 
     def close(self) -> None:
         held, self._life, self._descriptor = (self._life, self._descriptor), None, None

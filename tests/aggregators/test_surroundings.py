@@ -13,7 +13,7 @@ import pipestats as ps
 from benchmarks import faults
 from benchmarks.faults import checked, drain, fork
 from pipestats.disk import directory, system
-from pipestats.store import file, layout, parse
+from pipestats.store import file, layout, parse, reader
 from tests.aggregators.test_faults import watched
 from tests.aggregators.test_workers import hang_after, in_child
 from tests.conftest import eventually
@@ -68,6 +68,16 @@ def test_a_new_worker_takes_over_a_file_that_is_being_parsed(agg, monkeypatch):
     assert agg.snapshot()["s0"].elements == 600
     assert len(directory.files(agg._store.path)) == 1
     assert agg.snapshot()["s0"].elements == 1200
+
+
+def test_a_file_is_the_same_from_the_disk_and_from_memory(agg):
+    """A sink's thread may find this process's file in the directory before the store has it."""
+    drain_stages(agg, 1)
+    complaints = []
+    files = reader.Reader(lambda *complaint: complaints.append(complaint))
+    (from_disk,) = files.read(agg._store.path)
+    (from_memory,) = files.read(agg._store.path, agg._store.file())
+    assert not complaints and from_memory.data == from_disk.data
 
 
 def test_half_of_the_disk_is_left_even_if_the_store_needs_it(agg, monkeypatch):
