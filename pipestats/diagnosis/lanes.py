@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -47,7 +48,7 @@ def passes(lanes: Iterable[Lane]) -> int:
 
 
 def recounted(lane: Lane, **counts: int) -> Lane:
-    return lane.but(counts=lane.counts | counts)
+    return replace(lane, counts=lane.counts | counts)
 
 
 def steady_busy(lane: Lane) -> int:

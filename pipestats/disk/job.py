@@ -20,8 +20,6 @@ BY_RUN = "pipestats-run-"  # It begins the name of a job that the user has not a
 _LINEAGE = "_PIPESTATS_LINEAGE"  # It lists the programs that led to this one, and then this one.
 _KEEPER = "keeper-"  # It marks a process that is part of the job, but may not hold its lock.
 _LAUNCHER = "launcher-"  # It marks a process whose pid stands for the job.
-_FORKED_WITHOUT_EXEC = 0x40  # This is Linux's PF_FORKNOEXEC.
-_STATE, _FLAGS, _START = 0, 6, 19  # These are fields of /proc/PID/stat, after the name.
 
 _held: dict[str, system.Held] = {}  # A forked child inherits these, and with them the locks.
 _joined: set[tuple[str, int]] = set()
@@ -142,14 +140,14 @@ def _is_parents_worker() -> bool:
     A server such as gunicorn may replace all its workers at once.
     """
     try:
-        forked = int(system.status("self")[_FLAGS]) & _FORKED_WITHOUT_EXEC
+        forked = system.is_fork(system.status("self"))
         is_python = os.path.samefile("/proc/self/exe", f"/proc/{os.getppid()}/exe")
     except (OSError, LookupError):
         return False
-    return is_python and bool(forked or not process.is_main_process())
+    return is_python and (forked or not process.is_main_process())
 
 
 def _identity(pid: str) -> str:
     """A running process's pid and start time, since a pid alone is reused."""
     status = system.status(pid)
-    return f"{pid}-{status[_START]}" if status and status[_STATE] != "Z" else ""
+    return f"{pid}-{status[system.START]}" if status and status[system.STATE] != "Z" else ""

@@ -21,7 +21,8 @@ if sys.platform != "win32":
 
 _FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
 _STACK_FILE = "pipestats-stack"
-_FORKED = 0x40  # Linux's PF_FORKNOEXEC: the process is a fork that has not run another program.
+_FORKED_WITHOUT_EXEC = 0x40  # This is Linux's PF_FORKNOEXEC.
+STATE, PARENT, FLAGS, START = 0, 1, 6, 19  # These are places in what `status` gives.
 
 
 def open_path(path: str, flags: int = os.O_RDONLY) -> int:
@@ -96,14 +97,19 @@ def status(pid: int | str) -> list[str]:
         return []
 
 
+def is_fork(fields: list[str]) -> bool:
+    """Whether the process with this `status` was forked, and has not run another program since."""
+    return bool(int(fields[FLAGS]) & _FORKED_WITHOUT_EXEC)
+
+
 def program_start() -> float:
     """When this process began, or the one that it is a fork of. It is 0 where that isn't told."""
     fields = status("self")
-    while fields and int(fields[6]) & _FORKED:
-        fields = status(fields[1])
+    while fields and is_fork(fields):
+        fields = status(fields[PARENT])
     if not fields or sys.platform != "linux":
         return 0.0
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[START]) / os.sysconf("SC_CLK_TCK")
     return time.time() - age if age >= 0 else 0.0
 
 

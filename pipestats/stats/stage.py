@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -98,13 +98,10 @@ class Lane(LaneCounters):
         """The latest elements' start and end, a row each."""
         return np.frombuffer(self.recent, np.float64).reshape(-1, 2)
 
-    def but(self, **changes: Any) -> Lane:
-        """What `dataclasses.replace` gives, in half of its time."""
-        return Lane(**vars(self) | changes)
-
     def __add__(self, other: Lane) -> Lane:
         early, late = sorted((self, other), key=lambda lane: (bool(lane.elements), lane.last))
-        return late.but(
+        return replace(
+            late,
             counts=summed((self.counts, other.counts)),
             first=min(early.first, late.first) if early.elements else late.first,
             recent=(early.recent + late.recent)[-16 * RECENT :],
@@ -114,7 +111,7 @@ class Lane(LaneCounters):
         timeline = self.timeline
         new = timeline.compress(timeline[:, 1] > earlier.last, 0)
         counts, first = since(self.counts, earlier.counts), max(self.first, earlier.last)
-        return self.but(counts=counts, first=first, recent=new.tobytes())
+        return replace(self, counts=counts, first=first, recent=new.tobytes())
 
 
 @dataclass(frozen=True, init=False)
@@ -235,8 +232,8 @@ class StageStats(StageCounters):
         # A finding is written just before its counts, and belongs to the window that has those.
         if self.nan + self.inf <= earlier.nan + earlier.inf:
             sections.pop(Findings.name, None)
-        return StageStats(
-            scans=self.scans,
+        return replace(
+            self,
             counts=since(self.counts, earlier.counts),
             size_bytes=self.size_bytes - earlier.size_bytes,
             latency_seconds=self.latency_seconds - earlier.latency_seconds,

@@ -28,7 +28,6 @@ from pipestats.wrap.sampled_sizes import SampledSizes
 # The hot path's table for stages with size=None. Like QUICK_SIZES, it holds no table types.
 _SIZES_OFF: dict[type, Callable[[Any], int]] = {}
 _MOST_TYPES = 256
-_NAMES = frozenset((str, int))  # Equal values of these types name the same group.
 _said_for: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
 
 
@@ -188,7 +187,7 @@ class Probe:
         if self.by:
             try:
                 value = self.by(element)
-                group = _known_group(value) if type(value) in _NAMES else _group(value)
+                group = _known_group(value) if type(value) in (str, int) else _group(value)
             except Exception as error:
                 group, failures = "other", failures + 1
                 self.complain("by=", error, self.by)

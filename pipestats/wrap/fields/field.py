@@ -146,7 +146,9 @@ class Field:
         self._take_sequence()
         self._take_held()
         parts = [Values("", np.concatenate(arrays)) for arrays in self._pool.values()]
-        for values in (*parts, Values("", lengths=self._lengths)) if self._lengths else parts:
+        if self._lengths:
+            parts.append(Values("", lengths=self._lengths))
+        for values in parts:
             self._salt += 1
             self._parts.append(summary.summarize(values, self._salt)[0])
         self._clear_waiting()
