@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from pipestats.store.handle import StageHandle
 
 _BRIEF_SECONDS = 100e-6  # A faster stage samples CPU time once per ring, not once per stride.
-_QUICK_SECONDS = 1e-3  # Elements that come faster get a large ring, since a fold takes 0.5 ms.
+_QUICK_SECONDS = 0.01  # Elements that come faster get a large ring, since a cold fold takes 1 ms.
 _STRIDE = 17  # a prime, so that it doesn't keep step with batches or workers
-_SAMPLE_SECONDS = 0.25  # The stride grows until this much of the stage's time lies between samples.
+_SAMPLE_SECONDS = 1.0  # The stride grows until this much of the stage's time lies between samples.
 _BRIEF_LAPS = 4  # A brief stage with a large ring samples once in so many laps.
 _GROWTH = 8  # The stride is the square of the number of samples so far, divided by this.
 _WARM_UP = 12  # A lane's first so many calls all sample.

@@ -205,7 +205,8 @@ class Cursor:
         if end - lane.began[0] > lane.handle.slow:
             probe.guarded("measuring", name_slow, probe, lane, element, index, lane.began[0], end)
         if probe.looks:
-            look(probe, lane, element, index, end)
+            if not (probe.thinning and probe.thinning.skips(element)):
+                look(probe, lane, element, index, end)
         elif not self.gives_rows:
             self.extras_after = lane.handle.slow
         if not self.gives_rows:

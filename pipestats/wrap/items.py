@@ -18,6 +18,7 @@ from pipestats.wrap.hot_path import measured_call
 from pipestats.wrap.keys import KeyFinder, key_finder
 from pipestats.wrap.open_item import BULK, Item
 from pipestats.wrap.probe import Probe
+from pipestats.wrap.record import look_at_unseen
 
 
 def _item_probe(probe: Probe) -> Probe:
@@ -92,8 +93,10 @@ def read_each(wrapper: Any, /, indices: Any) -> list[Any]:
     """`[wrapper[index] for index in indices]`, with the set-up done once."""
     cursor, state, samples = wrapper._pipestats, this_thread(), []
     reader, outer = cursor.reader or _new_reader(cursor), state.item
+    item = Item(reader.probe, None, reader.keys)
+    item.unseen = [] if reader.probe.may_look_later else None
     try:
-        item = state.item = Item(reader.probe, None, reader.keys)
+        state.item = item
         for index in indices:
             if type(index) is int and 0 <= index < 2**63:
                 item.index, item.keyless = index, ()
@@ -103,7 +106,10 @@ def read_each(wrapper: Any, /, indices: Any) -> list[Any]:
             else:
                 samples.append(wrapper[index])
     finally:
-        state.item = outer
+        try:
+            look_at_unseen(item, state)
+        finally:
+            state.item = outer
     cursor.probe.used = True
     return samples
 

@@ -20,7 +20,7 @@ BULK = object()  # It stands for the index of a call that reads many items.
 class Item:
     """Functions inside the read take its index and its key."""
 
-    __slots__ = ("asked", "index", "keyless", "keys", "probe")
+    __slots__ = ("asked", "index", "keyless", "keys", "probe", "unseen")
 
     def __init__(
         self, probe: Probe, index: Any, keys: KeyFinder | None = None, asked: Any = None
@@ -28,6 +28,7 @@ class Item:
         """A bulk read has the indices that it was `asked` for."""
         self.probe, self.index, self.keys, self.asked = probe, index, keys, asked
         self.keyless: Sequence[tuple[LaneWriter, Finding]] = ()  # These wait for its key.
+        self.unseen: list[Any] | None = None  # These samples are looked at once the batch is read.
 
     @property
     def is_single(self) -> bool:

@@ -59,6 +59,7 @@ class Probe:
         self.fields = bool(options["fields"] and self.handles)
         self.looks = self.scans or self.fields  # The hot path then calls `record.look` too.
         asks = self.raises or self.key or options["expect"]
+        self.may_look_later = self.looks and not (self.listeners or asks)
         if not (self.listeners or (self.looks and asks)):
             if self.size is None and self.rows:  # Not even a table is asked for its rows.
                 self.sizes = defaultdict(lambda: _size_off)

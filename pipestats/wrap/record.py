@@ -18,7 +18,7 @@ from pipestats.store import FIRST, LaneWriter, ThreadState, Where, this_thread
 from pipestats.wrap import deferred, errors
 from pipestats.wrap.fields import Collector, flush_all
 from pipestats.wrap.keys import key_in
-from pipestats.wrap.open_item import BULK
+from pipestats.wrap.open_item import BULK, Item
 from pipestats.wrap.probe import Probe, label, plain_index
 from pipestats.wrap.slowest import name_slow
 
@@ -54,7 +54,10 @@ class Outcome:
         probe, start, end, inner = self.probe, self.start, self.end, self.inner
         try:
             is_clean = False
-            if probe.thinning and probe.thinning.skips(element):
+            if (item := self.state.item) and item.probe is probe and item.unseen is not None:
+                item.unseen.append((self.lanes, element, index, end))
+                is_clean = True
+            elif probe.thinning and probe.thinning.skips(element):
                 is_clean = True
             elif probe.fields:
                 # The element is gone by the time that a problem is found in it.
@@ -160,22 +163,49 @@ class Outcome:
 
 
 def look(probe: Probe, lane: LaneWriter, element: Any, index: Any, end: float) -> None:
-    """The hot path's fields and scan. It makes no Measurement for an element that is clean."""
-    if probe.thinning and probe.thinning.skips(element):
+    """The hot path's fields and scan."""
+    state = this_thread()
+    if (item := state.item) and item.probe is probe and item.unseen is not None:
+        item.unseen.append(((lane,), element, index, end))
         return
     if lane.used >= lane.limit:  # A later pause would count this work's time a second time.
         lane.pause(end)
-    start, is_clean = now(), False
+    start = now()
+    _look(probe, state, (lane,), element, index, end)
+    lane.measured(now() - start)
+
+
+def look_at_unseen(item: Item, state: ThreadState) -> None:
+    """The fields and scans of a batch's samples, in one go.
+
+    Decoding a sample empties the CPU's caches, so this code would start cold for each of them.
+    """
+    unseen, item.unseen, start = item.unseen, None, now()
+    for seen in unseen or ():
+        item.probe.guarded("measuring", _look, item.probe, state, *seen)
+    if unseen:
+        seconds = now() - start
+        state.nested_seconds += seconds
+        for lane in unseen[-1][0]:
+            lane.measured(seconds)
+
+
+def _look(
+    probe: Probe, state: ThreadState, lanes: Lanes, element: Any, index: Any, end: float
+) -> None:
+    """It makes no Measurement for an element that is clean."""
+    is_clean = False
     if probe.fields:
-        failures, is_clean = _add_fields(probe, this_thread(), element, index, None, end)
+        failures, is_clean = _add_fields(probe, state, element, index, None, end)
         if failures:
-            lane.count("failures", failures)
+            add(lanes, "failures", failures)
     if not is_clean and probe.needs_scan() and (found := measure.scan_later(element)) is not CLEAN:
         m = Measurement(probe.tag)
-        outcome = Outcome(probe, (lane,), this_thread(), lane.where, end, end, 0.0)
-        outcome.note_scan(found, m, element, index)
-        write_counts(lane, m)
-    lane.measured(now() - start)
+        Outcome(probe, lanes, state, lanes[0].where, end, end, 0.0).note_scan(
+            found, m, element, index
+        )
+        for lane in lanes:
+            write_counts(lane, m)
 
 
 def _add_fields(

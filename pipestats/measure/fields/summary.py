@@ -20,8 +20,10 @@ _ROW = 4096  # float32 sums stay accurate over so few values, and BLAS starts no
 # Sums of squares give the spread while the mean squared is under this many times the variance.
 _NEAR_ZERO = 16
 _SMALLEST, _LARGEST = 1e-12, 1e15  # Between these, float32 holds the squares and their sums.
-_ONES = np.ones((_ROW, 1), np.float32)
+_ONES = np.ones(_ROW, np.float32)
 _LARGEST_WHOLE = 2**53
+# The dot product of each row. numpy has `vecdot` from version 2.
+_dots: Any = getattr(np, "vecdot", lambda a, b: (a[..., None, :] @ b[..., None]).ravel())
 
 
 def is_large(numbers: Array) -> bool:
@@ -166,7 +168,7 @@ def of_digests(digests: Sequence[Digest], salt: int) -> FieldStats:
 
 @lru_cache(64)
 def _ones(size: int) -> Array:
-    """A column as long as a row. That divides the size if it can, which leaves no rest."""
+    """A row of ones. Its length divides the size if it can, which leaves no rest."""
     return _ONES[: next((n for n in range(_ROW, _ROW // 4, -1) if not size % n), _ROW)]
 
 
@@ -179,9 +181,9 @@ def sums_of(flat: Array, squares_only: bool = False) -> tuple[float, float]:
     if rest := flat.size % len(ones):
         flat, last = flat[:-rest], flat[-rest:].astype(np.float64)
         total, squares = float(last.sum()), float(last @ last)
-    rows = flat.reshape(-1, 1, len(ones))
-    squares += sum((rows @ rows.swapaxes(1, 2)).ravel().tolist())
-    return total if squares_only else total + sum((rows @ ones).ravel().tolist()), squares
+    rows = flat.reshape(-1, len(ones))
+    squares += sum(_dots(rows, rows).tolist())
+    return total if squares_only else total + sum(_dots(rows, ones).tolist()), squares
 
 
 def _moments(flat: Array) -> tuple[float, float]:
