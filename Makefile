@@ -6,9 +6,11 @@ FRAMEWORKS := .venv-frameworks/bin
 FLOORS := .venv-oldest/bin
 # There are more workers than two cores need, because many tests wait for a program or a server.
 WORKERS ?= 4
+# pip builds the C files as it installs the project.
+PROJECT := pyproject.toml $(wildcard pipestats/*/*.c)
 PARALLEL := -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-system lint test-frameworks test-oldest test-python bench soak
+.PHONY: demo test test-system test-pure lint test-frameworks test-oldest test-python bench soak
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/flights.py
@@ -18,6 +20,11 @@ test: lint
 
 test-system: .venv/test.stamp
 	$(BIN)/pytest $(PARALLEL) -m system
+
+# The tests of the code that has a compiled twin, as they run where there is no C compiler.
+test-pure: .venv/test.stamp
+	PIPESTATS_PURE_PYTHON=1 $(BIN)/pytest -q $(PARALLEL) -m 'not system' \
+		tests/wrap tests/measure tests/aggregators/test_faults.py tests/integrations/test_torch.py
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check .
@@ -63,19 +70,19 @@ soak: .venv/bench.stamp
 %/bin/python:
 	$(PYTHON) -m venv $*
 
-.venv/demo.stamp: pyproject.toml | $(BIN)/python
+.venv/demo.stamp: $(PROJECT) | $(BIN)/python
 	$(BIN)/pip install -q -e '.[demo]'
 	touch $@
 
-.venv/test.stamp: pyproject.toml | $(BIN)/python
+.venv/test.stamp: $(PROJECT) | $(BIN)/python
 	$(BIN)/pip install -q $(TORCH) -e '.[test,lint,demo]'
 	touch $@
 
-.venv/bench.stamp: pyproject.toml | $(BIN)/python
+.venv/bench.stamp: $(PROJECT) | $(BIN)/python
 	$(BIN)/pip install -q $(TORCH) -e '.[bench]'
 	touch $@
 
-.venv-frameworks/frameworks.stamp: pyproject.toml | $(FRAMEWORKS)/python
+.venv-frameworks/frameworks.stamp: $(PROJECT) | $(FRAMEWORKS)/python
 	$(FRAMEWORKS)/pip install -q $(TORCH) -e '.[test-frameworks,dask,keras,lightning,ray,spark,tensorboard,transformers]'
 	touch $@
 

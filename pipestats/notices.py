@@ -31,9 +31,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no")
+
+
 def disabled() -> bool:
-    """Whether the off switch, PIPESTATS_DISABLE, is set."""
-    return os.environ.get("PIPESTATS_DISABLE", "").lower() not in ("", "0", "false", "no")
+    """Whether the off switch is set."""
+    return is_set("PIPESTATS_DISABLE")
 
 
 def warn(message: str) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from pipestats.store import thread_local
 from pipestats.wrap.dispatch import is_plain_function
+from pipestats.wrap.hot_path import hot_stage
 
 Stages = dict[int, Any]  # by the object's id
 
@@ -37,6 +38,7 @@ class CallPatch:
         self._cls = cls
         self.own: Any = None  # the class's own `__call__`, if it doesn't inherit it
         self._fetches: dict[int, Stages] = {}  # by thread
+        self.stages: Stages = {}  # those of one of the open fetches
 
     @classmethod
     def of(cls, transform_class: type) -> CallPatch:
@@ -45,7 +47,8 @@ class CallPatch:
         )
 
     def open(self, stages: Stages) -> None:
-        self._fetches[get_ident()] = stages
+        """`stages` are those of objects of exactly this class."""
+        self._fetches[get_ident()] = self.stages = stages
         if (own := vars(self._cls).get("__call__")) is not self:
             self.own = own
             self._cls.__call__ = self  # type: ignore[method-assign,assignment]
@@ -53,6 +56,7 @@ class CallPatch:
     def close(self, restore: bool) -> None:
         """Without `restore`, the class keeps an idle patch, which torch.compile can't trace."""
         self._fetches.pop(get_ident(), None)
+        self.stages = {}
         if restore and not self._fetches and vars(self._cls).get("__call__") is self:
             if self.own is not None:
                 self._cls.__call__ = self.own
@@ -65,7 +69,9 @@ class CallPatch:
         found = (stages.get(id(instance)) for stages in list(self._fetches.values()))
         return next((stage for stage in found if stage is not None), None)
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    __get__ = hot_stage
+
+    def choose(self, instance: Any, owner: Any) -> Any:
         if type(instance) is self._cls:
             stages = self._fetches.get(get_ident())
             stage = stages.get(id(instance)) if stages else self._elsewhere(instance)

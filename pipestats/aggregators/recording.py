@@ -41,7 +41,8 @@ def write_counts(lane: LaneWriter, m: Measurement) -> None:
     if m.finding:  # It comes first, so that whoever sees the counts can also see where.
         write_finding(lane, m.finding)
     for name, count in zip(_COUNTED, _counts(m), strict=True):
-        lane.count(name, count)
+        if count:
+            lane.count(name, count)
 
 
 def write_finding(lane: LaneWriter, finding: Finding) -> None:

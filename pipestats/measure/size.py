@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy import ndarray
 
+from pipestats.compiled import compiled
 from pipestats.measure.columns import BULK_LENGTH, CONTAINERS, Column
 from pipestats.measure.libraries.numpy import PLAIN_DTYPES
 from pipestats.measure.libraries.python import text_size
@@ -141,7 +142,7 @@ def _simple_size(cls: type, values: Collection[Any]) -> int | None:
 # and the cost of a walk for a small element that is nested one level at most.
 
 
-def array_size(x: ndarray[Any, Any]) -> int:
+def _array_size(x: ndarray[Any, Any]) -> int:
     return x.nbytes if x.dtype in PLAIN_DTYPES else _payload(x)
 
 
@@ -188,7 +189,14 @@ def _container_size(x: Any, nested: bool = False) -> Any:
     return total
 
 
+def _quickest(shortcut: Callable[[Any], int]) -> Callable[[Any], int]:
+    """The compiled function sizes plain values at any length, and gives the rest to `shortcut`."""
+    module = compiled("pipestats.measure._size")
+    return module.sizer(shortcut, LEAF_SIZES, ndarray, PLAIN_DTYPES) if module else shortcut
+
+
+array_size = _quickest(_array_size)
 _SHORTCUTS: dict[type, Callable[[Any], int]] = {
     ndarray: array_size,
-    **dict.fromkeys(CONTAINERS, _container_size),
+    **dict.fromkeys(CONTAINERS, _quickest(_container_size)),
 }

@@ -21,6 +21,8 @@ from pipestats.store.threads import StageContext, ThreadState
 if TYPE_CHECKING:
     from pipestats.store.store import Store
 
+_pack_key, _KEY_START = layout.KEY.pack_into, 8 - layout.KEY.size  # A long key keeps its end.
+
 
 class StageHandle:
     """All the wrappers with one tag and kind share one handle."""
@@ -36,6 +38,7 @@ class StageHandle:
         self.slow = 0.0  # An element must take longer than this to be among the slowest.
         self.hot_lanes: dict[StageContext, LaneWriter] = {}  # The key is the caller's context.
         self.lanes: dict[tuple[ThreadState, Where], LaneWriter] = {}
+        self._keys: dict[ThreadState, memoryview] = {}  # the blocks of `show_key`
 
     @property
     def store(self) -> Store:
@@ -63,6 +66,7 @@ class StageHandle:
         """Let later calls make new lanes, as in a new file. Returns the old ones."""
         lanes, self.lanes, self.slow = self.lanes, {}, 0.0
         self.hot_lanes.clear()
+        self._keys.clear()
         return list(lanes.values())
 
     def group(self, name: str) -> str:
@@ -94,5 +98,9 @@ class StageHandle:
 
     def show_key(self, thread: ThreadState, index: int, key: str) -> None:
         """Let readers name the element at this index, should the thread hang or die on it."""
-        block = self.store.file().block(("key", self.name, thread.id), layout.KEY.size)
-        layout.KEY.pack_into(block, 0, index, key.encode(errors="replace")[8 - layout.KEY.size :])
+        if (block := self._keys.get(thread)) is None:
+            file = self.store.file()
+            block = file.block(("key", self.name, thread.id), layout.KEY.size)
+            if not file.provisional:
+                self._keys[thread] = block
+        _pack_key(block, 0, index, key.encode("utf-8", "replace")[_KEY_START:])

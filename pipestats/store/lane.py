@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 _BRIEF_SECONDS = 100e-6  # A faster stage samples CPU time once per ring, not once per stride.
 _QUICK_SECONDS = 0.01  # Elements that come faster get a large ring, since a cold fold takes 1 ms.
 _STRIDE = 17  # a prime, so that it doesn't keep step with batches or workers
-_SAMPLE_SECONDS = 1.0  # The stride grows until this much of the stage's time lies between samples.
+_SAMPLE_SECONDS = 0.25  # The stride grows until this much of the stage's time lies between samples.
+# A call on the general path costs up to 200 us, which is 0.5% of this. The stride leaves this much
+# of the stage's time for each call that a sample sends there.
+_GENERAL_SECONDS = 0.04
 _BRIEF_LAPS = 4  # A brief stage with a large ring samples once in so many laps.
 _GROWTH = 8  # The stride is the square of the number of samples so far, divided by this.
 _WARM_UP = 12  # A lane's first so many calls all sample.
@@ -44,8 +47,9 @@ class LaneWriter:
         "__weakref__", "_callers", "_ended", "_file", "_folded_to", "_groups", "_identity", "_lap",
         "_left", "_peak", "_promoted", "_samples", "_sizing", "_skipped", "_skipped_to", "_slots",
         "_totals", "_words", "abandoned", "began", "capacity", "context", "due", "ends", "fresh",
-        "generation", "handle", "head", "index", "inners", "limit", "nested", "provisional",
-        "seen", "sizes", "slot", "spare", "spent", "starting", "starts", "used", "where",
+        "general_calls", "generation", "handle", "head", "index", "inners", "limit", "nested",
+        "provisional", "seen", "sizes", "slot", "spare", "spent", "starting", "starts", "used",
+        "where",
     )
     # fmt: on
 
@@ -59,6 +63,7 @@ class LaneWriter:
         self._promoted, self._sizing = 0, 0.0  # Hot records since a sample, and the cost of one.
         self._skipped = self._skipped_to = 0.0  # seconds since the last record, and up to when
         self._samples = self._peak = 0
+        self.general_calls = 1  # those on the general path in the latest sample, itself included
         self._left = 0  # The next sample comes this many records after `limit`.
         self.starting = False  # whether the hot path's next records are part of start-up
         self.due = True  # whether the next call should read the CPU clock
@@ -237,11 +242,12 @@ class LaneWriter:
         return self.used
 
     def _stride(self) -> int:
-        """The calls until the next sample. It grows as samples add up, since each costs 50 us."""
+        """The calls until the next sample. It grows as samples add up, since each is costly."""
         if self.is_brief:
             return self.capacity * (_BRIEF_LAPS if self.capacity == LARGE_RING else 1) - self.used
-        calls = int(_SAMPLE_SECONDS * self.seen / self.spent) if self.spent else 0
-        return max(_STRIDE, min(self._samples**2 // _GROWTH, calls)) | 1
+        rate = self.seen / self.spent if self.spent else 0.0
+        grown = min(self._samples**2 // _GROWTH, _SAMPLE_SECONDS * rate)
+        return int(max(_STRIDE, grown, self.general_calls * _GENERAL_SECONDS * rate)) | 1
 
     def flag_startup(self, starting: bool) -> None:
         """The hot path writes no flags, so they are set ahead of it, and cleared after start-up."""

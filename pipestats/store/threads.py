@@ -64,6 +64,15 @@ class StageContext:
 class ThreadState:
     """What the stages on one thread share."""
 
+    # fmt: off
+    __slots__ = (
+        "__weakref__", "_contexts", "_lanes", "abandoned", "consumer", "context", "delivery",
+        "failed_batch", "failure", "finished", "general_calls", "generation", "id", "idle_seconds",
+        "item", "mark", "nested_seconds", "pool", "role", "root", "spans", "starting",
+        "starting_lanes", "starved", "thread", "trace", "turn", "worker",
+    )
+    # fmt: on
+
     def __init__(self, pool: str) -> None:
         self.pool = pool
         self.id = f"{pool}#{next(_numbers.setdefault(pool, itertools.count()))}"
@@ -77,6 +86,7 @@ class ThreadState:
         self.context = self.root  # the innermost open stage
         # These are running totals, so that a call can tell how much of each passed inside it.
         self.nested_seconds = self.idle_seconds = 0.0
+        self.general_calls = 0
         # At the latest sample: the clock, the two CPU clocks, and the time waited for a core.
         self.mark: tuple[float, float, float, float | None] = (0.0, 0.0, 0.0, None)
         self.starved = 0.0  # seconds without a core that no history holds yet

@@ -124,6 +124,7 @@ class Call:
             self.timing = probe.timer_of(lanes[0])
             self._choose_trace(context)
         self.nested_seconds, self.idle_seconds = state.nested_seconds, state.idle_seconds
+        self.general_calls, state.general_calls = state.general_calls, state.general_calls + 1
         self.was_starting, self.suspends = state.starting, suspends
         self.slots = [(lane, lane.free_slot()) for lane in lanes]
         self.is_open = True
@@ -338,6 +339,8 @@ class Call:
         """Let the next calls from here take the hot path, until the lane wants another sample."""
         for lane in self.lanes:
             lane.sampled(self.sizing)
+            if self.samples and not self.flags:
+                lane.general_calls = self.state.general_calls - self.general_calls
             lane.due |= bool(self.timing and self.timing.is_eager)
         probe, outer = self.probe, self.outer
         if len(self.lanes) != 1 or self.suspends or probe.kind == Kind.SPAN:

@@ -5,6 +5,9 @@ called but the size rule. The general path puts a lane into `hot_lanes`, and the
 out whenever a call should sample CPU time. The two functions differ only in how they call and
 number an element; one shared body would add a tenth to the cost of either.
 
+_hot_path.c has the same functions, and takes their place where it could be built. A change here
+needs the same change there.
+
 This is all that it uses of the store:
 
     thread   `context`, the innermost open stage, and `nested_seconds`
@@ -18,12 +21,16 @@ This is all that it uses of the store:
 
 from __future__ import annotations
 
+import sys
+from types import TracebackType
 from typing import Any
 
 from numpy import ndarray
 
 from pipestats.clock import now
-from pipestats.store import this_thread, thread_local
+from pipestats.compiled import compiled
+from pipestats.store import LaneWriter, StageContext, ThreadState, this_thread, thread_local
+from pipestats.wrap.cursor import Cursor
 
 _NO: Any = object()  # It marks a call with no argument. A lone argument then needs no tuple.
 
@@ -142,4 +149,35 @@ def measured_call(wrapper: Any, first: Any = _NO, /, *args: Any, **kwargs: Any) 
     return cursor.finish(element, index, lane, state, start, end, nested)
 
 
+def hot_stage(patch: Any, instance: object, owner: object = None) -> Any:
+    """A descriptor's `__get__`, which gives an object's stage in the place of one of its methods.
+
+    `patch.stages` has them by the object's id. One that is hot here has been chosen here before.
+    """
+    if (stage := patch.stages.get(id(instance))) is not None:
+        try:
+            if thread_local.state.context in stage._pipestats.hot_lanes:
+                return stage
+        except AttributeError:
+            pass
+    return patch.choose(instance, owner)
+
+
+def _has_failed(cursor: Cursor, error: BaseException, *call: Any) -> bool:
+    """For the compiled functions. A traceback tells by our frame that it has passed a stage."""
+    place = sys._getframe().f_lasti, sys._getframe().f_lineno
+    try:
+        error.__traceback__ = TracebackType(error.__traceback__, sys._getframe(), *place)
+        return cursor.has_failed(error, *call)
+    finally:
+        del error  # It holds this frame, and the cycle would keep the callers' variables alive.
+
+
 measured_next.__name__ = "__next__"  # A bound method is pickled by this name.
+
+if _module := compiled("pipestats.wrap._hot_path"):
+    _CLASSES = Cursor, LaneWriter, ThreadState, StageContext
+    measured_next, measured_call, hot_stage = (
+        _module.Compiled(function, job, _CLASSES)
+        for job, function in enumerate((measured_next, measured_call, hot_stage))
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import numbers
 import operator
 import os
@@ -27,6 +28,8 @@ from pipestats.wrap.sampled_sizes import SampledSizes
 
 # The hot path's table for stages with size=None. Like QUICK_SIZES, it holds no table types.
 _SIZES_OFF: dict[type, Callable[[Any], int]] = {}
+# It gives SIZE_OFF for any element, and runs no Python code.
+_size_off: Callable[[Any], int] = functools.partial(next, itertools.repeat(SIZE_OFF))
 _MOST_TYPES = 256
 _said_for: weakref.WeakKeyDictionary[Any, set[object]] = weakref.WeakKeyDictionary()
 
@@ -166,7 +169,8 @@ class Probe:
             m.unsized, m.failures = True, 1
             self.complain("size=", error, size)
         table_rows = measure.table_rows(element)
-        plain = table_rows is None and type(type(element)) is type
+        # A class may have no hash, if its metaclass says so.
+        plain = table_rows is None and type(type(element)).__hash__ is type.__hash__
         if size is None and plain and len(_SIZES_OFF) < _MOST_TYPES:
             _SIZES_OFF[type(element)] = _size_off
         default = table_rows if table_rows is not None else 1 if rows is None else rows
@@ -213,10 +217,6 @@ class Probe:
                 f"pipestats: an element of {quoted(self.tag)} was not scanned whole for NaN, "
                 f"because of {printable(found.unscanned)}. It counts in `unscanned`.",
             )
-
-
-def _size_off(element: object) -> int:
-    return SIZE_OFF
 
 
 def _count(value: Any) -> int:

@@ -88,6 +88,9 @@ def _style(fn: Any) -> Callable[..., Any]:
     """The `__call__` that suits the function."""
     while isinstance(fn := wrapper.innermost(fn), functools.partial):
         fn = fn.func
+    bare = fn.__func__ if type(fn) is types.MethodType else fn
+    if dispatch.is_plain_function(bare) and not vars(bare):  # `inspect` takes twenty times as long.
+        return measured_call
     for function in (fn, type(fn).__call__):
         if inspect.iscoroutinefunction(function):
             return _await

@@ -181,8 +181,9 @@ def test_what_a_killed_program_left_is_swept_after_a_week(script, tmp_path):
 
 
 def test_an_interrupt_at_any_line_leaves_nothing_in_flight(agg):
-    same = ps.stage(lambda x: x, "same", aggregator=agg)
-    data = ps.watch(map(same, iter(lambda: ELEMENT, None)), "x", aggregator=agg)
+    # With `rows=`, the compiled hot path runs lines of Python too.
+    same = ps.stage(lambda x: x, "same", aggregator=agg, rows=lambda _: 1)
+    data = ps.watch(map(same, iter(lambda: ELEMENT, None)), "x", aggregator=agg, rows=lambda _: 1)
     package = os.path.dirname(ps.__file__)
 
     def interrupt_at(line):

@@ -65,8 +65,8 @@ class StagedTransforms:
             self._plan = plan
         try:
             self._threads.add(thread)
-            for patch in plan.patches:
-                patch.open(plan.stages)
+            for patch, stages in plan.patches.items():
+                patch.open(stages)
             for holder, key, _, staged in plan.swaps:
                 holder[key] = staged
             return function(*arguments)
@@ -93,7 +93,7 @@ class _Plan:
 
     def __init__(self, make_stage: Callable[[Any, str], Any], taken: tuple[str, ...]) -> None:
         self.swaps: list[tuple[Any, Any, object, object]] = []
-        self.patches: set[CallPatch] = set()
+        self.patches: dict[CallPatch, dict[int, Any]] = {}  # Each has its own class's stages.
         self._calls: dict[type, object] = {}
         # Changing a class empties its caches, and a worker does nothing but fetch.
         self.restores = loader_worker() is None
@@ -123,7 +123,7 @@ class _Plan:
             pass_signal(error)
             found = False
         if not found:  # their time then counts as the dataset's own
-            self.swaps, self.patches, self._lists = [], set(), []
+            self.swaps, self.patches, self._lists = [], {}, []
         elif self._places:
             self._columns = tuple(zip(*self._places, strict=True))
         self._lengths = list(map(len, self._lists))
@@ -180,7 +180,6 @@ class _Plan:
             cls, function = type(value), value
             if call := call_of(cls):
                 function, self._calls[cls] = MethodType(call, value), call
-                self.patches.add(CallPatch.of(cls))
             if id(value) not in self.stages:
                 names[name := _name(value)] += 1
                 label = name if names[name] == 1 else f"{name}#{names[name]}"
@@ -188,6 +187,8 @@ class _Plan:
             if function is value:
                 self.swaps.append((holder, key, value, self.stages[id(value)]))
                 self._used_by(value, names)
+            else:
+                self.patches.setdefault(CallPatch.of(cls), {})[id(value)] = self.stages[id(value)]
 
     def _members(self, holder: Any, key: Any, names: Counter[str]) -> None:
         group = holder[key]
