@@ -24,7 +24,7 @@ test-system: .venv/test.stamp
 # The tests of the code that has a compiled twin, as they run where there is no C compiler.
 test-pure: .venv/test.stamp
 	PIPESTATS_PURE_PYTHON=1 $(BIN)/pytest -q $(PARALLEL) -m 'not system' \
-		tests/wrap tests/measure tests/aggregators/test_faults.py tests/integrations/test_torch.py
+		tests/wrap tests/measure tests/fields tests/aggregators/test_faults.py tests/integrations/test_torch.py
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check .

@@ -20,6 +20,7 @@ import pipestats as ps
 SCRIPT = str(Path(__file__).with_name("loaders.py"))
 ETL_SCRIPT = str(Path(__file__).with_name("etl_jobs.py"))
 PAIRS, EPOCHS = 4, 12  # Processes differ by where their memory happens to lie, so pairs repeat.
+CHECKED_PAIRS = 12  # With so many, the standard error of the ratio is under 0.01.
 SLOW_SAMPLE, SLOWER, EACH_STAGE, SLOWER_CHECKED = 3e-3, 1.03, 2e-6, 1.08
 
 
@@ -73,8 +74,8 @@ def measure_job(name, saved):
     return [(f"{name}: run / python", ratio, SLOWER)]
 
 
-def measure_check(name, saved):
-    epochs = [times for _ in range(PAIRS) for times in pair(name, saved, "--check")[0]]
+def measure_check(name, saved, pairs=PAIRS):
+    epochs = [times for _ in range(pairs) for times in pair(name, saved, "--check")[0]]
     ratio = statistics.median(run / plain for plain, run in epochs)
     return [(f"{name}: run --check / python", ratio, SLOWER_CHECKED)]
 
@@ -84,7 +85,7 @@ if __name__ == "__main__":
         for name in sys.argv[1:] or [*LOADERS, *JOBS]:
             show((measure_job if name in JOBS else measure)(name, f"{folder}/run.json"))
             if name == "JPEG":
-                show(measure_check(name, f"{folder}/run.json"))
+                show(measure_check(name, f"{folder}/run.json", CHECKED_PAIRS))
             elif name in ("small images", "tiny tensors"):  # Quick samples have no target for it.
                 work, ratio, _ = measure_check(name, f"{folder}/run.json")[0]
                 print(f"{work}: {ratio:.2f}")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pipestats.compiled import compiled
 from pipestats.measure.results import CLEAN, Kind, NonFinite
 from pipestats.measure.rule import position_step
 
@@ -23,6 +24,13 @@ BLOCK = 1 << 18
 
 # OpenBLAS starts threads for a dot product of more than 10,000 values.
 LONGEST_DOT = 8192
+
+_FLOAT32, _floats = np.dtype(np.float32), compiled("pipestats.measure._floats")
+
+
+def in_one_pass(a: Array) -> tuple[float, float, float, float] | None:
+    """The least value, the greatest, the sum and the sum of squares, if compiled code can tell."""
+    return _floats.figures(a) if _floats and a.dtype is _FLOAT32 else None
 
 
 def blocks(shape: tuple[int, ...], limit: int = BLOCK) -> Iterator[tuple[Any, ...]]:
@@ -49,6 +57,8 @@ def surely_finite(a: Array) -> bool:
     """
     if a.size <= LONGEST_DOT:
         return cmath.isfinite(np.vdot(a, a))
+    if a.size <= BLOCK and (figures := in_one_pass(a)):  # It has less code to load than einsum.
+        return cmath.isfinite(figures[2])
     if not a.flags.forc:
         if a.size > BLOCK and 0 in a.strides:
             return False

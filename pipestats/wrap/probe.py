@@ -170,7 +170,8 @@ class Probe:
             self.complain("size=", error, size)
         table_rows = measure.table_rows(element)
         # A class may have no hash, if its metaclass says so.
-        plain = table_rows is None and type(type(element)).__hash__ is type.__hash__
+        metaclass: Any = type(type(element))
+        plain = table_rows is None and metaclass.__hash__ is type.__hash__
         if size is None and plain and len(_SIZES_OFF) < _MOST_TYPES:
             _SIZES_OFF[type(element)] = _size_off
         default = table_rows if table_rows is not None else 1 if rows is None else rows

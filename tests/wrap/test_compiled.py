@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import platform
 import sys
 import traceback
 import weakref
@@ -21,8 +22,9 @@ needs_it = pytest.mark.skipif(not compiled("pipestats.wrap._hot_path"), reason="
     os.environ.get("CI") != "true" or is_set("PIPESTATS_PURE_PYTHON"),
     reason="only CI is sure to have a compiler",
 )
-def test_the_install_has_built_both_modules():
+def test_the_install_has_built_the_modules():
     assert compiled("pipestats.wrap._hot_path") and compiled("pipestats.measure._size")
+    assert compiled("pipestats.measure._floats") or platform.machine() != "x86_64"
 
 
 PROGRAM = """

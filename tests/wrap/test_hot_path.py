@@ -1,5 +1,6 @@
 """Which path a call takes. The tests that use `either_path` check that both give the same."""
 
+import abc
 import itertools
 
 import pytest
@@ -63,3 +64,20 @@ def test_each_pass_has_its_start_up(agg, watch, clock, monkeypatch, buffered):
         assert lane.startup_elements == passes * buffered
         assert lane.startup_self_ns == pytest.approx(passes * buffered * 1e6)
     assert lane.samples > 12 and len(general) < 300 + buffered // 4
+
+
+def test_a_class_with_a_metaclass_stays_on_the_hot_path_without_sizes(watch, clock, monkeypatch):
+    slow, measure = [], Probe.measure
+    monkeypatch.setattr(Probe, "measure", lambda *a: slow.append(1) or measure(*a))
+    element = abc.ABCMeta("Tensor", (), {})()
+    assert len(list(watch([element] * 100, size=None))) == 100 and len(slow) < 20
+
+
+def test_a_sample_that_slows_many_calls_comes_rarely(agg, watch, clock):
+    def batch_samples(rows_in_batch):
+        rows = iter(watch(clock.paced(0.01 / rows_in_batch, range(500 * rows_in_batch)), "read"))
+        tag = f"batch of {rows_in_batch}"
+        list(watch(iter(lambda: list(itertools.islice(rows, rows_in_batch)), []), tag))
+        return agg.snapshot()[tag].lanes[0].samples
+
+    assert 12 < batch_samples(40) < 20 and batch_samples(1) > 30

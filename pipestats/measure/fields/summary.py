@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from pipestats.measure.blocks import Array
+from pipestats.measure.blocks import Array, in_one_pass
 from pipestats.measure.fields.values import Values
 from pipestats.stats import Histogram, sketches
 from pipestats.stats.fields import MOST_COUNTS, FieldStats
@@ -135,12 +136,13 @@ class Digest(NamedTuple):
 def digest(numbers: Array) -> Digest | None:
     """A few passes in place of a sort. None where they wouldn't be exact."""
     flat = numbers.ravel("K")
-    low, high = float(np.minimum.reduce(flat)), float(np.maximum.reduce(flat))
-    if not (_SMALLEST < max(high, -low) < _LARGEST or low == high == 0):  # NaN fails it too.
+    low, high, total, squares = in_one_pass(flat) or (*_extremes(flat), *sums_of(flat))
+    is_usual = _SMALLEST < max(high, -low) < _LARGEST or low == high == 0
+    if not (is_usual and math.isfinite(total)):
         return None
-    center, squares = _moments(flat)
+    center, squares = _moments(flat.size, total, squares)
     if center * center * flat.size > _NEAR_ZERO * squares:
-        shift, squares = _moments(flat - flat.dtype.type(center))
+        shift, squares = _moments(flat.size, *sums_of(flat - flat.dtype.type(center)))
         center = float(flat.dtype.type(center)) + shift
     return Digest(flat.take(sample_places(flat.size)), flat.size, low, high, center, squares)
 
@@ -186,7 +188,10 @@ def sums_of(flat: Array, squares_only: bool = False) -> tuple[float, float]:
     return total if squares_only else total + sum(_dots(rows, ones).tolist()), squares
 
 
-def _moments(flat: Array) -> tuple[float, float]:
+def _extremes(flat: Array) -> tuple[float, float]:
+    return float(np.minimum.reduce(flat)), float(np.maximum.reduce(flat))
+
+
+def _moments(count: int, total: float, squares: float) -> tuple[float, float]:
     """The mean, and the squares of the distances from it."""
-    total, squares = sums_of(flat)
-    return total / flat.size, max(squares - total * total / flat.size, 0.0)
+    return total / count, max(squares - total * total / count, 0.0)

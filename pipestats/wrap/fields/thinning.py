@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pipestats.measure.blocks import LONGEST_DOT
+from pipestats.measure.blocks import LONGEST_DOT, in_one_pass
 from pipestats.measure.fields.summary import sums_of
 from pipestats.measure.lending import usual_tensor
 from pipestats.notices import pass_signal
@@ -94,6 +94,8 @@ def _of_array(array: Any, _: int) -> object:
         return None
     if array.size <= LONGEST_DOT:
         squares = float(np.vdot(array, array))
+    elif figures := in_one_pass(array):
+        squares = figures[3]
     else:
         with np.errstate(all="ignore"):
             squares = sums_of(array.ravel("K"), squares_only=True)[1]
