@@ -8,6 +8,7 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <frameobject.h>
 #include <structmember.h>
 
 #if defined(Py_GIL_DISABLED) || defined(PYPY_VERSION)
@@ -25,8 +26,7 @@ enum { CURSOR, LANE, STATE, CONTEXT }; /* the classes that it is given */
     X(STATE, context) X(STATE, nested_seconds) X(CONTEXT, index)
 
 #define NAMES(X) \
-    X(_has_failed) X(_pipestats) X(dtype) X(nbytes) X(ndarray) X(now) X(pause) \
-    X(stages) X(state) X(thread_local) X(write_extras)
+    X(_pipestats) X(dtype) X(nbytes) X(now) X(pause) X(stages) X(state) X(write_extras)
 
 #define AS_NUMBER(owner, name) owner##_##name,
 #define AS_ROW(owner, name) {owner, #name},
@@ -41,7 +41,7 @@ static struct { NAMES(AS_FIELD) } name;
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
-    PyObject *plain, *classes, *thread_local, *ndarray;
+    PyObject *plain, *classes, *threads, *ndarray, *weak_references;
     int job;
     Py_ssize_t offsets[SLOT_COUNT];
 } Compiled;
@@ -100,9 +100,8 @@ static int read_clock(Call *call, double *result) {
     return status;
 }
 
-/* It is looked up for each call, since tests replace the clock. */
-static PyObject *global(Compiled *self, PyObject *key) {
-    PyObject *value = PyDict_GetItem(PyFunction_GET_GLOBALS(self->plain), key);
+static PyObject *global(Compiled *self, const char *key) {
+    PyObject *value = PyDict_GetItemString(PyFunction_GET_GLOBALS(self->plain), key);
     return Py_NewRef(value ? value : Py_None);
 }
 
@@ -111,7 +110,7 @@ static int is_hot(Compiled *self, Call *call, PyObject *wrapper) {
     call->cursor = IS(wrapper, CURSOR) ? Py_NewRef(wrapper)
                                        : PyObject_GenericGetAttr(wrapper, name._pipestats);
     if (!call->cursor || !IS(call->cursor, CURSOR)) return 0;
-    call->state = PyObject_GetAttr(self->thread_local, name.state);
+    call->state = PyObject_GetAttr(self->threads, name.state);
     if (!call->state || !IS(call->state, STATE)) return 0;
     call->outer = Py_NewRef(GET(call->state, STATE_context));
     PyObject *lanes = GET(call->cursor, CURSOR_hot_lanes);
@@ -121,9 +120,10 @@ static int is_hot(Compiled *self, Call *call, PyObject *wrapper) {
 
 static int is_usual(Compiled *self, Call *call, PyObject *const *args, Py_ssize_t count) {
     if (!count || (self->job == NEXT && count > 1) || !is_hot(self, call, args[0])) return 0;
-    call->now = global(self, name.now);
+    /* The clock is looked up for each call, since tests replace it. */
+    call->now = Py_XNewRef(PyDict_GetItem(PyFunction_GET_GLOBALS(self->plain), name.now));
     PyObject *context = GET(call->lane, LANE_context);
-    if (!IS(context, CONTEXT)) return 0;
+    if (!call->now || !IS(context, CONTEXT)) return 0;
     call->index = Py_NewRef(self->job == NEXT ? GET(call->cursor, CURSOR_index)
                             : GET(call->cursor, CURSOR_keyed) != Py_True ? GET(context, CONTEXT_index)
                             : count > 1 ? args[1] : Py_None);
@@ -218,19 +218,24 @@ static int run(Compiled *self, Call *call, PyObject *const *args, Py_ssize_t cou
 static PyObject *after_error(Compiled *self, Call *call, PyObject *first) {
     PyObject *type, *error, *traceback, *failed = NULL, *result = NULL;
     PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    PyException_SetTraceback(error, traceback ? traceback : Py_None);
-    PyObject *handler = global(self, name._has_failed);
-    if (leave(self, call) == 0)
-        failed = PyObject_CallFunction(handler, "OO(OO)OOddd", call->cursor, error, call->index, first,
-                                       call->lane, call->state, call->start, call->end, call->nested);
+    PyObject *make_frame = global(self, "_stage");
+    PyObject *frame = leave(self, call) == 0 ? PyObject_CallNoArgs(make_frame) : NULL;
+    if (frame && PyFrame_Check(frame)) {
+        PyErr_Restore(type, error, traceback);
+        PyTraceBack_Here((PyFrameObject *)frame);
+        PyErr_Fetch(&type, &error, &traceback);
+        PyErr_NormalizeException(&type, &error, &traceback);
+        PyException_SetTraceback(error, traceback ? traceback : Py_None);
+        failed = PyObject_CallMethod(call->cursor, "has_failed", "O(OO)OOddd", error, call->index,
+                                     first, call->lane, call->state, call->start, call->end, call->nested);
+    }
     if (failed == Py_False && call->element)
         result = PyObject_CallMethod(call->cursor, "finish", "OOOOddd", call->element, call->index,
                                      call->lane, call->state, call->start, call->end, call->nested);
-    else if (failed)
-        PyErr_Restore(Py_NewRef(type), Py_NewRef(error), PyException_GetTraceback(error));
-    Py_DECREF(handler), Py_XDECREF(failed);
-    Py_DECREF(type), Py_DECREF(error), Py_XDECREF(traceback);
+    else if (!PyErr_Occurred())
+        PyErr_Restore(Py_XNewRef(type), Py_XNewRef(error), Py_XNewRef(traceback));
+    Py_DECREF(make_frame), Py_XDECREF(frame), Py_XDECREF(failed);
+    Py_XDECREF(type), Py_XDECREF(error), Py_XDECREF(traceback);
     return result;
 }
 
@@ -244,30 +249,32 @@ static PyObject *hot_stage(Compiled *self, Call *call, PyObject *const *args, Py
     return stage;
 }
 
-static PyObject *measured(PyObject *object, PyObject *const *args, size_t flagged, PyObject *keywords) {
-    Compiled *self = (Compiled *)object;
-    Py_ssize_t count = PyVectorcall_NARGS(flagged);
+/* NULL with no error means that the call is left to the Python function. */
+static PyObject *if_usual(Compiled *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     Call call = {0};
-    PyObject *result = NULL;
-    int has_run = 0;
-    if (Py_EnterRecursiveCall("")) return NULL;
-    if (self->job == FIND)
-        result = hot_stage(self, &call, args, count);
-    else if ((has_run = is_usual(self, &call, args, count)))
+    PyObject *result = self->job == FIND ? hot_stage(self, &call, args, count) : NULL;
+    if (self->job != FIND && is_usual(self, &call, args, count) && !Py_EnterRecursiveCall("")) {
         result = run(self, &call, args, count, keywords) == 0
             ? Py_NewRef(call.element) : after_error(self, &call, count > 1 ? args[1] : Py_None);
-    /* A thread has no state before its first call, which is an AttributeError. */
-    if (!result && !has_run && (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_AttributeError))) {
-        PyErr_Clear();
-        result = PyObject_Vectorcall(self->plain, args, flagged, keywords);
-    }
-    Py_LeaveRecursiveCall();
+        Py_LeaveRecursiveCall();
+    } else if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_AttributeError))
+        PyErr_Clear(); /* A thread has no state before its first call. */
     Py_XDECREF(call.cursor), Py_XDECREF(call.state), Py_XDECREF(call.lane), Py_XDECREF(call.outer);
     Py_XDECREF(call.index), Py_XDECREF(call.now), Py_XDECREF(call.element);
     return result;
 }
 
-/* The rest makes `measured` pass for the Python function: it binds, and has its attributes. */
+/* Through this pointer `if_usual` isn't inlined, so a recursive stage takes no more of the stack. */
+static PyObject *(*volatile attempt)(Compiled *, PyObject *const *, Py_ssize_t, PyObject *) = if_usual;
+
+static PyObject *measured(PyObject *self, PyObject *const *args, size_t flagged, PyObject *keywords) {
+    PyObject *result = attempt((Compiled *)self, args, PyVectorcall_NARGS(flagged), keywords);
+    if (result || PyErr_Occurred()) return result;
+    return PyObject_Vectorcall(((Compiled *)self)->plain, args, flagged, keywords);
+}
+
+/* The rest makes `measured` pass for the Python function: it binds, pickles by name, and has
+ * its attributes. */
 
 static PyObject *bind(PyObject *self, PyObject *instance, PyObject *owner) {
     return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
@@ -278,6 +285,10 @@ static PyObject *attribute(PyObject *self, PyObject *key) {
     if (value || !PyErr_ExceptionMatches(PyExc_AttributeError)) return value;
     PyErr_Clear();
     return PyObject_GetAttr(((Compiled *)self)->plain, key);
+}
+
+static PyObject *reduce(PyObject *self, PyObject *unused) {
+    return PyObject_GetAttrString(self, "__qualname__");
 }
 
 static int find_offsets(Compiled *self) {
@@ -306,17 +317,21 @@ static PyObject *create(PyTypeObject *cls, PyObject *args, PyObject *keywords) {
     if (!self) return NULL;
     self->vectorcall = measured, self->job = job;
     self->plain = Py_NewRef(plain), self->classes = Py_NewRef(classes);
-    self->thread_local = global(self, name.thread_local), self->ndarray = global(self, name.ndarray);
+    self->threads = global(self, "thread_local"), self->ndarray = global(self, "ndarray");
     if (find_offsets(self) < 0) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static void destroy(PyObject *object) {
     Compiled *self = (Compiled *)object;
+    if (self->weak_references) PyObject_ClearWeakRefs(object);
     Py_DECREF(self->plain), Py_DECREF(self->classes);
-    Py_DECREF(self->thread_local), Py_DECREF(self->ndarray);
+    Py_DECREF(self->threads), Py_DECREF(self->ndarray);
     Py_TYPE(object)->tp_free(object);
 }
+
+static PyMethodDef methods[] = {{"__reduce__", reduce, METH_NOARGS}, {NULL}};
+static PyMemberDef members[] = {{"__wrapped__", T_OBJECT, offsetof(Compiled, plain), READONLY}, {NULL}};
 
 static PyTypeObject CompiledType = {
     PyVarObject_HEAD_INIT(NULL, 0)
@@ -327,6 +342,9 @@ static PyTypeObject CompiledType = {
     .tp_call = PyVectorcall_Call,
     .tp_descr_get = bind,
     .tp_getattro = attribute,
+    .tp_methods = methods,
+    .tp_members = members,
+    .tp_weaklistoffset = offsetof(Compiled, weak_references),
     .tp_new = create,
     .tp_dealloc = destroy,
 };

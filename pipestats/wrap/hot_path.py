@@ -22,7 +22,7 @@ This is all that it uses of the store:
 from __future__ import annotations
 
 import sys
-from types import TracebackType
+from types import FrameType
 from typing import Any
 
 from numpy import ndarray
@@ -163,14 +163,9 @@ def hot_stage(patch: Any, instance: object, owner: object = None) -> Any:
     return patch.choose(instance, owner)
 
 
-def _has_failed(cursor: Cursor, error: BaseException, *call: Any) -> bool:
-    """For the compiled functions. A traceback tells by our frame that it has passed a stage."""
-    place = sys._getframe().f_lasti, sys._getframe().f_lineno
-    try:
-        error.__traceback__ = TracebackType(error.__traceback__, sys._getframe(), *place)
-        return cursor.has_failed(error, *call)
-    finally:
-        del error  # It holds this frame, and the cycle would keep the callers' variables alive.
+def _stage() -> FrameType:
+    """The compiled functions put this frame into a traceback, to show that it passed a stage."""
+    return sys._getframe()  # The error comes from the code that this stage runs.
 
 
 measured_next.__name__ = "__next__"  # A bound method is pickled by this name.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pipestats.hooks import ask
+from pipestats.measure.fingerprint import fingerprint
 from pipestats.notices import pass_signal
 from pipestats.stats import Kind
 from pipestats.store import ThreadState, this_thread
@@ -93,8 +94,10 @@ def read_each(wrapper: Any, /, indices: Any) -> list[Any]:
     """`[wrapper[index] for index in indices]`, with the set-up done once."""
     cursor, state, samples = wrapper._pipestats, this_thread(), []
     reader, outer = cursor.reader or _new_reader(cursor), state.item
-    item = Item(reader.probe, None, reader.keys)
-    item.unseen = [] if reader.probe.may_look_later else None
+    probe, first = reader.probe, None
+    item = Item(probe, None, reader.keys)
+    item.unseen = [] if probe.may_look_later else None
+    is_trial = probe.may_look_later is None
     try:
         state.item = item
         for index in indices:
@@ -105,6 +108,11 @@ def read_each(wrapper: Any, /, indices: Any) -> list[Any]:
                 samples.append(measured_call(reader, index))
             else:
                 samples.append(wrapper[index])
+            if is_trial and len(samples) == 1:
+                first = fingerprint(samples[0])
+        if is_trial and len(samples) > 1:  # A dataset may fill one buffer again for each sample.
+            is_own = first is not None and samples[0] is not samples[1]
+            probe.may_look_later = is_own and fingerprint(samples[0]) == first
     finally:
         try:
             look_at_unseen(item, state)

@@ -62,7 +62,9 @@ class Probe:
         self.fields = bool(options["fields"] and self.handles)
         self.looks = self.scans or self.fields  # The hot path then calls `record.look` too.
         asks = self.raises or self.key or options["expect"]
-        self.may_look_later = self.looks and not (self.listeners or asks)
+        # Whether a sample's look may wait until its batch is read. None leaves it to a first batch.
+        may_wait = self.looks and not (self.listeners or asks)
+        self.may_look_later: bool | None = None if may_wait else False
         if not (self.listeners or (self.looks and asks)):
             if self.size is None and self.rows:  # Not even a table is asked for its rows.
                 self.sizes = defaultdict(lambda: _size_off)

@@ -1,13 +1,17 @@
 """The compiled hot path against the Python one, on which `make test-pure` runs the other tests."""
 
+import dataclasses
 import gc
+import inspect
 import itertools
 import os
+import pickle
 import platform
 import sys
 import traceback
 import weakref
 
+import cloudpickle
 import pytest
 
 import pipestats as ps
@@ -114,7 +118,7 @@ def test_no_reference_is_lost_or_kept(agg, clock, outcome):
         stage._pipestats,
         lane,
         lane.context,
-        hot_path._has_failed,
+        hot_path._stage,
     )
     before, blocks = counts(), sys.getallocatedblocks()
     assert all(abs(old - new) < 100 for old, new in zip(before, counts(), strict=True))
@@ -147,6 +151,48 @@ def test_an_error_keeps_its_context_and_frees_its_frames(agg, clock):
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_an_error_that_takes_no_attributes_passes(agg, clock):
+    @dataclasses.dataclass(frozen=True)
+    class FrozenError(Exception):
+        number: int
+
+    def work(number):
+        if number:
+            raise FrozenError(number)
+
+    stage = hot(agg, work)
+    with pytest.raises(FrozenError):
+        stage(1)
+    assert agg.snapshot()["s"].errors == 1
+
+
+def test_a_wrappers_methods_pass_for_pythons(agg, watch):
+    numbers, stage = watch(iter(range(9)), "w"), ps.stage(abs, "s", aggregator=agg)
+    for pickler in (pickle, cloudpickle):
+        assert pickle.loads(pickler.dumps(numbers.__next__))() == 0
+    assert pickle.loads(cloudpickle.dumps(stage.__call__))(-2) == 2
+    assert weakref.WeakMethod(numbers.__next__)()() == 0
+    assert inspect.getsource(stage.__call__).startswith("def measured_call")
+
+
+@needs_it
+def test_a_recursive_stage_gets_as_deep_as_in_python(script):
+    program = """
+        import pipestats as ps
+        @ps.stage("s")
+        def descend(depth):
+            global deepest
+            deepest = depth
+            descend(depth + 1)
+        try:
+            descend(0)
+        except RecursionError:
+            print(deepest)
+        """
+    quick, plain = (int(script(program, env={"PIPESTATS_PURE_PYTHON": p}).stdout) for p in "01")
+    assert quick >= plain > 100
 
 
 @needs_it
