@@ -13,6 +13,7 @@ import pytest
 import pipestats as ps
 
 # Every module that reads the clock must be loaded before a test replaces it.
+importlib.import_module("pipestats.adapters.tables")
 importlib.import_module("pipestats.monitors")
 importlib.import_module("pipestats.wrap.lines.timer")
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from pipestats import callers
 from pipestats.adapters import naming
 from pipestats.store import StageContext
-from pipestats.wrap.call import Call
+from pipestats.wrap.hot_call import HotCall
 from pipestats.wrap.lines.by_monitoring import monitoring
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.span import unlink
@@ -33,17 +33,24 @@ class Loop(NamedTuple):
     file: str
     lines: range
 
+    def is_running(self) -> bool:
+        """Whether the caller is inside the loop."""
+        frame: FrameType | None = sys._getframe(1)
+        wanted = self.frame
+        while frame and id(frame) != wanted:
+            frame = frame.f_back
+        return bool(
+            frame and frame.f_code.co_filename == self.file and frame.f_lineno in self.lines
+        )
+
     def frames(self) -> list[FrameType]:
         """The loop's frame and the user's inside it, outermost first, unless it has been left."""
-        frame: FrameType | None = sys._getframe(1)
         found = []
-        while frame:
-            if naming.is_users(frame):  # The caller's frame would hold itself, and all the others.
-                found.append(frame)
-            if id(frame) == self.frame and frame.f_code.co_filename == self.file:
-                return found[::-1] if frame.f_lineno in self.lines else []
-            frame = frame.f_back
-        return []
+        for frame in filter(naming.is_users, callers.frames()) if self.is_running() else ():
+            found.append(frame)
+            if id(frame) == self.frame:
+                break
+        return found[::-1]
 
 
 def lines_of_loop(frame: FrameType) -> range | None:
@@ -76,7 +83,7 @@ def reading_loop() -> Loop | None:
     return None
 
 
-class Turn(Call):
+class Turn(HotCall):
     """One run of a loop's body."""
 
     def __init__(self, probe: Probe, loop: Loop, reader: int) -> None:
@@ -93,6 +100,8 @@ class Turn(Call):
         self.begin()
         self.state.turn = self
         self.state.spans.append(self)
+        if self.hot:
+            self.hot.began[0] = 0.0
         for _, slot in self.slots:
             slot.began[0] = 0.0
         if (trace := self.trace) and (frames := self.loop.frames()):
@@ -113,5 +122,5 @@ class Turn(Call):
             self.close()
 
     def drop_if_left(self) -> None:
-        if self.state.context is self.context and not self.loop.frames():
+        if self.state.context is self.context and not self.loop.is_running():
             self.finish(counts=False)

@@ -25,6 +25,7 @@ from pipestats.store import this_thread
 from pipestats.wrap import wrapper
 from pipestats.wrap.call import Call
 from pipestats.wrap.cursor import Cursor
+from pipestats.wrap.hot_call import HotCall
 from pipestats.wrap.probe import Probe
 
 _MOST_PLACES = 16  # Further lines that use one method share a tag.
@@ -72,12 +73,15 @@ def _describe(adapter: Any, call: Call, what: str, place: str) -> None:
 class _Pass(Cursor):
     """One reader's batches. As a context manager, it measures one read."""
 
+    call_class = HotCall
+
     def __init__(self, adapter: Any, name: str, user: FrameType) -> None:
         options = adapter.options | {"lines": False}
         probe, self._place = _stage(name, naming.place_of(user), Kind.ITERATOR, options)
         super().__init__(probe, None, ends=StopIteration)
         self._adapter, self._number = adapter, 0
         self._loop: Loop | None = None
+        self._body: tuple[Loop, Probe, str] | None = None  # the latest loop, and its stage
         self._thread = this_thread()
         self.open_calls: dict[object, Call] = {}  # by thread
 
@@ -95,7 +99,11 @@ class _Pass(Cursor):
 
     def _took(self, call: Call, element: Any) -> Any:
         call.stop()
-        if self.first and self._place:
+        if not self.first:
+            call.produce(element)
+            call.close()
+            return element
+        if self._place:
             _reading.add(self)
             _describe(self._adapter, call, "the reader", self._place)
         self._produce(call, element)
@@ -114,7 +122,7 @@ class _Pass(Cursor):
         """Whether the running code may be working on its batches."""
         if self._thread is not this_thread():
             return True
-        return bool(self._loop.frames()) if self._loop else _is_in_loop()
+        return self._loop.is_running() if self._loop else _is_in_loop()
 
     def _end_turn(self) -> None:
         """A read begins, so the loop's body has ended. This also finds the loop that reads."""
@@ -122,7 +130,7 @@ class _Pass(Cursor):
         if steps.enclosing():
             self._loop = None
             return
-        is_own = turn and turn.reader == self._number and turn.loop.frames()
+        is_own = turn and turn.reader == self._number and turn.loop.is_running()
         # A reader that has been read often without a loop to time isn't searched for again.
         if not is_own and (self._loop or self.index < _MANY_TURNS):
             loop = reading_loop()
@@ -139,15 +147,17 @@ class _Pass(Cursor):
                     self._adapter.describe(turn.probe.tag, note=note)
 
     def _begin_turn(self, loop: Loop) -> None:
-        place = f"{os.path.basename(loop.file)}:{loop.lines.start}"
-        options = {"size": None, "lines": self._adapter.options["lines"]}
-        probe, place = _stage("loop body", place, Kind.SPAN, options)
+        if not self._body or self._body[0] is not loop:
+            place = f"{os.path.basename(loop.file)}:{loop.lines.start}"
+            options = {"size": None, "lines": self._adapter.options["lines"]}
+            self._body = loop, *_stage("loop body", place, Kind.SPAN, options)
+        _, probe, place = self._body
         turn = Turn(probe, loop, self._number)
         turn.open()
         _describe(self._adapter, turn, "the code of the loop", place)
 
 
-class _Write(Call):
+class _Write(HotCall):
     """One write. Its element is the table that is written."""
 
     def __init__(self, adapter: Any, stage: Stage, table: Any) -> None:

@@ -30,10 +30,11 @@ class TensorFlow(Adapter):
         from pipestats.wrap.hot_path import measured_next
 
         stages: dict[int, Any] = {}  # by the iterator's id
+        is_eager = tf.executing_eagerly
 
         @functools.wraps(original)
         def read(iterator: Any) -> Any:
-            if not tf.executing_eagerly():
+            if not is_eager():
                 return original(iterator)
             if (stage := stages.get(id(iterator))) is None:
                 target = weakref.ref(iterator)

@@ -30,7 +30,6 @@ _BRIEF_LAPS = 4  # A brief stage with a large ring samples once in so many laps.
 _GROWTH = 8  # The stride is the square of the number of samples so far, divided by this.
 _WARM_UP = 12  # A lane's first so many calls all sample.
 _HEAD_WORDS = layout.COLUMNS_AT // 8  # The columns follow them in `head`.
-_PATH_READINGS = 10  # Apart from sizing, the hot path costs about this many readings of the clock.
 _STARTUP_WORD = struct.pack("q", layout.STARTUP)
 _COLD_SECONDS = 5e-6  # Cold caches add at most this much to the hot path.
 _TOTALS_ROOM = 416  # Totals soon grow to nearly this many bytes, as their histograms fill.
@@ -52,6 +51,7 @@ class LaneWriter:
         "where",
     )
     # fmt: on
+    path_readings = 10  # Apart from sizing, the hot path costs so many readings of the clock.
 
     def __init__(self, handle: StageHandle, file: File, identity: Name, where: Where) -> None:
         self.handle, self._identity, self.where = handle, identity, where
@@ -224,7 +224,7 @@ class LaneWriter:
             sizing, reading = moment - end, min(-now() + now(), -now() + now())
             # After a long call the caches are cold, which slows the rest of the path as well.
             cold = 0.0 if self.is_brief else min(sizing, _COLD_SECONDS)
-            self._note_cost(sizing + cold + _PATH_READINGS * reading)
+            self._note_cost(sizing + cold + self.path_readings * reading)
         self.count("measuring_ns", int(max(self._promoted, 0) * self._sizing * NANO))
         if self._file.overwritten:
             self.handle.store.check()  # which detaches this lane

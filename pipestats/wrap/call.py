@@ -343,7 +343,7 @@ class Call:
                 lane.general_calls = self.state.general_calls - self.general_calls
             lane.due |= bool(self.timing and self.timing.is_eager)
         probe, outer = self.probe, self.outer
-        if len(self.lanes) != 1 or self.suspends or probe.kind == Kind.SPAN:
+        if len(self.lanes) != 1 or self.suspends or (probe.kind == Kind.SPAN and self.was_starting):
             return
         lane = self.lanes[0]
         if outer.tag == probe.tag or ((lane.due or self.flags) and not self.was_starting):

@@ -52,6 +52,7 @@ class Cursor:
         "target",
     )
     # fmt: on
+    call_class = Call  # of a stream's reads
 
     def __init__(
         self,
@@ -128,7 +129,7 @@ class Cursor:
             return Call(self.probe)
         if self.first and self.probe.options["backlog"]:
             self.probe.guarded("backlog=", backlog.follow, self.probe)
-        call = Call(self.probe, self.index)
+        call = self.call_class(self.probe, self.index)
         self.index += 1
         if self.carried:
             call.carried, call.carried_inner, self.carried = self.carried, self.carried_inner, 0.0

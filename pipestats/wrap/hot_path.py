@@ -171,6 +171,7 @@ def _stage() -> FrameType:
 measured_next.__name__ = "__next__"  # A bound method is pickled by this name.
 
 if _module := compiled("pipestats.wrap._hot_path"):
+    LaneWriter.path_readings = 4
     _CLASSES = Cursor, LaneWriter, ThreadState, StageContext
     measured_next, measured_call, hot_stage = (
         _module.Compiled(function, job, _CLASSES)

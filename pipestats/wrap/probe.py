@@ -74,6 +74,7 @@ class Probe:
                 self.sizes = self.sampled.table
             elif method == "payload":
                 self.sizes = measure.QUICK_SIZES
+        self.only_sizes = not (self.looks or self.listeners or self.rows or self.by or self.key)
         self.collector: tuple[object, Any] = None, None  # It is made anew in each process.
         self.thinning: Any = None  # It is the collector's, if that passes over usual elements.
         self.timer_of: Callable[[LaneWriter], Any] | None = None

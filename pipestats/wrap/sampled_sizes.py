@@ -35,14 +35,19 @@ class SampledSizes:
 
         self._untimed = untimed
 
+    def skips(self) -> bool:
+        """Whether the next element is left out. If not, `size` has to be asked."""
+        if is_skipped := self._spender.skips > 0:
+            self._spender.skips -= 1
+        return is_skipped
+
     def size(self, element: Any) -> int | None:
         """The element's payload, or None if it is left out."""
         spender, cls, self.timed_seconds = self._spender, type(element), 0.0
         known = cls in QUICK_SIZES and len(self.table) < MAX_CACHED_TYPES
         if known:
             self.table[cls] = self._untimed
-        if spender.skips > 0:
-            spender.skips -= 1
+        if self.skips():
             return None
         if spender.free > 0:
             spender.free -= 1

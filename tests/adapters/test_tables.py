@@ -21,6 +21,8 @@ from rich.progress import track
 
 import pipestats as ps
 from pipestats import notices
+from pipestats.store import LaneWriter
+from pipestats.wrap.call import Call
 
 pd = pytest.importorskip("pandas")
 
@@ -128,6 +130,56 @@ def test_the_slow_step_is_named(slow, clock):
     report = ps.report(stats)
     assert (report.root, report.bottleneck or report.loop_bottleneck) == ("read_csv", slow)
     assert report.verdict == ("input-bound" if slow == "read_csv" else "consumer-bound")
+
+
+@pytest.mark.parametrize("check", [False, True])
+@pytest.mark.parametrize("is_hot", [True, False])
+def test_a_long_loop_has_the_same_figures_on_either_path(is_hot, check, clock, monkeypatch):
+    general, begin = [], Call.begin
+    monkeypatch.setattr(Call, "begin", lambda *a, **k: general.append(1) or begin(*a, **k))
+    if not is_hot:
+        monkeypatch.setattr(LaneWriter, "promote", lambda *_: None)
+
+    class Sink(io.StringIO):
+        def write(self, text):
+            if number % 100 == 50:
+                raise OSError
+            clock.burn(0.002 if number != 333 else 0.5)
+
+    def convert(text):
+        clock.burn(0.0005)
+        return float(text)
+
+    source = io.StringIO("a\n" + "1\n" * 1000 + "nan\n" * 200)
+    with ps.auto(check) as stats:
+        for number, chunk in enumerate(pd.read_csv(source, converters={"a": convert}, chunksize=2)):
+            clock.burn(0.004)
+            with contextlib.suppress(OSError):
+                chunk[:1].to_csv(Sink(), header=False)
+            assert number % 97 or not stats.snapshot().in_flight
+    read, body, write = (stats.snapshot()[tag] for tag in ("read_csv", "loop body", "to_csv"))
+    assert counts(stats) == {"read_csv": (600, 1200), "loop body": (600, 600), "to_csv": (594, 594)}
+    assert (write.errors, read.nan) == (6, 200 if check else 0)
+    assert read.size_bytes.count + read.skipped == 600
+    seconds = [stage.self_seconds for stage in (read, body, write)]
+    # Timing lines takes its own usual cost out of a few turns, though this clock shows none.
+    assert seconds == pytest.approx([0.6, 2.4, 593 * 0.002 + 0.5], abs=1e-4)
+    assert (write.slowest[0].index, body.slowest[0].index) == (333, 333)
+    assert len(general) < 300 if is_hot else len(general) > 1800
+
+
+def test_a_write_after_a_long_loop_is_left_is_outside_its_body(clock):
+    with ps.auto() as stats, pq.ParquetWriter(io.BytesIO(), TABLE.schema) as writer:
+        for number, batch in enumerate(parquet().iter_batches(1)):
+            clock.burn(0.01)
+            writer.write_batch(batch)
+            if number == 39:
+                break
+        clock.sleep(1000)
+        writer.write_table(TABLE)
+    by_caller = {lane.caller: lane.elements for lane in stats.snapshot()["ParquetWriter"].lanes}
+    assert by_caller == {"loop body": 40, None: 1}
+    assert stats.snapshot()["loop body"].self_seconds == pytest.approx(0.39, abs=1e-4)
 
 
 def test_the_slow_line_is_found_in_a_generator_between_the_read_and_the_loop():

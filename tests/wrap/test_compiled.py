@@ -196,6 +196,7 @@ def test_a_recursive_stage_gets_as_deep_as_in_python(script):
 
 
 @needs_it
+@pytest.mark.filterwarnings("ignore::pipestats.PipestatsWarning")
 @pytest.mark.parametrize("wrong", [None, -1, 2**70, memoryview(b""), "missing"])
 def test_a_wrong_value_in_a_slot_is_no_crash(clock, wrong):
     names = "began context ends head index inners limit sizes starts used"

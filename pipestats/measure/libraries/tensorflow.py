@@ -12,6 +12,8 @@ from pipestats.measure.blocks import Array, scan_numbers
 from pipestats.measure.results import CLEAN, NonFinite
 from pipestats.measure.rule import LAZY, Parts, Rule, position_step, same_as, unmeasurable
 
+_widths: dict[int, int] = {}  # the bytes of a value, by its dtype's number
+
 
 def _on_host(x: Any) -> bool:
     return ":CPU:" in x.backing_device
@@ -33,9 +35,12 @@ def _dtype_of(x: Any) -> Any:
 
 
 def _size(x: Any) -> int | Parts:
-    if (dtype := _dtype_of(x)) is tf.string:
-        return same_as(_view(x))
-    return int(math.prod(x._shape_tuple()) * dtype.size)  # `shape` makes an object first.
+    """The public `dtype`, its `size` and `shape` are Python code, which is slow after a read."""
+    if (width := _widths.get(x._datatype_enum())) is None:
+        if (dtype := _dtype_of(x)) is tf.string:
+            return same_as(_view(x))
+        width = _widths[x._datatype_enum()] = int(dtype.size)
+    return width * int(math.prod(x._shape_tuple()))
 
 
 def _has_floats(x: Any) -> bool:
