@@ -17,12 +17,19 @@ def _predecessors(snapshot: Snapshot) -> dict[str, list[str]]:
     for graph in by_host(snapshot.lanes).values():
         for tag, own in by_tag(graph.lanes).items():
             before[tag] += reversed(_in_order(snapshot, graph, graph.producers(own)))
+        earlier: dict[str, list[str]] = {}
         # Of the stages that run one after another in one place, each may feed a later function.
         for row in grouped(graph.lanes, lambda lane: (lane.owner, lane.caller)).values():
             order = _in_order(snapshot, graph, row)
             for lane in row:
                 if lane.kind not in STREAMS:
-                    before[lane.tag] += reversed(order[: order.index(lane.tag)])
+                    earlier[lane.tag] = order[: order.index(lane.tag)][::-1]
+                    before[lane.tag] += earlier[lane.tag]
+        # A span passes no data on, so what runs inside it gets its input from before it.
+        spans = {lane.tag for lane in graph.lanes if lane.kind == Kind.SPAN}
+        for lane in graph.lanes:
+            if lane.kind not in STREAMS and lane.caller in spans:
+                before[lane.tag] += earlier.get(str(lane.caller), ())
     return before
 
 
@@ -104,6 +111,15 @@ def _stage_before(snapshot: Snapshot, tag: str) -> tuple[str | None, str | None]
     return None, unscanned
 
 
+def input_caveat(snapshot: Snapshot, tag: str) -> str:
+    """Nothing looks at a sample between the dataset's own code and its first transform."""
+    lanes = snapshot[tag].lanes
+    in_dataset = any(a.kind == Kind.CALL and str(a.caller).endswith("/fetch") for a in lanes)
+    if in_dataset and not _ancestors(tag, _predecessors(snapshot)):
+        return "That is the first transform, so the sample may have been read that way."
+    return ""
+
+
 def sentences(snapshot: Snapshot, finding: Finding) -> Iterator[str]:
     yield f"{finding.label} first appears in {quoted(finding.tag)}: {finding.place}."
     scanned, unscanned = _stage_before(snapshot, finding.tag)
@@ -114,3 +130,5 @@ def sentences(snapshot: Snapshot, finding: Finding) -> Iterator[str]:
         )
     elif unscanned:
         yield f'{quoted(unscanned)} before it isn\'t scanned: give it on_nonfinite="count".'
+    elif caveat := input_caveat(snapshot, finding.tag):
+        yield caveat

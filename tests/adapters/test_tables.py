@@ -239,6 +239,15 @@ def test_a_brief_loop_stops_being_timed_but_its_reader_does_not(clock):
     assert "only its first turns count" in str(ps.report(stats))
 
 
+def test_a_fault_that_is_read_and_written_is_one_problem():
+    table = pa.table({"a": [1.5] * 3000 + [None] * 3000})
+    with ps.auto(check=True) as stats, pq.ParquetWriter(io.BytesIO(), table.schema) as writer:
+        for batch in table.to_reader(500):
+            writer.write_batch(batch)
+    found = [(one.kind, one.tag, one.index) for one in ps.report(stats).problems]
+    assert found == [("nulls", "RecordBatchReader", 6)]
+
+
 def test_writes_in_a_pool_are_stages():
     with ps.auto() as stats, ThreadPoolExecutor(1) as pool:
         for chunk in csv():

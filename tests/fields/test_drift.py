@@ -80,6 +80,22 @@ def test_a_file_may_be_sorted_by_something_outside_its_fields(flights, by, field
     assert [changed(whole, saved(table[:rows])) for rows in (1500, 5000)] == [{}, {}]
 
 
+def test_a_shuffled_baseline_may_be_a_sample_of_a_sorted_file(flights, baseline):
+    def start(frame):
+        agg = ps.InMemoryAggregator()
+        for _ in zip(
+            range(3), ps.watch(batches(frame), "read", fields=True, aggregator=agg), strict=False
+        ):
+            pass
+        return agg.snapshot()
+
+    assert changed(baseline, start(flights)) == {}
+    assert changed(baseline, start(flights.assign(month=13))) == {"month": "labels"}
+    assert changed(baseline, saved(flights[:30_000])) == {
+        "month": "labels"
+    }  # This is all there is.
+
+
 def test_a_short_run_still_drifts_from_a_shuffled_baseline(flights):
     table = flights.sample(30_000, random_state=0)[["dep_delay", "distance", "dest"]]
     start = table[:3000].assign(dep_delay=lambda f: f.dep_delay + 5)

@@ -358,6 +358,40 @@ def test_a_predicate_that_raises_is_counted(watch, stats):
     assert (stats().failures, stats().fields[""].count, len(caught)) == (2, 3, 1)
 
 
+@pytest.mark.parametrize("read", [None, 100, 3])
+def test_a_predicate_that_always_raises_is_reported(agg, watch, read):
+    with pytest.warns(ps.PipestatsWarning, match="the predicate for"):
+        rules = {"x": lambda x: x.typo, "y": lambda y: 1 / y}
+        rows = [{"x": 1, "y": n} for n in range(5 if read is None else 200)]
+        list(itertools.islice(watch(rows, expect=rules), read))
+    report = ps.report(agg)
+    assert [one.field for one in report.problems] == ([] if read == 3 else ["x"])
+    assert 'x in "s" was never checked' in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_predicate_gets_the_librarys_own_column(watch, library, nested):
+    library = pytest.importorskip(library)
+    columns = {"text": ["a", "b"], "two words": [1.0, None], "lists": [[1], [2, 3]]}
+    frame, got = library.DataFrame(columns), {}
+    paths = {"text": "text", "['two words']": "two words", "lists": "lists"}
+    if nested:
+        paths = {f"rows.{path}".replace(".[", "["): name for path, name in paths.items()}
+        paths["alone"] = "text"
+    rules = {path: lambda c, path=path: got.setdefault(path, []).append(c) for path in paths}
+    list(watch([{"rows": frame, "alone": frame["text"]} if nested else frame], expect=rules))
+    for path, name in paths.items():
+        (column,) = got[path]
+        assert type(column) is library.Series and column.equals(frame[name])
+
+
+@pytest.mark.parametrize("kind", [list, tuple, iter])
+def test_a_predicate_may_answer_for_each_value_in_plain_python(problems, kind):
+    rules = {"x": lambda x: kind([None if n == 9 else n > 0 for n in x])}
+    assert problems([{"x": [1, 9]}, {"x": [1, 0]}], expect=rules) == [("expectation", "x", 1)]
+
+
 @pytest.mark.parametrize("options", [{"fields": 1}, {"expect": ["x"]}, {"expect": {"x": 3}}])
 def test_a_wrong_option_is_named(options):
     with pytest.raises(TypeError, match=next(iter(options))):
@@ -399,6 +433,49 @@ def test_check_finds_the_transform_and_the_label_behind_a_crash(tmp_path):
         ("error", None, "[1]", 42),
         ("range", "loader/scale", "[0]", 21),
     ]
+
+
+@pytest.mark.parametrize("factor", [255.0, math.nan])
+@pytest.mark.parametrize("where", ["read", "second"])
+def test_check_says_that_the_first_transform_may_be_innocent(factor, where):
+    torch = pytest.importorskip("torch")
+
+    class Data:
+        def __init__(self):
+            self.transforms = [torch.neg, lambda x: x * self.factor("second")]
+
+        def factor(self, here):
+            return factor if (here, self.n) == (where, 77) else 1
+
+        def __len__(self):
+            return 200
+
+        def __getitem__(self, n):
+            self.n = n
+            x = self.transforms[0](torch.ones(3, 4, 4) * self.factor("read"))
+            return self.transforms[1](x)
+
+    with ps.auto(check=True) as stats:
+        list(torch.utils.data.DataLoader(Data(), 8))
+    (problem,) = ps.report(stats).problems
+    assert (problem.tag, problem.index) == (
+        "loader/neg" if where == "read" else "loader/lambda",
+        77,
+    )
+    assert ("may have been read that way" in problem.message) == (where == "read")
+
+
+def test_instrument_finds_a_fault_that_collate_brings_in(agg):
+    torch = pytest.importorskip("torch")
+    from pipestats.integrations.torch import instrument
+
+    factors = iter([255 if n == 20 else 1 for n in range(50)])
+    loader = torch.utils.data.DataLoader(
+        torch.ones(400, 3, 4, 4), 8, collate_fn=lambda xs: torch.stack(xs) * next(factors)
+    )
+    list(instrument(loader, "train", aggregator=agg, fields=True))
+    found = [(one.kind, one.tag, one.index) for one in ps.report(agg).problems]
+    assert found == [("range", "train/collate", 20)]
 
 
 def _in_place(sample, value):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipestats.diagnosis.drift import effects, order
@@ -16,6 +16,7 @@ from pipestats.stats.text import printable, quoted
 _LEAST_ROWS = 0.1  # Rows must change by this share, in all and for each pass.
 _STEADY_ELEMENTS = 5  # It takes this many elements to call a shape steady.
 _DRAWS_PER_VECTOR = 16  # A vector in no order is probably a batch, but may be one noisy sample.
+_MOST_SAMPLED = 100  # A shuffled baseline may be a sample of a file that is so many times as long.
 _SAME_TYPES = {"int": "int64", "float": "float64", "str": "string", "bytes": "binary"}
 
 Found = tuple[str, float, Any, Any, str]  # the aspect, the effect, both sides and the evidence
@@ -51,7 +52,8 @@ def changes(before: Snapshot, after: Snapshot) -> list[Change]:
             message = f"{quoted(tag)} went from {old.rows:,} to {new.rows:,} rows."
             found.append(Change(tag, None, "rows", in_all, old.rows, new.rows, message))
         if tag in with_fields:
-            stages = _Stages(old, new, passes, order.is_ordered(old, new))
+            ordered = order.is_ordered(old, new)
+            stages = _Stages(old, new, passes, ordered, ordered and not _has_ended(after, tag))
             for path in {**old.fields, **new.fields}:
                 if one := next((one for one in stages.compare(path) if one[1]), None):
                     name = f"{quoted(path)} in {quoted(tag)}" if path else quoted(tag)
@@ -69,12 +71,19 @@ def _passes(snapshot: Snapshot, tag: str) -> int:
     return own or max([1, *(lane.passes for lane in snapshot.lanes)])
 
 
+def _has_ended(snapshot: Snapshot, tag: str) -> bool:
+    """Whether it has been through a whole pass. As above, other streams may stand in."""
+    own = [lane for lane in snapshot[tag].lanes if lane.passes]
+    return any(lane.whole_passes for lane in own or snapshot.lanes)
+
+
 @dataclass(frozen=True)
 class _Stages:
     before: StageStats
     after: StageStats
     passes: tuple[int, int]
     ordered: bool
+    is_partial: bool  # whether the later side is only the start of a stream that is in order
 
     def samples(self, before: int, after: int, draws: int = 1) -> Samples:
         """An image's pixels are alike and epochs repeat, so only one pass's rows are evidence."""
@@ -96,7 +105,10 @@ class _Stages:
             effect = effects.share(a, b, self.samples(old.count, new.count))
             yield "nulls", effect, a, b, f"went from {a:.1%} to {b:.1%} missing"
         if old.finite and new.finite:
-            for found in _values(old, new, self.samples(old.finite, new.finite, draws)):
+            samples = self.samples(old.finite, new.finite, draws)
+            if self.is_partial and order.is_sorted_anew(self.before, self.after, path):
+                samples = replace(samples, read=samples.read / _MOST_SAMPLED)
+            for found in _values(old, new, samples):
                 if found[1] and not order.moves_on(self.before, self.after, path, self.passes):
                     yield found
         if old.lengths.count and new.lengths.count:

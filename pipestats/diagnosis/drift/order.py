@@ -42,6 +42,12 @@ def is_mixed(stage: StageStats, path: str) -> bool:
     return turns > _MIXED * by_chance
 
 
+def is_sorted_anew(before: StageStats, after: StageStats, path: str) -> bool:
+    """Whether the values were shuffled, and now come in long runs or are all alike so far."""
+    turns, by_chance = _turns(after, path)
+    return turns <= _SORTED * by_chance and is_mixed(before, path)
+
+
 def is_ordered(before: StageStats, after: StageStats) -> bool:
     """Whether some field comes in an order, so that the stream's start is no random sample."""
     for path in before.fields.keys() & after.fields.keys():

@@ -163,6 +163,7 @@ def _other(x: Any, path: str, around: tuple[int, ...]) -> Found:
     for inner, value in _data(data, path, around, x):
         if type(value) is Values and shapeless:
             value.shape = None
+            value.holder = None if library == "tensorflow" else (x, inner[len(path) :])
         elif type(value) is Values and value.source is x and library in ("torch", "scipy"):
             # What was read may be of a wider type, or only the stored values.
             value.dtype, value.shape = _dtype_name(x), tuple(x.shape)

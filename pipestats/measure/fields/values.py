@@ -40,6 +40,7 @@ class Values:
     lengths: Any = ()
     texts: Collection[str | bytes] = ()  # each distinct one at least once, to be hashed and dropped
     source: Any = None  # what the element itself holds, for a user's predicate
+    holder: tuple[Any, str] | None = None  # a pandas or polars value, and this one's path in it
     is_finite: bool = False  # It has no numbers to read, and is known to hold no NaN or null.
 
     @property

@@ -182,8 +182,7 @@ class Collector:
         broken: list[tuple[str, str]] = []
 
         def ask() -> None:
-            given = (item.source if type(item) is Values else item for item in items)
-            if not all(expect.holds(rule, value) for value in given):
+            if not all(expect.holds(rule, value) for value in expect.arguments(items)):
                 broken.append(("its predicate", ""))
 
         raised = False
@@ -191,6 +190,7 @@ class Collector:
             broken += expect.failures(rule, values)
         else:
             raised = not probe.guarded(f"the predicate for {quoted(path)}", ask)
+            self._fields[path].tallies.update(asked=1, raised=int(raised))
         self._incidents += [("expectation", part, path, number, how) for part, how in broken[:1]]
         return raised
 

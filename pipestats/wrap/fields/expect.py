@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipestats.measure.fields.values import Values
+from pipestats.measure.rule import key_step
 
 Rule = Any  # an Expect, or a predicate on the field's value
 
@@ -48,11 +49,31 @@ def check_rules(rules: object) -> dict[str, Rule]:
     return dict(rules)
 
 
+def arguments(items: list[Any]) -> list[Any]:
+    """What a predicate is called with, for the values that one path has in an element."""
+    # A column of lists has an item for each row, and they all have one holder.
+    holders = {id(one.holder[0]): one.holder for one in items if type(one) is Values and one.holder}
+    columns = [found for holder in holders.values() if (found := _column(*holder)) is not None]
+    return columns or [item.source if type(item) is Values else item for item in items]
+
+
+def _column(holder: Any, path: str) -> Any:
+    """The library's own Series, where the path names a whole one."""
+    if not path:
+        return holder
+    for place, name in enumerate(getattr(holder, "columns", ())):
+        if key_step(name) == path:
+            return holder.iloc[:, place] if hasattr(holder, "iloc") else holder[name]
+    return None
+
+
 def holds(predicate: Callable[[Any], Any], value: Any) -> bool:
     """A predicate may answer for each value of a column or array. A null answer doesn't fail."""
     answer = predicate(value)
     if type(answer).__module__.startswith("pyarrow"):
         return False not in (answer.to_pylist() if hasattr(answer, "__len__") else [answer.as_py()])
+    if isinstance(answer, list | tuple | Iterator):
+        return all(one is None or one for one in answer)
     return bool(answer.all() if hasattr(answer, "all") else answer)
 
 

@@ -48,18 +48,19 @@ def _first_of_each(
     found: list[tuple[Field, Problem]], upstream: dict[str, list[str]], anywhere: bool
 ) -> Iterator[Problem]:
     """A transform's odd output is a fault only if it reaches a stage that has `fields=True`."""
-    counted = [problem for field, problem in found if field.stats or anywhere]
-    for problem in counted:
+    counted = [(field, problem) for field, problem in found if field.stats or anywhere]
+    for field, problem in counted:
         before = upstream[str(problem.tag)]
-        if not any(other.tag in before and other.field == problem.field for other in counted):
+        if not any(other.tag in before and other.field == problem.field for _, other in counted):
             sources = [
                 other
-                for field, other in found
-                if other.tag in before and not field.stats and other.index == problem.index
+                for its, other in found
+                if other.tag in before and not its.stats and other.index == problem.index
             ]
             source = min(sources, key=lambda one: len(upstream[str(one.tag)]), default=None)
             if source is None or problem.index is None:
                 yield problem
             else:
                 said = f"{problem.message} It first shows after {quoted(str(source.tag))}."
-                yield replace(problem, tag=source.tag, message=said)
+                caveat = origin.input_caveat(field.snapshot, str(source.tag))
+                yield replace(problem, tag=source.tag, message=f"{said} {caveat}".rstrip())

@@ -1,4 +1,4 @@
-"""`expectation`: a rule in `expect=` failed, or its field never appeared.
+"""`expectation`: a rule in `expect=` failed or could never run, or its field never appeared.
 
 A share of gaps and a field's absence are about the whole stream, which may have only just begun.
 """
@@ -41,6 +41,13 @@ def _of_whole_streams(snapshot: Snapshot) -> Iterator[tuple[Problem, bool]]:
                 yield problem, stage.rows >= _LEAST_EXCESS or has_ended(snapshot, tag)
                 continue
             field = fields[path]
+            if 0 < (asked := field.signs.tallies.get("asked", 0)) == field.signs.tallies["raised"]:
+                message = (
+                    f"{field.name} was never checked: its function in expect= raised for "
+                    f"{'its one element' if asked == 1 else f'all {asked:,} elements'}."
+                )
+                problem = Problem("expectation", message, tag, path, time=snapshot.start)
+                yield problem, asked >= _LEAST_ROWS or has_ended(snapshot, tag)
             missing, values = (field.signs.tallies.get(name, 0) for name in ("missing", "values"))
             if (gaps := field.signs.forms.get("gaps")) and missing > allowed * values:
                 message = (
