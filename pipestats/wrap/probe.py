@@ -75,7 +75,7 @@ class Probe:
             elif method == "payload":
                 self.sizes = measure.QUICK_SIZES
         self.only_sizes = not (self.looks or self.listeners or self.rows or self.by or self.key)
-        self.collector: tuple[object, Any] = None, None  # It is made anew in each process.
+        self.collector: Any = None  # It is made anew in each process.
         self.thinning: Any = None  # It is the collector's, if that passes over usual elements.
         self.timer_of: Callable[[LaneWriter], Any] | None = None
         if options["lines"] and kind not in (Kind.LOADER, Kind.PREFETCH):  # These only wait.

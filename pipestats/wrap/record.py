@@ -171,7 +171,9 @@ def look(probe: Probe, lane: LaneWriter, element: Any, index: Any, end: float) -
     if lane.used >= lane.limit:  # A later pause would count this work's time a second time.
         lane.pause(end)
     start = now()
-    _look(probe, state, (lane,), element, index, end)
+    is_row = type(element) is dict and not (item or probe.scans) and probe.collector
+    if not (is_row and probe.collector.add_row(element, (index, None, state.worker, end))):
+        _look(probe, state, (lane,), element, index, end)
     lane.measured(now() - start)
 
 

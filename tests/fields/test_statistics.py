@@ -4,6 +4,7 @@ import array
 import dataclasses
 import datetime
 import decimal
+import itertools
 import math
 import multiprocessing
 import os
@@ -26,7 +27,7 @@ from pipestats import measure
 from pipestats.measure.fields.flatten import flatten
 from pipestats.stats.fields import MOST_FIELDS
 from pipestats.stats.signs import Signs
-from pipestats.wrap.fields.collector import MOST_HELD
+from pipestats.wrap.fields.collector import MOST_HELD, Collector
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -346,3 +347,46 @@ def test_a_large_array_that_is_mostly_constant(agg, watch, center, share):
     field = agg.snapshot()["x"].fields[""]
     assert field.mean == pytest.approx(image.mean(dtype="f8"), rel=2e-6)
     assert field.std == pytest.approx(image.std(dtype="f8"), rel=3e-5)
+
+
+def _changing_rows():
+    for n in range(600):
+        row = {"a": n if n % 97 else None, "b": n / 2 if n != 300 else "text"}
+        if n % 150 == 149:
+            row = dict(reversed(row.items()))
+        yield row | {"c": [n]} if n == 590 else row | {"c": np.float32(1)} if n == 400 else row
+
+
+@pytest.mark.parametrize("scan", ["off", "count"])
+def test_the_shortcut_for_like_rows_changes_no_figure(scan, monkeypatch, clock):
+    def read():
+        agg = ps.InMemoryAggregator()
+        list(ps.watch(_changing_rows(), "s", aggregator=agg, fields=True, on_nonfinite=scan))
+        return agg.snapshot()["s"]
+
+    monkeypatch.setattr("pipestats.wrap.fields.collector._FREE_SECONDS", -1000)
+    taken, add_row = [], Collector.add_row
+    monkeypatch.setattr(Collector, "add_row", lambda *a: taken.append(add_row(*a)) or taken[-1])
+    quick = read()
+    monkeypatch.setattr(Collector, "add_row", lambda *_: False)
+    plain = read()
+    assert sum(taken) > 500 if scan == "off" else quick.nulls == 7
+    assert (quick.fields, quick.sections["signs"]) == (plain.fields, plain.sections["signs"])
+    assert quick.fields["b"].dtypes == {"float": 599, "str": 1}
+    assert (quick.fields["a"].nulls, quick.fields["c"].count) == (7, 2)
+
+
+@pytest.mark.parametrize("start", ["reset", "fork"])
+def test_rows_after_a_fresh_start_go_to_the_new_collector(start, monkeypatch):
+    monkeypatch.setattr("pipestats.wrap.fields.collector._FREE_SECONDS", -1000)
+    with ps.auto() as stats:
+        rows = ps.watch(({"n": n} for n in range(200)), "s", fields=True)
+        list(itertools.islice(rows, 100))
+        if start == "reset":
+            ps.reset()
+            list(rows)
+        else:
+            worker = multiprocessing.get_context("fork").Process(target=list, args=(rows,))
+            worker.start(), worker.join()
+        field = stats.snapshot()["s"].fields["n"]
+    assert (field.count, field.max) == (100 if start == "reset" else 200, 199)

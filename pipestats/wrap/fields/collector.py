@@ -52,19 +52,18 @@ class Collector:
 
     @classmethod
     def of(cls, probe: Probe) -> Collector:
-        process, collector = probe.collector
-        if process is _process:
+        if (collector := probe.collector) and collector._process is _process:
             return collector  # type: ignore[no-any-return]
         rules, exact = probe.options["expect"] or {}, probe.options["fields"] != "signs"
         known = _collectors.setdefault(probe.handles[0], {})
         key = exact, tuple(rules), tuple(map(id, probe.handles))
-        probe.collector = _process, known.get(key) or known.setdefault(key, cls(probe, exact))
-        probe.thinning = probe.collector[1].thinning
-        return cls.of(probe)
+        found = probe.collector = known.get(key) or known.setdefault(key, cls(probe, exact))
+        found._process, probe.thinning = _process, found.thinning
+        return found
 
     def __init__(self, probe: Probe, exact: bool) -> None:
         self._handles = list(map(weakref.ref, probe.handles))
-        self._tag, self._exact = probe.tag, exact
+        self._tag, self._exact, self._process = probe.tag, exact, _process
         # Only a loader's labels and masks matter, and its large arrays lie in unmapped memory.
         self._samples = probe.kind != Kind.LOADER
         self.thinning = Thinning() if not exact and probe.kind == Kind.CALL else None
@@ -78,11 +77,31 @@ class Collector:
     def _clear(self) -> None:
         self._places: list[Place] = []
         # Flat records that have the same keys: the first one's number, and their values in turn.
-        self._keys: tuple[Any, ...] = ()
+        self._keys: list[Any] = []
         self._first_row, self._cells = 0, list[Any]()
+        self._row_types: set[tuple[type, ...]] = set()
         self._has_rows = True  # After a record that isn't flat, the next ones aren't tried.
         self._incidents: list[tuple[str, str, str, int, str]] = []
         self._probe: Probe | None = None
+
+    def add_row(self, record: dict[Any, Any], place: Place) -> bool:
+        """A shortcut for a flat record like those just before it. False leaves it to `add`."""
+        if not self._keys or self._process is not _process:  # A parent's lock may be held for good.
+            return False
+        row = [*record.values()]
+        types = tuple(map(type, row))
+        with self._lock:
+            if self._busy:
+                return False
+            try:
+                self._busy = True
+                has_room = len(self._places) + 1 < self._most and place[3] < self._due
+                if is_taken := has_room and types in self._row_types and [*record] == self._keys:
+                    self._places.append(place)
+                    self._cells += row
+                return is_taken
+            finally:
+                self._busy = False
 
     def add(self, probe: Probe, element: Any, place: Place) -> tuple[int, bool]:
         """Returns how many of the user's predicates raised, and whether a scan would be clean."""
@@ -96,9 +115,10 @@ class Collector:
                     self._hold(probe)
                 self._places.append(place)
                 if self._has_rows and type(element) is dict and (row := self._row(element, rules)):
-                    if (keys := tuple(element)) != self._keys:
+                    if (keys := list(element)) != self._keys:
                         self._take_rows()
                         self._keys, self._first_row = keys, number
+                    self._row_types.add(tuple(map(type, row)))
                     self._cells += row
                 else:
                     with np.errstate(all="ignore"):
@@ -154,7 +174,7 @@ class Collector:
                 clean = False
                 continue
             if len(items) == 1 and type(item := items[0]) in SCALARS:
-                field.add_scalars((number,), items)
+                field.add_scalars((number,), items, (type(item),))
                 missing = int(item is None or item != item)
                 clean = clean and not missing and item not in (math.inf, -math.inf)
                 if path not in rules:
@@ -196,11 +216,12 @@ class Collector:
 
     def _take_rows(self) -> None:
         """Flat records are kept whole, and turned into columns together."""
-        keys, cells, self._keys, self._cells = self._keys, self._cells, (), []
+        keys, cells, self._keys, self._cells = self._keys, self._cells, [], []
+        kinds, self._row_types = zip(*self._row_types, strict=True), set()
         numbers = list(range(self._first_row, self._first_row + len(cells) // (len(keys) or 1)))
-        for place, key in enumerate(keys):
+        for place, (key, types) in enumerate(zip(keys, kinds, strict=False)):
             if field := self._field(key_step(key).removeprefix(".")):
-                field.add_scalars(numbers, cells[place :: len(keys)])
+                field.add_scalars(numbers, cells[place :: len(keys)], types)
 
     def flush(self) -> None:
         with self._lock:

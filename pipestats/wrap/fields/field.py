@@ -51,6 +51,7 @@ class Field:
         self.holders: list[int] = []  # the elements that have the field, in order
         self._scalars: list[Any] = []
         self._scalar_holders: list[int] = []
+        self._kinds: set[type] = set()
         self._parts: list[FieldStats] = []
         self._forms: dict[str, list[int]] = {}  # the count and the first element
         self.tallies: Counter[str] = Counter()
@@ -72,7 +73,11 @@ class Field:
         entry = self._forms.setdefault(form, [0, element])
         entry[0], entry[1] = entry[0] + count, min(entry[1], element)
 
-    def add_scalars(self, elements: Sequence[int], values: Sequence[Any]) -> None:
+    def add_scalars(
+        self, elements: Sequence[int], values: Sequence[Any], kinds: Sequence[type]
+    ) -> None:
+        """`kinds` has each type that is among the values, and no other."""
+        self._kinds.update(kinds)
         self.holders += elements
         self._scalar_holders += elements
         self._scalars += values
@@ -265,8 +270,7 @@ class Field:
             tallies["descents"] += int(np.count_nonzero(numbers[1:] < numbers[:-1]))
 
     def _take_scalars(self) -> None:
-        items, holders = self._scalars, self._scalar_holders
-        kinds = set(map(type, items))
+        items, holders, kinds = self._scalars, self._scalar_holders, self._kinds
         values = from_scalars(items, kinds)
         if self._exact:
             self._salt += 1
