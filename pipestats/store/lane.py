@@ -23,9 +23,9 @@ _BRIEF_SECONDS = 100e-6  # A faster stage samples CPU time once per ring, not on
 _QUICK_SECONDS = 0.01  # Elements that come faster get a large ring, since a cold fold takes 1 ms.
 _STRIDE = 17  # a prime, so that it doesn't keep step with batches or workers
 _SAMPLE_SECONDS = 0.25  # The stride grows until this much of the stage's time lies between samples.
-# A call on the general path costs up to 200 us, which is 0.2% of this. The stride leaves this much
+# A call on the general path costs up to 200 us, which is 0.5% of this. The stride leaves this much
 # of the stage's time for each call that a sample sends there.
-_GENERAL_SECONDS = 0.1
+_GENERAL_SECONDS = 0.04
 _BRIEF_LAPS = 4  # A brief stage with a large ring samples once in so many laps.
 _GROWTH = 8  # The stride is the square of the number of samples so far, divided by this.
 _WARM_UP = 12  # A lane's first so many calls all sample.
