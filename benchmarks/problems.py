@@ -280,8 +280,8 @@ def on_ranks(program, count=2):
     def rank(number):
         dist.init_process_group("gloo", f"file://{folder}/meet", rank=number, world_size=count)
         text = program().snapshot.to_json()
+        # The group is left to the exit: torch 2.1 can deadlock in destroying it after a collective.
         Path(folder, str(number)).write_text(text)
-        dist.destroy_process_group()
 
     with tempfile.TemporaryDirectory() as folder:
         ranks = [fork.Process(target=rank, args=(number,)) for number in range(count)]
