@@ -15,6 +15,7 @@
 enum {
     WIDTH = 16,     /* So many values go side by side, which the compiler turns into vector code. */
     BLOCK = 1024,   /* float32 sums stay accurate over so few values. */
+    AHEAD = 4096,   /* bytes. The CPU's own prefetching stops at the end of each page. */
     LONG = 1 << 20, /* Other threads run during a longer pass. Getting the GIL back can take 5 ms. */
 };
 
@@ -29,6 +30,7 @@ static Figures figures_of(const float *values, Py_ssize_t count) {
     while (count - at >= WIDTH) {
         float totals[WIDTH] = {0}, squares[WIDTH] = {0};
         for (Py_ssize_t end = Py_MIN(at + BLOCK, count); end - at >= WIDTH; at += WIDTH) {
+            __builtin_prefetch((void *)((uintptr_t)(values + at) + AHEAD)); /* Any address is safe. */
 #pragma GCC unroll 1 /* Unrolled, it would not become vector code. */
             for (int i = 0; i < WIDTH; i++) {
                 float x = values[at + i];
