@@ -142,7 +142,7 @@ def main(rank):
         counts[f"{lane.tag} on {lane.host}"] += lane.elements
     if rank == 0:
         print(json.dumps([report.straggler, +counts, ps.snapshot()["train"].elements]))
-    dist.destroy_process_group()
+    # The group is left to the exit: torch 2.1 can deadlock in destroying it after a collective.
 
 if __name__ == "__main__":
     list(ps.watch(range(5), "prepare"))

@@ -40,7 +40,7 @@ def _size(x: Any) -> int | Parts:
         if (dtype := _dtype_of(x)) is tf.string:
             return same_as(_view(x))
         width = _widths[x._datatype_enum()] = int(dtype.size)
-    return width * int(math.prod(x._shape_tuple()))
+    return width * int(math.prod(x._shape_tuple()))  # `_num_elements` overflows at 2**31.
 
 
 def _has_floats(x: Any) -> bool:
