@@ -86,6 +86,8 @@ def reading_loop() -> Loop | None:
 class Turn(HotCall):
     """One run of a loop's body."""
 
+    _around: Turn | None = None  # that of the loop which this one is nested in
+
     def __init__(self, probe: Probe, loop: Loop, reader: int) -> None:
         super().__init__(probe)
         self.loop, self.reader = loop, reader
@@ -98,7 +100,7 @@ class Turn(HotCall):
 
     def open(self) -> None:
         self.begin()
-        self.state.turn = self
+        self._around, self.state.turn = self.state.turn, self
         self.state.spans.append(self)
         if self.hot:
             self.hot.began[0] = 0.0
@@ -112,15 +114,22 @@ class Turn(HotCall):
                     trace.follow(frame, trace.stack[-1].code)
 
     def finish(self, counts: bool) -> None:
+        nested = self.state.nested_seconds
         try:
             if counts:
                 self.stop()
                 self.produce(None)
+            elif self.paused:
+                self.paused.has_gap = True
         finally:
-            self.state.turn = None
+            self.state.turn = self._around
             unlink(self)
             self.close()
+            if not counts:  # Its time stays with the code around it.
+                self.state.nested_seconds = nested
 
     def drop_if_left(self) -> None:
         if self.state.context is self.context and not self.loop.is_running():
             self.finish(counts=False)
+            if self._around:
+                self._around.drop_if_left()

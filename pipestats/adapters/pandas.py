@@ -17,7 +17,7 @@ _FORMATS = "csv", "excel", "feather", "hdf", "json", "orc", "parquet", "pickle",
 
 
 class Pandas(TableAdapter):
-    library = "pandas"
+    library, finds_user = "pandas", True
     readers = tuple((module, f"{cls}.{method}") for cls, (module, method, _) in _READERS.items())
     readers += (
         ("pandas.io.parsers.readers", "TextFileReader.__next__"),

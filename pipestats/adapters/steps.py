@@ -110,28 +110,29 @@ _given: weakref.WeakKeyDictionary[Any, _Given] = weakref.WeakKeyDictionary()
 
 
 def tags_of(
-    adapter: Adapter, pipeline: Any, word: str, names: Sequence[str], what: str = ""
+    adapter: Adapter, pipeline: Any, word: str, names: Sequence[str], what: str = "", view: str = ""
 ) -> Tags:
     """The tags for a pass of a pipeline whose steps have these names, the source's first.
 
     Call it as the pipeline makes its iterator, which every worker does in the same order. Reports
-    describe the pipeline as `what`, or else by its class.
+    describe the pipeline as `what`, or else by its class. Each `view` of it, which gives its
+    elements in another form, has tags of its own.
     """
-    claim = _claim(pipeline, word, names)
+    claim = _claim(pipeline, word, names, view)
     if claim.tags.whole:
         read = "".join(f", first read at {line}" for line in claim.place[:1])
         adapter.describe(claim.tags.whole, f"{what or type(pipeline).__name__}{read}")
     return claim.tags
 
 
-def _claim(pipeline: Any, word: str, names: Sequence[str]) -> _Claim:
+def _claim(pipeline: Any, word: str, names: Sequence[str], view: str) -> _Claim:
     """A pipeline keeps its tags for life, and leaves them to the next equal one at the same place.
 
     Nothing is stored on the pipeline, so its pickle stays the same.
     """
     aggregator, prefix = default_aggregator(), enclosing()
     given = _given.get(aggregator) or _given.setdefault(aggregator, _Given())
-    alike = prefix, word, tuple(names)
+    alike = prefix, word, tuple(names), view
     for (kind, _), claims in list(given.claims.items()):
         for claim in claims if kind == alike else ():
             if claim.pipeline() is pipeline:

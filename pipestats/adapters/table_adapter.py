@@ -22,6 +22,7 @@ _ROLES = "readers", "generators", "writers", "saves"
 _PASS_ON = "more_itertools", "rich", "toolz", "tqdm"  # These read on their caller's behalf.
 # These are libraries also where they lie outside site-packages, as after `pip install --target`.
 _LIBRARIES = "dask", "datasets", "pandas", "polars", "pyarrow", "pyspark", "ray"
+_UNCOUNTED = "<importlib._bootstrap>"
 _TABLES = "pipestats.adapters.tables"
 
 
@@ -31,6 +32,7 @@ class TableAdapter(Adapter):
     generators: Names = ()  # functions that may return a generator of batches
     writers: Names = ()  # methods that give a writer its next batch
     saves: Names = ()  # functions that write a whole table
+    finds_user = False  # whether it points a warning at the first frame outside its own folder
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,10 +70,12 @@ class TableAdapter(Adapter):
     def disguised(self, function: Any) -> Any:
         """Our function, as if it lay in the library's folder.
 
-        pandas points a warning at the first frame outside its folder, which must stay the user's.
+        A warning must still point at the user's line. Where the library gives a fixed `stacklevel`,
+        the file gets a name that `warnings` doesn't count.
         """
         folder = os.path.dirname(sys.modules[self.library].__file__ or "")
-        code = function.__code__.replace(co_filename=os.path.join(folder, naming.DISGUISE))
+        name = ("" if self.finds_user else _UNCOUNTED) + naming.DISGUISE
+        code = function.__code__.replace(co_filename=os.path.join(folder, name))
         return FunctionType(code, function.__globals__, closure=function.__closure__)
 
     def _measuring(self, role: str, name: str, args: Any, kwargs: Any) -> Any:

@@ -42,7 +42,7 @@ _brief: set[tuple[str, range]] = set()  # the loops whose bodies are no longer t
 
 def forget() -> None:
     """The adapter is being uninstalled."""
-    if turn := this_thread().turn:
+    while turn := this_thread().turn:
         turn.finish(counts=False)
     for known in (_stages, _objects, _reading, _brief):
         known.clear()
@@ -126,19 +126,20 @@ class _Pass(Cursor):
 
     def _end_turn(self) -> None:
         """A read begins, so the loop's body has ended. This also finds the loop that reads."""
-        turn = this_thread().turn
         if steps.enclosing():
             self._loop = None
             return
-        is_own = turn and turn.reader == self._number and turn.loop.is_running()
+        state = this_thread()
+        while (turn := state.turn) and not turn.loop.is_running():
+            turn.finish(counts=False)
+        is_own = turn and turn.reader == self._number
         # A reader that has been read often without a loop to time isn't searched for again.
         if not is_own and (self._loop or self.index < _MANY_TURNS):
             loop = reading_loop()
             self._loop = None if loop is None or loop[1:] in _brief else loop
-        if turn:
+        if turn and (is_own or turn.loop == self._loop):  # Otherwise this loop is nested in that.
             # Of readers side by side, the earlier one ends a turn that the later one began.
-            follows = turn.loop == self._loop and self._number < turn.reader
-            turn.finish(counts=bool(is_own or follows))
+            turn.finish(counts=self._number <= turn.reader)
             for lane in turn.lanes[:1]:
                 if lane.seen >= _MANY_TURNS and lane.spent < lane.seen * _BRIEF_TURN:
                     _brief.add(turn.loop[1:])
@@ -215,11 +216,12 @@ def _batches(source: Generator[Any, None, None], one: _Pass) -> Iterator[Any]:
     held = []  # The batch is taken out as it is yielded, so that the loop can free it.
     try:
         while True:
-            with one as took:
-                held.append(took(next(source)))
+            try:
+                with one as took:
+                    held.append(took(next(source)))
+            except StopIteration:
+                return
             yield held.pop()
-    except StopIteration:
-        return
     finally:
         source.close()
 

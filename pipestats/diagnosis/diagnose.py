@@ -54,6 +54,8 @@ def diagnose(
             pace.advice = []
         pace.verdict, pace.headline = "stalled", stall
     sentences += filter(None, dict.fromkeys(stalls.queue_hint(snapshot, call) for call in causes))
+    if pace.max_speedup:
+        sentences += advice.afterwards(snapshot, graph, loop)
     sentences += pace.advice
     if finding := origin.nonfinite_origin(snapshot):
         sentences += origin.sentences(snapshot, finding)

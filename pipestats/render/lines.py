@@ -22,7 +22,10 @@ def blamed(report: Report) -> list[str]:
 
 def costly_lines(report: Report) -> Iterator[str]:
     for tag in blamed(report):
-        yield from text.wrap(f"The lines that take most of the time in {text.quoted(tag)}:", "  ")
+        # Lines are added up, so one rank's wait for another shows beside that one's work.
+        hosts = {lane.host for lane in report.snapshot[tag].lanes}
+        where = text.quoted(tag) + (", over all ranks and hosts" if len(hosts) > 1 else "")
+        yield from text.wrap(f"The lines that take most of the time in {where}:", "  ")
         top, *others = [line for line in report.lines if line.tag == tag][:_SHOWN]
         for line in (top, *(one for one in others if one.share >= _LEAST_SHOWN)):
             yield _fit(f"{text.percent(line.share):>6}  {place(line)}")

@@ -198,6 +198,22 @@ def test_the_slow_line_is_found_in_a_generator_between_the_read_and_the_loop():
     assert (top.tag, top.function, top.source) == ("loop body", "cleaned", "time.sleep(0.01)")
 
 
+def test_lines_from_several_ranks_are_marked_as_such():
+    if sys.gettrace():
+        pytest.skip("a tracer is in use")
+
+    def job():  # pytest adds calls of `locals()` to the test, whose own lines then aren't timed.
+        for _ in parquet().iter_batches(3):
+            time.sleep(0.01)
+
+    with ps.auto() as stats:
+        job()
+    ranks = ps.Snapshot.merged([stats.snapshot().on_host("host", rank) for rank in (0, 1)])
+    one, both = (" ".join(str(ps.report(taken)).split()) for taken in (stats, ranks))
+    assert 'time in "loop body":' in one
+    assert 'time in "loop body", over all ranks and hosts:' in both
+
+
 @pytest.mark.parametrize("turns", range(8))
 def test_a_loop_that_is_left_leaves_nothing_behind(turns, clock):
     tracer = sys.gettrace()
@@ -344,3 +360,99 @@ def test_no_batch_is_kept_by_the_frame_that_read_it():
     finally:
         gc.enable()
     assert kept == [None] * 6
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_a_loop_within_a_loop_leaves_the_outer_body_its_time(leaves, clock):
+    with ps.auto() as stats:
+        for _ in parquet().iter_batches(1):
+            for number, _ in enumerate(csv(chunksize=20)):
+                clock.sleep(0.001)
+                if leaves and number == 1:
+                    break
+            clock.sleep(0.1)
+    outer, inner = (stats.snapshot()[tag] for tag in ("loop body", "loop body#2"))
+    assert (outer.elements, inner.elements) == (60, 60 if leaves else 180)
+    assert outer.self_seconds == pytest.approx(6.06 if leaves else 6, abs=0.01)
+    assert ps.report(stats).loop_bottleneck == "loop body"
+
+
+def test_two_loops_that_are_left_together_leave_nothing_behind(clock):
+    def search():
+        for _ in parquet().iter_batches(10):
+            for _ in csv():
+                return
+
+    with ps.auto() as stats:
+        search()
+        list(ps.watch(range(3), "train"))
+    assert [lane.caller for lane in stats.snapshot()["train"].lanes] == [None]
+
+
+def test_a_warning_with_a_fixed_stacklevel_points_at_the_users_line():
+    class Sink(io.BytesIO):
+        def write(self, data):
+            warnings.warn("from within", UserWarning, stacklevel=2)
+            return super().write(data)
+
+    def places():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for batch in parquet().iter_batches(60):
+                pyarrow.csv.write_csv(batch, Sink())
+        return {(one.filename, one.lineno) for one in caught}
+
+    plain = places()
+    with ps.auto() as stats:
+        assert places() == plain
+    assert [file for file, _ in plain] == [__file__]
+    assert stats.snapshot()["write_csv"].rows == 60
+
+
+def test_a_generator_takes_a_thrown_stop_as_its_own_would(database):
+    with ps.auto():
+        next(chunks := pd.read_sql("select * from t", database, chunksize=10))
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            chunks.throw(StopIteration)
+
+
+@pytest.mark.parametrize(
+    ("columns", "fields"),
+    [("b as c, a as d, 'text' as a", []), ("a, b as c, a as e, a as f, a as g", ["b", "c"])],
+    ids=["another table", "a renamed column"],
+)
+def test_the_tables_that_one_line_reads_are_compared_if_they_are_alike(database, columns, fields):
+    with ps.auto(check=True) as stats:
+        for names in "a, b, a as e, a as f, a as g", columns:
+            for chunk in pd.read_sql(f"select {names} from t where b", database, chunksize=10):
+                chunk.to_csv(io.StringIO())
+    report = ps.report(stats)
+    assert sorted(problem.field for problem in report.problems) == fields
+    assert ("so they aren't compared" in " ".join(report.advice)) == (not fields)
+
+
+@pytest.mark.parametrize(("stop", "after"), [(None, 1), (None, 60), (27, 60)])
+def test_a_long_time_after_the_last_element_is_mentioned(stop, after, clock):
+    with ps.auto() as stats:
+        for number, _ in enumerate(csv(converters={"a": lambda _: clock.sleep(0.01)}, chunksize=1)):
+            if number == stop:
+                break
+        clock.sleep(after)
+    advice = " ".join(ps.report(stats).advice)
+    assert ("since the last element, in which no stage has run" in advice) == (after == 60)
+    assert ('"read_csv" has stood at element 27 since then' in advice) == (stop == 27)
+
+
+@pytest.mark.parametrize(
+    ("between", "said"), [(0, ":"), (3, " in this loop (5% of the whole run):")]
+)
+def test_start_up_is_set_against_the_whole_run_too(between, said, clock):
+    def slow_start(a):
+        clock.sleep(0.1 if a == "0" else 0.001)
+
+    with ps.auto() as stats:
+        for _ in range(4):
+            list(csv(converters={"a": slow_start}))
+            clock.sleep(between)
+    assert f"takes 69% of the time{said}" in " ".join(ps.report(stats).advice)
+    assert ("(over 100x for this loop)" in " ".join(ps.report(stats).advice)) == bool(between)

@@ -175,6 +175,7 @@ HABITS = {
     "optional key": lambda rng: [{"a": 1} | ({"b": 2} if v < 0.1 else {}) for v in rng.random(500)],
     "varying lengths": lambda rng: [np.ones(n) for n in rng.integers(5, 50, 200)],
     "last short batch": lambda rng: [np.ones((32, 4))] * 40 + [np.ones((5, 4))],
+    "epochs that end short": lambda rng: ([np.ones((32, 4))] * 40 + [np.ones((5, 4))]) * 3,
     "last short tuple": lambda rng: [((1.5,) * n, ({"y": 1},) * n) for n in [4] * 40 + [3]],
     "last short list": lambda rng: [[np.ones(3)] * n for n in [16] * 40 + [3]],
     "padding to the longest, which is mostly the limit": lambda rng: map(
@@ -196,6 +197,18 @@ HABITS = {
 @pytest.mark.parametrize("name", HABITS)
 def test_a_habit_of_the_data_is_no_problem(problems, name):
     assert problems(HABITS[name](np.random.default_rng(0))) == []
+
+
+@pytest.mark.parametrize("batched", [True, False])
+def test_a_short_element_within_a_pass_is_normal_only_for_a_batch(agg, watch, batched):
+    samples = iter(watch(itertools.repeat(1.0), "samples"))
+
+    def element(length):
+        return np.fromiter(samples, float, length) if batched else np.full(length, next(samples))
+
+    list(watch(map(element, [16] * 70 + [4] + [16] * 9), "read", fields=True))
+    found = [(one.kind, one.index) for one in ps.report(agg).problems]
+    assert found == ([] if batched else [("shape", 70)])
 
 
 def test_a_fault_is_given_once_at_its_first_stage(agg, watch):

@@ -234,3 +234,11 @@ def test_run_names_the_examples_slow_step(tmp_path):
     assert (report.bottleneck, report.problems) == ("loader/filter(is_clean)", ())
     assert "BLOCKED" in report.lines[0].source
     assert " /filter(is_clean) " in done.stderr  # The table has room for the whole name.
+
+
+def test_rows_and_batches_of_one_stream_are_not_compared():
+    stream = numbers()
+    with ps.auto(check=True) as stats:
+        list(stream), list(stream.iter(batch_size=4))
+    assert [stats.snapshot()[tag].elements for tag in ("stream", "stream2")] == [40, 10]
+    assert not ps.report(stats).problems

@@ -59,6 +59,11 @@ SCRIPT = """
         assert int(next(iterator)) == 1
         tf.train.Checkpoint(iterator=iterator).read(saved)
         assert int(next(iterator)) == 1
+
+    with ps.auto(check=True) as stats:
+        list(tf.data.Dataset.from_tensor_slices(tf.ones((1000, 8))).batch(16).repeat().take(90))
+    assert len(stats.snapshot()["tf.data"].fields[""].shapes) == 2
+    assert not ps.report(stats).problems
     print("done")
     """
 

@@ -10,6 +10,7 @@ import pipestats as ps
 from pipestats.cli import screen
 from pipestats.cli.recent import Recent
 from pipestats.monitors.watchdog import _Watch
+from pipestats.stats.description import Description
 
 
 class Ranks(ps.StatsAggregator):
@@ -50,6 +51,15 @@ def test_ranks_that_finish_with_different_counts(ranks, clock, length):
     assert f"has {length + 1:,} batches in a pass on rank 0, but {length:,} on rank 1." in str(
         problem
     )
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_stream_that_an_adapter_found_is_uneven_only_if_a_rank_hangs(ranks, clock, hangs):
+    ranks.loop(0, 80, stop=21 if hangs else None)
+    ranks.loop(1, 20)
+    ranks.all[0]._store.add(Description("the reader at job.py:3"), "train")
+    clock.sleep(100)
+    assert len(ranks.uneven()) == hangs
 
 
 def hang(ranks, epochs=1):

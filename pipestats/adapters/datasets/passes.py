@@ -68,7 +68,8 @@ class Passes:
             with steps.known_version(_LIBRARY):
                 end, found = plan(stream._ex_iterable)
                 examples = self._begin(Place(end), examples)
-            tags = steps.tags_of(self._adapter, stream, "stream", [step.name for step in found])
+            names = [step.name for step in found]
+            tags = steps.tags_of(self._adapter, stream, "stream", names, view=original.__name__)
             for step, tag in zip(found, tags.steps, strict=True):
                 step.tag = tag
             return watch(examples, tags.whole, **self._options) if tags.whole else examples

@@ -13,8 +13,9 @@ from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.diagnosis.stalls import LEAST_SECONDS, Stall
 from pipestats.stats import Kind, Lane, Role, Snapshot, text
+from pipestats.stats.description import Description
 from pipestats.stats.histogram import NANO
-from pipestats.stats.incidents import LastBatch
+from pipestats.stats.incidents import Incidents, LastBatch
 
 _TIMES_STEP = 10  # A step that has taken this many times the mean is stuck.
 
@@ -35,8 +36,17 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
         long, short = max(pairs, key=lambda pair: (bool(pair[0].position), _length(pair[0])))
         step = long.gap_ns / max(long.elements - long.passes, 1) / NANO
         hangs = _has_stood(snapshot, long, max(LEAST_SECONDS, _TIMES_STEP * step))
-        message = _message(snapshot, long, short, hangs)
-        yield Problem("uneven", message, long.tag, count=len(pairs), time=short.last)
+        crashed = long.position and snapshot.program.section(Incidents).of("crash")
+        if hangs or crashed or _may_train(snapshot, long.tag):
+            message = _message(snapshot, long, short, hangs)
+            yield Problem("uneven", message, long.tag, count=len(pairs), time=short.last)
+
+
+def _may_train(snapshot: Snapshot, tag: str) -> bool:
+    """An adapter also finds the readers of ETL jobs, whose ranks each take a share of any size."""
+    stage = snapshot[tag]
+    is_found = str(stage.section(Description))
+    return bool(not is_found or stage.section(LastBatch).time or any(snapshot.run.steps.values()))
 
 
 def hangs(snapshot: Snapshot, after: float) -> Iterator[Hang]:

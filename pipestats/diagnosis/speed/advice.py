@@ -20,6 +20,7 @@ _MOST_NAMES = 3  # A sentence names at most this many stages.
 _MOST_HOSTS = 8  # The list of ranks names at most this many.
 _LEAST_ELEMENTS = 3  # Fewer say nothing of a worker's or a loop's pace.
 _SLOW_WORKER, _SLOW_HOST = 1.75, 1.5  # Healthy peers differ by less than these factors.
+_LONG_AFTER = 1.5  # A program with a large framework may take nearly so many seconds to exit.
 _HOST_DELAY = 0.2  # A host straggles only if it loses this share of a step.
 
 
@@ -29,7 +30,8 @@ def times(gain: float) -> str:
 
 def _at_most(gain: Gain) -> str:
     apart = gain.in_loop > gain.whole * NO_GAIN
-    alone = f" for the whole run ({times(gain.in_loop)} for this loop)" if apart else ""
+    in_loop = times(gain.in_loop) if gain.in_loop <= _MOST_GAIN else f"over {_MOST_GAIN}x"
+    alone = f" for the whole run ({in_loop} for this loop)" if apart else ""
     return f"at most {times(gain.whole)}{alone}"
 
 
@@ -150,6 +152,22 @@ def other_loops(graph: Graph, loop: Loop) -> Iterator[str]:
         yield (
             f"Other loops ({names}) took {text.duration(rest / NANO)}, and this one "
             f"{text.duration(loop.total / NANO)}. For a verdict on one, name it as the root."
+        )
+
+
+def afterwards(snapshot: Snapshot, graph: Graph, loop: Loop) -> Iterator[str]:
+    """The verdict ends at the last element, though most of the time may have passed since."""
+    seconds = snapshot.end - max(lane.last for lane in snapshot.lanes)
+    if snapshot.in_flight or seconds < max(_LONG_AFTER, loop.whole / NANO):
+        return
+    yield (
+        f"The verdict and the gains cover {text.duration(loop.whole / NANO)}. They leave out the "
+        f"{text.duration(seconds)} since the last element, in which no stage has run."
+    )
+    if len(graph.roots) == 1 and (root := graph.roots[0]).position:
+        yield (
+            f"The loop over {quoted(root.tag)} has stood at element {root.position - 1:,} since "
+            "then: it was left there, or its own code is stuck."
         )
 
 

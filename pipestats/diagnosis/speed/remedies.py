@@ -176,9 +176,10 @@ def startup(
     if loop.steps < loop.passes:
         yield "Each pass gives about one element: make the iterator once, outside the loop."
         return
-    paid = (
-        f"Start-up is paid each epoch, and takes {percent(loop.overhead / loop.total)} of the time"
-    )
+    share = f"{percent(loop.overhead / loop.total)} of the time"
+    if loop.outside > loop.total:
+        share += f" in this loop ({percent(loop.overhead / loop.whole)} of the whole run)"
+    paid = f"Start-up is paid each epoch, and takes {share}"
     known = {a.tag: snapshot[a.tag].section(LoaderSettings) for a in graph.chain(graph.inputs)}
     restarting = [tag for tag, one in known.items() if one.workers and not one.persistent_workers]
     times = edges(graph, graph.inputs).add(loop.filling, -1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pipestats.diagnosis import origin
 from pipestats.diagnosis.problems.data import expectations, nulls, order, padding, ranges, schema
-from pipestats.diagnosis.problems.data.field import Field, fields_of
+from pipestats.diagnosis.problems.data.field import Field, fields_of, has_several_tables
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Snapshot
 from pipestats.stats.signs import Signs
@@ -23,7 +23,7 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
     if not tags:
         return
     yield from expectations.problems(snapshot, tags)
-    fields = [field for tag in tags for field in fields_of(snapshot, tag)]
+    fields = _comparable(snapshot)
     upstream: dict[str, list[str]] = {}
     for check in (*_FAULTS, *_HABITS):
         found = [(field, problem) for field in fields if (problem := check(field))]
@@ -34,14 +34,26 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
 
 def so_far(snapshot: Snapshot) -> list[Problem]:
     """What would be a problem if the streams ended here."""
-    fields = [field for tag in snapshot for field in fields_of(snapshot, tag)]
-    found = [(field, problem) for field in fields if (problem := schema.so_far(field))]
+    found = [
+        (field, problem) for field in _comparable(snapshot) if (problem := schema.so_far(field))
+    ]
     early = _first_of_each(found, origin.upstream_stages(snapshot), False) if found else ()
     return [*expectations.so_far(snapshot), *early]
 
 
 def sentences(snapshot: Snapshot) -> list[str]:
-    return [f"{one.message} The rest of the stream may change that." for one in so_far(snapshot)]
+    early = [f"{one.message} The rest of the stream may change that." for one in so_far(snapshot)]
+    return early + [
+        f"{quoted(tag)} has tables with mostly different fields, so they aren't compared."
+        for tag, stage in snapshot.items()
+        if has_several_tables(stage)
+    ]
+
+
+def _comparable(snapshot: Snapshot) -> list[Field]:
+    tags = [tag for tag, stage in snapshot.items() if stage.section(Signs).elements]
+    tags = [tag for tag in tags if not has_several_tables(snapshot[tag])]
+    return [field for tag in tags for field in fields_of(snapshot, tag)]
 
 
 def _first_of_each(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pipestats.diagnosis import origin
 from pipestats.diagnosis.lanes import STREAMS
 from pipestats.diagnosis.problems.problem import Problem
-from pipestats.stats import FieldStats, Snapshot
+from pipestats.stats import FieldStats, Kind, Snapshot, StageStats
 from pipestats.stats.incidents import Incident, Incidents, Sighting
 from pipestats.stats.signs import FieldSigns, Form, Signs
 from pipestats.stats.text import printable, quoted
@@ -58,6 +58,23 @@ def fields_of(snapshot: Snapshot, tag: str) -> Iterator[Field]:
     signs, stats = snapshot[tag].section(Signs), snapshot[tag].fields
     for path, one in signs.by_path.items():
         yield Field(snapshot, tag, path, signs.elements, one, stats.get(path))
+
+
+def has_several_tables(stage: StageStats) -> bool:
+    """Whether most fields give way to others between passes or writes, as in a loop over tables."""
+    signs, writes = stage.section(Signs), all(lane.kind == Kind.SPAN for lane in stage.lanes)
+    if not (writes or any(lane.kind in STREAMS and lane.passes > 1 for lane in stage.lanes)):
+        return False
+    come, gone = (
+        {
+            path
+            for path, one in signs.by_path.items()
+            if (form := one.forms.get(name)) and form.span < signs.elements
+            if writes or form.first.index == 0
+        }
+        for name in ("present", "absent")
+    )
+    return bool(come and gone) and 2 * len(come | gone) > len(signs.by_path)
 
 
 def has_ended(snapshot: Snapshot, tag: str) -> bool:

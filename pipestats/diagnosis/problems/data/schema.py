@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 
+from pipestats.diagnosis import origin
+from pipestats.diagnosis.lanes import STREAMS
 from pipestats.diagnosis.problems.data.field import LEAST_USUAL, Field, extent, has_ended, joined
 from pipestats.diagnosis.problems.problem import Problem
 from pipestats.stats import Kind
 from pipestats.stats.incidents import Incidents
+from pipestats.stats.settings import Tuning
 from pipestats.stats.signs import Form, Signs
 from pipestats.stats.text import printable
 
@@ -18,6 +21,7 @@ _SURE_RECORDS = 1500
 _SURE_LENGTHS = 100  # Among this many elements, a length that varies has shown that it does.
 _MOST_FORMS = 3  # With more types or shapes than this, none is steady.
 _MOST_CHANNELS = 4
+_READ_AHEAD = 1.5  # The samples that were read and those in the batches differ by less than this.
 _STEP, _POSITION = re.compile(r"(?<=.)[.\[]"), re.compile(r"\[\d+\]")  # in a path
 _PYTHON_NUMBER = re.compile(r"\b(int|float)\b")
 
@@ -153,7 +157,24 @@ def _is_last_batch(field: Field, name: str, usual: str, form: Form) -> bool:
     (length, _, rest), (most, _, others) = name.partition("x"), usual.partition("x")
     if not (length and most and rest == others and int(length) < int(most)):
         return False
-    return _may_end_a_pass(field, form, int(most) <= _MOST_CHANNELS)
+    is_last = _may_end_a_pass(field, form, int(most) <= _MOST_CHANNELS)
+    return is_last or _may_end_a_part(field, form, int(most))
+
+
+def _may_end_a_part(field: Field, form: Form, size: int) -> bool:
+    """One pass over batches may hold several epochs or workers, each of which ends short."""
+    snapshot, at = field.snapshot, form.first.index
+    stage = snapshot[field.tag]
+    if any(lane.kind not in STREAMS for lane in stage.lanes):
+        return False
+    if stage.section(Tuning).instead:  # Its steps can't be seen, and one of them may batch.
+        return True
+    if isinstance(at, int) and 1 < form.elements == field.elements // (
+        at + 1
+    ):  # It recurs in step.
+        return True
+    inputs = (snapshot[tag].elements for tag in origin.upstream_stages(snapshot)[field.tag])
+    return any(1 / _READ_AHEAD < n / (size * field.elements) < _READ_AHEAD for n in inputs)
 
 
 def _may_end_a_pass(field: Field, form: Form, may_be_channels: bool = False) -> bool:
