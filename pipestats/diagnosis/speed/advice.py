@@ -20,7 +20,7 @@ _MOST_NAMES = 3  # A sentence names at most this many stages.
 _MOST_HOSTS = 8  # The list of ranks names at most this many.
 _LEAST_ELEMENTS = 3  # Fewer say nothing of a worker's or a loop's pace.
 _SLOW_WORKER, _SLOW_HOST = 1.75, 1.5  # Healthy peers differ by less than these factors.
-_LONG_AFTER = 1.5  # A program with a large framework may take nearly so many seconds to exit.
+_LONG_AFTER = 3.0  # A launcher and a large framework may take nearly so many seconds to exit.
 _HOST_DELAY = 0.2  # A host straggles only if it loses this share of a step.
 
 
