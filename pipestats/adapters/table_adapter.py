@@ -22,7 +22,7 @@ _ROLES = "readers", "generators", "writers", "saves"
 _PASS_ON = "more_itertools", "rich", "toolz", "tqdm"  # These read on their caller's behalf.
 # These are libraries also where they lie outside site-packages, as after `pip install --target`.
 _LIBRARIES = "dask", "datasets", "pandas", "polars", "pyarrow", "pyspark", "ray"
-_UNCOUNTED = "<importlib._bootstrap>"
+_UNCOUNTED = "<importlib._bootstrap>"  # `warnings` skips a frame whose file has both these words.
 _TABLES = "pipestats.adapters.tables"
 
 

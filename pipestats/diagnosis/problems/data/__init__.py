@@ -51,8 +51,7 @@ def sentences(snapshot: Snapshot) -> list[str]:
 
 
 def _comparable(snapshot: Snapshot) -> list[Field]:
-    tags = [tag for tag, stage in snapshot.items() if stage.section(Signs).elements]
-    tags = [tag for tag in tags if not has_several_tables(snapshot[tag])]
+    tags = [tag for tag, stage in snapshot.items() if not has_several_tables(stage)]
     return [field for tag in tags for field in fields_of(snapshot, tag)]
 
 

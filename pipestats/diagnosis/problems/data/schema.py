@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Callable
 
 from pipestats.diagnosis import origin
 from pipestats.diagnosis.lanes import STREAMS
@@ -24,6 +26,8 @@ _MOST_CHANNELS = 4
 _READ_AHEAD = 1.5  # The samples that were read and those in the batches differ by less than this.
 _STEP, _POSITION = re.compile(r"(?<=.)[.\[]"), re.compile(r"\[\d+\]")  # in a path
 _PYTHON_NUMBER = re.compile(r"\b(int|float)\b")
+
+Upstream = Callable[[], list[str]]  # It gives the tags of the stages before a field's.
 
 
 def so_far(field: Field) -> Problem | None:
@@ -130,12 +134,14 @@ def _shapes(field: Field) -> Problem | None:
     forms = field.signs.of("shape")
     if len(forms) < 2:
         return None
+    # Finding them takes the whole graph, which most fields never need.
+    upstream = functools.cache(lambda: origin.upstream_stages(field.snapshot)[field.tag])
     full: dict[str, str] = {}  # the commonest shape, by all of its axes but the first
     by_shape: dict[str, list[Form]] = {}
     by_axes: dict[str, list[Form]] = {}
     for name in sorted(forms, key=lambda name: -forms[name].elements):
         usual = full.setdefault(name.partition("x")[2], name)
-        shape = usual if _is_last_batch(field, name, usual, forms[name]) else name
+        shape = usual if _is_last_batch(field, name, usual, forms[name], upstream) else name
         by_shape.setdefault(f"[{shape.replace('x', ', ')}]", []).append(forms[name])
         by_axes.setdefault(str(name.count("x") + bool(name)), []).append(forms[name])
     # Where lengths vary, the number of axes may still be steady.
@@ -152,29 +158,26 @@ def _is_masked(field: Field) -> bool:
     return any(mask.of("shape").keys() == field.signs.of("shape").keys() for mask in masks)
 
 
-def _is_last_batch(field: Field, name: str, usual: str, form: Form) -> bool:
+def _is_last_batch(field: Field, name: str, usual: str, form: Form, upstream: Upstream) -> bool:
     """Whether it is only shorter, where a pass's last batch may be."""
     (length, _, rest), (most, _, others) = name.partition("x"), usual.partition("x")
     if not (length and most and rest == others and int(length) < int(most)):
         return False
     is_last = _may_end_a_pass(field, form, int(most) <= _MOST_CHANNELS)
-    return is_last or _may_end_a_part(field, form, int(most))
+    return is_last or _may_end_a_part(field, form, int(most), upstream)
 
 
-def _may_end_a_part(field: Field, form: Form, size: int) -> bool:
+def _may_end_a_part(field: Field, form: Form, size: int, upstream: Upstream) -> bool:
     """One pass over batches may hold several epochs or workers, each of which ends short."""
-    snapshot, at = field.snapshot, form.first.index
-    stage = snapshot[field.tag]
+    stage, at = field.snapshot[field.tag], form.first.index
     if any(lane.kind not in STREAMS for lane in stage.lanes):
         return False
     if stage.section(Tuning).instead:  # Its steps can't be seen, and one of them may batch.
         return True
-    if isinstance(at, int) and 1 < form.elements == field.elements // (
-        at + 1
-    ):  # It recurs in step.
-        return True
-    inputs = (snapshot[tag].elements for tag in origin.upstream_stages(snapshot)[field.tag])
-    return any(1 / _READ_AHEAD < n / (size * field.elements) < _READ_AHEAD for n in inputs)
+    if isinstance(at, int) and 1 < form.elements == field.elements // (at + 1):
+        return True  # It recurs in step.
+    ratios = (field.snapshot[tag].elements / (size * field.elements) for tag in upstream())
+    return any(1 / _READ_AHEAD < ratio < _READ_AHEAD for ratio in ratios)
 
 
 def _may_end_a_pass(field: Field, form: Form, may_be_channels: bool = False) -> bool:
