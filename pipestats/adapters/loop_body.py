@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from pipestats import callers
 from pipestats.adapters import naming
-from pipestats.store import StageContext
+from pipestats.store import StageContext, ThreadState
+from pipestats.wrap.call import Call
 from pipestats.wrap.hot_call import HotCall
 from pipestats.wrap.lines.by_monitoring import monitoring
 from pipestats.wrap.probe import Probe
@@ -33,10 +34,9 @@ class Loop(NamedTuple):
     file: str
     lines: range
 
-    def is_running(self) -> bool:
-        """Whether the caller is inside the loop."""
-        frame: FrameType | None = sys._getframe(1)
-        wanted = self.frame
+    def is_running(self, frame: FrameType | None = None) -> bool:
+        """Whether the frame, or else the caller, is inside the loop."""
+        frame, wanted = frame or sys._getframe(1), self.frame
         while frame and id(frame) != wanted:
             frame = frame.f_back
         return bool(
@@ -83,53 +83,62 @@ def reading_loop() -> Loop | None:
     return None
 
 
-class Turn(HotCall):
-    """One run of a loop's body."""
-
-    _around: Turn | None = None  # that of the loop which this one is nested in
-
-    def __init__(self, probe: Probe, loop: Loop, reader: int) -> None:
-        super().__init__(probe)
-        self.loop, self.reader = loop, reader
-
+class _Body(Call):
     def _choose_trace(self, context: StageContext) -> None:
         """`settrace` may double a turn's time, so a long turn waits until the run is long too."""
         lane = self.lanes[0]
         if monitoring or lane.spent < lane.seen * _LONG_TURN or lane.seen >= _TURNS_BEFORE_LONG:
             super()._choose_trace(context)
 
-    def open(self) -> None:
-        self.begin()
-        self._around, self.state.turn = self.state.turn, self
-        self.state.spans.append(self)
-        if self.hot:
-            self.hot.began[0] = 0.0
-        for _, slot in self.slots:
+
+class Turn:
+    """One run of a loop's body. It begins as it is made."""
+
+    __slots__ = ("_around", "call", "lane", "loop", "reader")
+
+    def __init__(self, probe: Probe, state: ThreadState, loop: Loop, reader: int) -> None:
+        self.loop, self.reader = loop, reader
+        lane = probe.hot_lanes.get(state.context)
+        call = self.call = HotCall(probe, state, lane, None) if lane else _Body(probe)
+        call.begin()
+        self._around: Turn | None = state.turn  # that of the loop which this one is nested in
+        state.turn, self.lane = self, lane
+        state.spans.append(call)
+        if lane:
+            lane.began[0] = 0.0
+        elif isinstance(call, Call):
+            self._begin_general(call)
+
+    def _begin_general(self, call: Call) -> None:
+        self.lane = call.lanes[0] if call.lanes else None
+        for _, slot in call.slots:
             slot.began[0] = 0.0
-        if (trace := self.trace) and (frames := self.loop.frames()):
+        if (trace := call.trace) and (frames := self.loop.frames()):
             trace.within = self.loop.lines
-            self.start_trace(frames[0])
+            call.start_trace(frames[0])
             for frame in frames[1:]:
                 if trace.enter(frame, trace.mark):
                     trace.follow(frame, trace.stack[-1].code)
 
     def finish(self, counts: bool) -> None:
-        nested = self.state.nested_seconds
+        call = self.call
+        state = call.state
+        nested = state.nested_seconds
         try:
             if counts:
-                self.stop()
-                self.produce(None)
-            elif self.paused:
-                self.paused.has_gap = True
+                call.complete(None)
+            elif isinstance(call, Call) and call.paused:
+                call.paused.has_gap = True
         finally:
-            self.state.turn = self._around
-            unlink(self)
-            self.close()
+            state.turn = self._around
+            unlink(call)
+            call.close()
             if not counts:  # Its time stays with the code around it.
-                self.state.nested_seconds = nested
+                state.nested_seconds = nested
 
-    def drop_if_left(self) -> None:
-        if self.state.context is self.context and not self.loop.is_running():
+    def drop_if_left(self, frame: FrameType | None = None) -> None:
+        call = self.call
+        if call.state.context is call.context and not self.loop.is_running(frame):
             self.finish(counts=False)
             if self._around:
-                self._around.drop_if_left()
+                self._around.drop_if_left(frame)

@@ -24,6 +24,7 @@ _PURPOSES = {
     "validation": r"val(id(ation)?)?|eval(uation)?",
     "test": r"test(ing)?",
 }
+_base_name = functools.lru_cache(maxsize=256)(os.path.basename)
 
 
 def is_users(frame: FrameType) -> bool:
@@ -41,7 +42,7 @@ def is_users_file(file: str) -> bool:
 
 
 def place_of(frame: FrameType) -> str:
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return f"{_base_name(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def users_lines() -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from pipestats.adapters.naming import users_lines
 from pipestats.aggregators import default_aggregator
 from pipestats.hooks import adapters
 from pipestats.notices import printable, private_api
-from pipestats.store import open_stage, this_thread
+from pipestats.store import this_thread
 from pipestats.wrap import picklers
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.wrapper import innermost
@@ -151,6 +151,5 @@ def _claim(pipeline: Any, word: str, names: Sequence[str], view: str) -> _Claim:
 
 def enclosing() -> str | None:
     """The prefix of the stage that this thread is in, or that it works for."""
-    this_thread()  # A new thread's state tells which stage its process works for.
-    tag = open_stage()
+    tag = this_thread().open_stage
     return (tag.rpartition("/")[0] or tag) if tag else None

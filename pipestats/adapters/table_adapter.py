@@ -7,6 +7,7 @@ objects. Only the user's calls are measured, and not those that a library makes 
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import sys
 from types import FrameType, FunctionType, ModuleType
@@ -85,9 +86,7 @@ class TableAdapter(Adapter):
                 return None
             user = _user(sys._getframe(1).f_back)
             if user or (role == "readers" and _TABLES in sys.modules):
-                from pipestats.adapters import tables  # Most programs never need it.
-
-                return getattr(tables, role)(self, name, user, args, kwargs)
+                return getattr(_tables(), role)(self, name, user, args, kwargs)
         except Exception as error:
             pass_signal(error)
         return None
@@ -98,8 +97,24 @@ class TableAdapter(Adapter):
         super().uninstall()
 
 
+@functools.cache
+def _tables() -> ModuleType:
+    """Most programs never need it."""
+    return importlib.import_module(_TABLES)
+
+
 def _user(frame: FrameType | None) -> FrameType | None:
     """The user's frame that made a call, unless a library made it for itself."""
-    while frame and (package := str(frame.f_globals.get("__name__")).partition(".")[0]) in _PASS_ON:
+    while frame:
+        is_users = _is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
+        if is_users is not None:
+            return frame if is_users else None
         frame = frame.f_back
-    return frame if frame and package not in _LIBRARIES and naming.is_users(frame) else None
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(module: str, file: str) -> bool | None:
+    """It is None for code that only passes a call on."""
+    package = module.partition(".")[0]
+    return None if package in _PASS_ON else package not in _LIBRARIES and naming.is_users_file(file)

@@ -7,9 +7,9 @@ that gives a function, through which the call's result is passed.
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
+import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from types import FrameType
@@ -21,7 +21,7 @@ from pipestats.adapters.loop_body import Loop, Turn, lines_of_loop, reading_loop
 from pipestats.clock import now
 from pipestats.stats import Kind
 from pipestats.stats.text import quoted
-from pipestats.store import this_thread
+from pipestats.store import ThreadState, this_thread
 from pipestats.wrap import wrapper
 from pipestats.wrap.call import Call
 from pipestats.wrap.cursor import Cursor
@@ -32,6 +32,7 @@ _MOST_PLACES = 16  # Further lines that use one method share a tag.
 _MANY_TURNS, _BRIEF_TURN = 200, 200e-6  # To go on timing a body this brief would slow its loop.
 
 Stage = tuple[Probe, str]  # The text is the line that it stands for, if it is to be described.
+Table = tuple[Any, int]  # The number is its rows.
 
 _stages: dict[tuple[str, str], Stage] = {}  # by name and line
 _objects: dict[int, Any] = {}  # Each reader's `_Pass` and each writer's stage, by the object's id.
@@ -73,7 +74,7 @@ def _describe(adapter: Any, call: Call, what: str, place: str) -> None:
 class _Pass(Cursor):
     """One reader's batches. As a context manager, it measures one read."""
 
-    call_class = HotCall
+    __slots__ = ("_adapter", "_body", "_loop", "_number", "_place", "_thread", "open_calls")
 
     def __init__(self, adapter: Any, name: str, user: FrameType) -> None:
         options = adapter.options | {"lines": False}
@@ -83,26 +84,36 @@ class _Pass(Cursor):
         self._loop: Loop | None = None
         self._body: tuple[Loop, Probe, str] | None = None  # the latest loop, and its stage
         self._thread = this_thread()
-        self.open_calls: dict[object, Call] = {}  # by thread
+        self.open_calls: dict[object, Any] = {}  # by thread
 
     def __enter__(self) -> Callable[[Any], Any]:
-        self._number = self._number or next(_numbers)
-        self.probe.guarded("measuring", self._end_turn)
-        call = self._call()
+        state, frame = this_thread(), sys._getframe(1)
         try:
-            call.begin(self.first)
-            self.open_calls[call.state] = call
+            self._end_turn(state, frame)
+        except Exception as error:
+            self.probe.complain("measuring", error)
+        if state.turn:
+            state.turn.drop_if_left(frame)
+        if lane := self.hot_lanes.get(state.context):
+            call: Any = HotCall(self.probe, state, lane, self.index)
+            self.index += 1
+        else:
+            call = self._call()
+        try:
+            call.begin(True) if self.first else call.begin()
+            self.open_calls[state] = call
         except BaseException:
             call.close()
             raise
-        return functools.partial(self._took, call)
+        return self._took
 
-    def _took(self, call: Call, element: Any) -> Any:
-        call.stop()
+    def _took(self, element: Any) -> Any:
+        call = self.open_calls[this_thread()]
         if not self.first:
-            call.produce(element)
+            call.complete(element)
             call.close()
             return element
+        call.stop()
         if self._place:
             _reading.add(self)
             _describe(self._adapter, call, "the reader", self._place)
@@ -110,13 +121,16 @@ class _Pass(Cursor):
         return element
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        call = self.open_calls.pop(this_thread())
+        call = self.open_calls.pop(state := this_thread())
         if error is not None:
             self._abort(call, error)
             if self.ended:
                 _reading.discard(self)
         elif self._loop and self._adapter.options:
-            self.probe.guarded("measuring", self._begin_turn, self._loop)
+            try:
+                self._begin_turn(state, self._loop)
+            except Exception as failure:
+                self.probe.complain("measuring", failure)
 
     def is_feeding(self) -> bool:
         """Whether the running code may be working on its batches."""
@@ -124,13 +138,13 @@ class _Pass(Cursor):
             return True
         return self._loop.is_running() if self._loop else _is_in_loop()
 
-    def _end_turn(self) -> None:
+    def _end_turn(self, state: ThreadState, frame: FrameType) -> None:
         """A read begins, so the loop's body has ended. This also finds the loop that reads."""
-        if steps.enclosing():
+        self._number = self._number or next(_numbers)
+        if state.open_stage:
             self._loop = None
             return
-        state = this_thread()
-        while (turn := state.turn) and not turn.loop.is_running():
+        while (turn := state.turn) and not turn.loop.is_running(frame):
             turn.finish(counts=False)
         is_own = turn and turn.reader == self._number
         # A reader that has been read often without a loop to time isn't searched for again.
@@ -139,51 +153,64 @@ class _Pass(Cursor):
             self._loop = None if loop is None or loop[1:] in _brief else loop
         if turn and (is_own or turn.loop == self._loop):  # Otherwise this loop is nested in that.
             # Of readers side by side, the earlier one ends a turn that the later one began.
-            turn.finish(counts=self._number <= turn.reader)
-            for lane in turn.lanes[:1]:
-                if lane.seen >= _MANY_TURNS and lane.spent < lane.seen * _BRIEF_TURN:
-                    _brief.add(turn.loop[1:])
-                    self._loop = None
-                    note = f"{quoted(turn.probe.tag)} is so brief that only its first turns count."
-                    self._adapter.describe(turn.probe.tag, note=note)
+            turn.finish(self._number <= turn.reader)
+            lane = turn.lane
+            if lane and lane.seen >= _MANY_TURNS and lane.spent < lane.seen * _BRIEF_TURN:
+                _brief.add(turn.loop[1:])
+                self._loop, tag = None, turn.call.probe.tag
+                note = f"{quoted(tag)} is so brief that only its first turns count."
+                self._adapter.describe(tag, note=note)
 
-    def _begin_turn(self, loop: Loop) -> None:
+    def _begin_turn(self, state: ThreadState, loop: Loop) -> None:
         if not self._body or self._body[0] is not loop:
             place = f"{os.path.basename(loop.file)}:{loop.lines.start}"
             options = {"size": None, "lines": self._adapter.options["lines"]}
             self._body = loop, *_stage("loop body", place, Kind.SPAN, options)
         _, probe, place = self._body
-        turn = Turn(probe, loop, self._number)
-        turn.open()
-        _describe(self._adapter, turn, "the code of the loop", place)
+        call = Turn(probe, state, loop, self._number).call
+        if isinstance(call, Call):
+            _describe(self._adapter, call, "the code of the loop", place)
 
 
-class _Write(HotCall):
+class _Write:
     """One write. Its element is the table that is written."""
 
-    def __init__(self, adapter: Any, stage: Stage, table: Any) -> None:
-        super().__init__(stage[0])
-        self._adapter, self._place, self._table = adapter, stage[1], table
+    __slots__ = ("_adapter", "_call", "_stage", "_table")
+
+    def __init__(self, adapter: Any, stage: Stage, table: Table) -> None:
+        self._adapter, self._stage, self._table = adapter, stage, table
 
     def __enter__(self) -> Callable[[Any], Any]:
+        probe, state = self._stage[0], this_thread()
+        if state.turn:
+            state.turn.drop_if_left(sys._getframe(1))
+        lane = probe.hot_lanes.get(state.context)
+        call = self._call = HotCall(probe, state, lane, None) if lane else Call(probe)
         try:
-            self.begin()
+            call.begin()
         except BaseException:
-            self.close()
+            call.close()
             raise
-        return lambda result: result
+        return _same
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        call = self._call
         try:
-            if error is None:
-                self.stop()
-                _describe(self._adapter, self, "the writer", self._place)
-                self.produce(self._table)
+            if error is not None:
+                call.abort(error)
+            elif isinstance(call, HotCall):
+                call.complete(*self._table)
             else:
-                self.abort(error)
+                call.stop()
+                _describe(self._adapter, call, "the writer", self._stage[1])
+                call.produce(self._table[0])
         finally:
-            self._table = None
-            self.close()
+            del self._table
+            call.close()
+
+
+def _same(result: Any) -> Any:
+    return result
 
 
 def readers(adapter: Any, _: str, user: FrameType | None, args: Any, kwargs: Any) -> Any:
@@ -232,26 +259,30 @@ def writers(adapter: Any, _: str, user: FrameType, args: Any, kwargs: Any) -> An
     if not stage and (_reading or _is_in_loop()):
         stage = _keep(writer, _output(adapter, type(writer).__name__, user))
     table = _table(args[1:], kwargs)
-    return _Write(adapter, stage, table) if stage and table is not None else None
+    return _Write(adapter, stage, table) if stage and table else None
 
 
 def saves(adapter: Any, name: str, user: FrameType, args: Any, kwargs: Any) -> Any:
     """Programs also save results and logs, so this is a stage only while a reader is being read."""
-    if (table := _table(args, kwargs)) is None:
+    if not (table := _table(args, kwargs)):
         return None
-    is_known = (name, naming.place_of(user)) in _stages
-    if not (is_known or any(one.is_feeding() for one in list(_reading))):
+    stage = _stages.get((name, naming.place_of(user)))
+    if not (stage or any(one.is_feeding() for one in list(_reading))):
         return None
-    return _Write(adapter, _output(adapter, name, user), table)
+    if not stage or this_thread().open_stage:
+        stage = _output(adapter, name, user)
+    return _Write(adapter, stage, table)
 
 
 def _output(adapter: Any, name: str, user: FrameType) -> Stage:
     return _stage(name, naming.place_of(user), Kind.SPAN, adapter.options | {"lines": False})
 
 
-def _table(args: Any, kwargs: Any) -> Any:
-    given = (*args, *kwargs.values())
-    return next((one for one in given if measure.table_rows(one) is not None), None)
+def _table(args: Any, kwargs: Any) -> Table | None:
+    for one in (*args, *kwargs.values()):
+        if (rows := measure.table_rows(one)) is not None:
+            return one, rows
+    return None
 
 
 def _is_in_loop() -> bool:

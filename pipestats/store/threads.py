@@ -116,6 +116,11 @@ class ThreadState:
         for lane in self._live_lanes():
             lane.demote()
 
+    @property
+    def open_stage(self) -> str | None:
+        """The innermost one, unless that is a span. Otherwise the one that the thread works for."""
+        return (self.context.kind != Kind.SPAN and self.context.tag) or self.consumer
+
     def abandon(self, abandoned: bool) -> None:
         """While nobody waits for the thread, its calls aren't stalls. Finalizers may call this."""
         self.abandoned = abandoned
@@ -193,8 +198,7 @@ def _take_state() -> ThreadState:
 
 def open_stage() -> str | None:
     """The stage that a process started now would work for."""
-    context = getattr(getattr(thread_local, "state", None), "context", None)
-    return context and ((context.kind != Kind.SPAN and context.tag) or thread_local.state.consumer)
+    return getattr(getattr(thread_local, "state", None), "open_stage", None)
 
 
 def work_for(consumer: str | None) -> None:

@@ -242,6 +242,11 @@ class Call:
         self.elements = 1
         self._record(self._outcome(), element, self.index, rows)
 
+    def complete(self, table: Any, rows: int | None = None) -> None:
+        """`stop` and `produce` in one step, as `HotCall` has them."""
+        self.stop()
+        self.produce(table, rows)
+
     def produce_each(self, elements: Sequence[Any], indices: Sequence[Any]) -> None:
         """Record a bulk read, whose time is shared out evenly."""
         self.elements = len(elements)

@@ -17,6 +17,7 @@ from pipestats.stats.histogram import MAX_VALUE
 from pipestats.store import LaneWriter, StageContext, ThreadState, this_thread
 from pipestats.wrap import backlog
 from pipestats.wrap.call import Call
+from pipestats.wrap.hot_call import HotCall
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import Outcome, look, rows_of
 from pipestats.wrap.slowest import name_slow
@@ -52,7 +53,6 @@ class Cursor:
         "target",
     )
     # fmt: on
-    call_class = Call  # of a stream's reads
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ class Cursor:
             return Call(self.probe)
         if self.first and self.probe.options["backlog"]:
             self.probe.guarded("backlog=", backlog.follow, self.probe)
-        call = self.call_class(self.probe, self.index)
+        call = Call(self.probe, self.index)
         self.index += 1
         if self.carried:
             call.carried, call.carried_inner, self.carried = self.carried, self.carried_inner, 0.0
@@ -158,7 +158,7 @@ class Cursor:
         self.dtype = element.dtype if is_plain and self.sizes.get(ndarray) is array_size else None
         call.close()
 
-    def _abort(self, call: Call, error: BaseException, args: Any = ()) -> None:
+    def _abort(self, call: Call | HotCall, error: BaseException, args: Any = ()) -> None:
         try:
             call.abort(error, self._has_ended(error), args[0] if args else None)
         finally:

@@ -47,7 +47,7 @@ def path_in(value: Any, listed: bool = False) -> str | None:
 
 
 def key_in(element: Any) -> str | None:
-    return path_in(element) or ask("key_in", element)
+    return None if element is None else path_in(element) or ask("key_in", element)
 
 
 def key_finder(dataset: Any) -> KeyFinder | None:

@@ -10,6 +10,7 @@ from pipestats.notices import disabled
 from pipestats.stats import Kind
 from pipestats.store import this_thread
 from pipestats.wrap.call import Call, running_task
+from pipestats.wrap.hot_call import HotCall
 from pipestats.wrap.options import check
 from pipestats.wrap.probe import Probe
 
@@ -74,7 +75,7 @@ class _Span:
             self._close(call)
 
 
-def unlink(call: Call) -> None:
+def unlink(call: Call | HotCall) -> None:
     """Spans in generators may close in any order, so a later one must not restore this context."""
     spans = call.state.spans
     if call in spans:
