@@ -128,12 +128,18 @@ def tar_samples():
     return stream.select(lambda _: file).to_tuple("txt", "cls")
 
 
+# Freeing a tf.data iterator waits up to 50 ms for a timer, which would hide all else. So a
+# pipeline's iterator is freed between the epochs.
+ENDED = []
+
+
 class Pipeline(IterableDataset):
     def __init__(self, samples, finish=None):
         self.samples, self.finish = samples, finish
 
     def __iter__(self):
-        return map(self.finish, self.samples) if self.finish else iter(self.samples)
+        ENDED.append(samples := iter(self.samples))
+        return map(self.finish, samples) if self.finish else samples
 
 
 def scale(row):
@@ -154,11 +160,13 @@ def node_steps():
     return Pipeline(nodes.Loader(nodes.Mapper(nodes.Mapper(node, scale), scale)))
 
 
-def tf_data():
+def tf_data(autotune=True):
     import tensorflow as tf
 
     data = tf.data.Dataset.from_tensor_slices(np.ones((1024, 64))).map(scale)
-    return Pipeline(data, np.array)
+    options = tf.data.Options()
+    options.autotune.enabled = autotune
+    return Pipeline(data.with_options(options), np.array)
 
 
 # Each has its dataset and its number of workers.
@@ -176,6 +184,7 @@ LOADERS = {
     "Grain": lambda: (grain_steps(), 0),
     "torchdata.nodes": lambda: (node_steps(), 0),
     "tf.data": lambda: (tf_data(), 0),
+    "tf.data, not autotuned": lambda: (tf_data(autotune=False), 0),
 }
 
 if __name__ == "__main__":
@@ -187,4 +196,6 @@ if __name__ == "__main__":
         start = time.perf_counter()
         for _ in loader:
             pass
-        print(time.perf_counter() - start, flush=True)
+        seconds = time.perf_counter() - start
+        ENDED.clear()
+        print(seconds, flush=True)

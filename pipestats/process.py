@@ -107,8 +107,8 @@ def launched_rank() -> Rank | None:
 
     The only task of srun or mpirun is an ordinary program, and has no rank.
     """
-    found = [names for names in _LAUNCHERS if _first_number(names[0]) is not None]
-    if (number := _first_number(*(names[0] for names in found))) is None:
+    found = [names for names in _LAUNCHERS if os.environ.get(names[0], "").isdecimal()]
+    if not found or (number := _first_number(found[0][0])) is None:
         return None
     # A script or `srun --mpi=pmi2` may copy a task's number and leave out its other variables.
     _, local, size = zip(*(one for one in found if _first_number(one[0]) == number), strict=True)

@@ -32,16 +32,19 @@ class TensorFlow(Adapter):
         stages: dict[int, Any] = {}  # by the iterator's id
         is_eager = tf.executing_eagerly
 
+        def begin(iterator: Any) -> Any:
+            # It holds the iterator weakly, and adds no frame, which each operation would look at.
+            reads = map(original, iter(weakref.ref(iterator), None))
+            stage = stages[id(iterator)] = self._stage(iterator, reads.__next__)
+            stage.ends = tf.errors.OutOfRangeError
+            weakref.finalize(iterator, stages.pop, id(iterator))
+            return stage
+
         @functools.wraps(original)
         def read(iterator: Any) -> Any:
-            if not is_eager():
-                return original(iterator)
-            if (stage := stages.get(id(iterator))) is None:
-                target = weakref.ref(iterator)
-                stage = stages[id(iterator)] = self._stage(iterator, lambda: original(target()))
-                stage.ends = tf.errors.OutOfRangeError
-                weakref.finalize(iterator, stages.pop, id(iterator))
-            return measured_next(stage)
+            if is_eager():
+                return measured_next(stages.get(id(iterator)) or begin(iterator))
+            return original(iterator)
 
         return read
 

@@ -19,6 +19,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 from pipestats import __version__, process
 from pipestats.adapters import following
@@ -42,6 +43,19 @@ _AFTER_KILL = (
 
 
 def main(arguments: Namespace) -> int:
+    """The functions that lie under the script's frames are kept short.
+
+    TensorFlow finds each frame's line for each operation, by reading the function from its start.
+    """
+    if isinstance(started := _start(arguments), int):
+        return started
+    with started[1]:
+        started[0]()
+    return 0
+
+
+def _start(arguments: Namespace) -> int | tuple[Callable[[], None], AbstractContextManager[None]]:
+    """An exit code, or else the script that this process is to run, and what to run it in."""
     argv = arguments.program[arguments.program[:1] == ["--"] :]
     if not argv:
         raise CommandError("run needs a script, a command, or -m and a module")
@@ -52,7 +66,7 @@ def main(arguments: Namespace) -> int:
     save, html = files.outputs(_own(arguments.save), _own(arguments.html), sources=argv[:1])
     if disabled():
         say("PIPESTATS_DISABLE is set, so nothing is measured or written")
-        return (program() or 0) if program else _alone(argv)
+        return (program, contextlib.nullcontext()) if program else _alone(argv)
     options = stage_options(check=arguments.check, nan=arguments.nan, exact=arguments.exact)
     if _rank() and (launch := os.environ.get("TORCHELASTIC_RUN_ID")) and not job.path():
         # The ranks that one torchrun has started share a job, since a hang shows only beside them.
@@ -73,9 +87,7 @@ def main(arguments: Namespace) -> int:
             adapter.install(options)
         is_reported[0] = True
         live.start(arguments.port, arguments.watchdog, folder, own_rank)
-        with _report_at_exit(request, is_reported):
-            program()
-        return 0
+        return program, _report_at_exit(request, is_reported)
     if not program:
         with _undone_on_error(folder, supervisor):
             live.start(arguments.port, arguments.watchdog, folder, own_rank)

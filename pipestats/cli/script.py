@@ -11,6 +11,7 @@ import shutil
 import sys
 import zipfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType, TracebackType
 
@@ -43,7 +44,7 @@ def prepare(argv: list[str], is_module: bool) -> Callable[[], None]:
     is_folder = not is_module and (os.path.isdir(path) or is_archive)
     source = b"" if is_module or is_folder else _read(name)
 
-    def run() -> None:
+    def set_up() -> Callable[[], object]:
         # Not runpy.run_path: it takes `__main__` back while threads and exit hooks still need it.
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
@@ -56,16 +57,20 @@ def prepare(argv: list[str], is_module: bool) -> Callable[[], None]:
             sys.path.insert(0, path)
         _folders.append(sys.path[0])
         _forget_shadowed(sys.path[0])
+        if is_module or is_folder:
+            return partial(_module_runner(), name if is_module else "__main__", is_module)
+        loader = SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        return partial(exec, compile(source, path, "exec", dont_inherit=True), vars(main))
+
+    def run() -> None:
         try:
-            if is_module or is_folder:
-                _module_runner()(name if is_module else "__main__", is_module)
-            else:
-                loader = SourceFileLoader("__main__", path)
-                vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-                exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+            set_up()()
         except BaseException as error:
             if not isinstance(error, SystemExit):
-                _start_traceback_at(error.__traceback__ and error.__traceback__.tb_next)
+                start = error.__traceback__ and error.__traceback__.tb_next
+                is_ours = start and start.tb_frame.f_code is set_up.__code__  # a SyntaxError
+                _start_traceback_at(None if is_ours else start)
             raise
 
     return run

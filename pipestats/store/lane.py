@@ -146,6 +146,7 @@ class LaneWriter:
         """The next record is the first of so many, or of an unknown number if that is 0."""
         if length or "pass_length" in self._file.words:
             totals = self._totals or self._saved_totals(self.capacity)
+            self._totals = None if self.capacity == TINY_RING else totals
             self.count("earlier_elements", totals.counts.get("elements", 0) + self.used)
             self.count("pass_length", length)
 

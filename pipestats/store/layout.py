@@ -69,8 +69,11 @@ def check_heading(data: bytes) -> None:
         raise DamagedError("it is not a store file")
 
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
+
+
 def encode_json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def ring_bytes(capacity: int) -> int:

@@ -41,7 +41,7 @@ static struct { NAMES(AS_FIELD) } name;
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
-    PyObject *plain, *classes, *threads, *ndarray, *weak_references;
+    PyObject *plain, *classes, *threads, *ndarray, *perf_counter, *weak_references;
     int job;
     Py_ssize_t offsets[SLOT_COUNT];
 } Compiled;
@@ -93,7 +93,13 @@ static int write_double(PyObject *view, long long at, double value) {
     return write_whole(view, at, bits);
 }
 
-static int read_clock(Call *call, double *result) {
+static int read_clock(Compiled *self, Call *call, double *result) {
+#ifdef __linux__
+    /* This is what `perf_counter` does here, without the ten functions on the way to it. */
+    struct timespec time;
+    if (call->now == self->perf_counter && !clock_gettime(CLOCK_MONOTONIC, &time))
+        return *result = (double)(time.tv_sec * 1000000000LL + time.tv_nsec) / 1e9, 0;
+#endif
     PyObject *reading = PyObject_CallNoArgs(call->now);
     int status = reading ? as_double(reading, result) : -1;
     Py_XDECREF(reading);
@@ -114,14 +120,14 @@ static int is_hot(Compiled *self, Call *call, PyObject *wrapper) {
     if (!call->state || !IS(call->state, STATE)) return 0;
     call->outer = Py_NewRef(GET(call->state, STATE_context));
     PyObject *lanes = GET(call->cursor, CURSOR_hot_lanes);
-    call->lane = Py_XNewRef(PyDict_CheckExact(lanes) ? PyDict_GetItem(lanes, call->outer) : NULL);
+    call->lane = Py_XNewRef(PyDict_CheckExact(lanes) ? PyDict_GetItemWithError(lanes, call->outer) : NULL);
     return call->lane && IS(call->lane, LANE);
 }
 
 static int is_usual(Compiled *self, Call *call, PyObject *const *args, Py_ssize_t count) {
     if (!count || (self->job == NEXT && count > 1) || !is_hot(self, call, args[0])) return 0;
     /* The clock is looked up for each call, since tests replace it. */
-    call->now = Py_XNewRef(PyDict_GetItem(PyFunction_GET_GLOBALS(self->plain), name.now));
+    call->now = Py_XNewRef(PyDict_GetItemWithError(PyFunction_GET_GLOBALS(self->plain), name.now));
     PyObject *context = GET(call->lane, LANE_context);
     if (!call->now || !IS(context, CONTEXT)) return 0;
     call->index = Py_NewRef(self->job == NEXT ? GET(call->cursor, CURSOR_index)
@@ -138,7 +144,7 @@ static int begin(Compiled *self, Call *call) {
     if (put(self->job == NEXT ? &PLACE(call->cursor, CURSOR_index) : &PLACE(context, CONTEXT_index), next) < 0
         || as_double(GET(call->state, STATE_nested_seconds), &call->nested) < 0
         || SET(call->state, STATE_context, Py_NewRef(context)) < 0
-        || write_whole(GET(lane, LANE_index), 0, index) < 0 || read_clock(call, &call->start) < 0)
+        || write_whole(GET(lane, LANE_index), 0, index) < 0 || read_clock(self, call, &call->start) < 0)
         return -1;
     return write_double(GET(lane, LANE_began), 0, call->start);
 }
@@ -204,13 +210,13 @@ static int run(Compiled *self, Call *call, PyObject *const *args, Py_ssize_t cou
     PyObject *function = Py_NewRef(GET(call->cursor, CURSOR_function));
     call->element = PyObject_Vectorcall(function, args + 1, count - 1, keywords);
     Py_DECREF(function);
-    if (!call->element || read_clock(call, &call->end) < 0) return -1;
+    if (!call->element || read_clock(self, call, &call->end) < 0) return -1;
     PyObject *size = size_of(self, call);
     int status = size ? record(self, call, size) : -1;
     Py_XDECREF(size);
     if (status < 0 || leave(self, call) < 0) return -1;
     if (GET(call->lane, LANE_nested) != Py_True) return 0;
-    if (read_clock(call, &done) < 0) return -1;
+    if (read_clock(self, call, &done) < 0) return -1;
     return SET(call->state, STATE_nested_seconds, PyFloat_FromDouble(call->nested + done - call->start));
 }
 
@@ -243,7 +249,7 @@ static PyObject *after_error(Compiled *self, Call *call, PyObject *first) {
 static PyObject *hot_stage(Compiled *self, Call *call, PyObject *const *args, Py_ssize_t count) {
     PyObject *stages = count > 1 ? PyObject_GetAttr(args[0], name.stages) : NULL;
     PyObject *id = stages && PyDict_CheckExact(stages) ? PyLong_FromVoidPtr(args[1]) : NULL;
-    PyObject *stage = Py_XNewRef(id ? PyDict_GetItem(stages, id) : NULL);
+    PyObject *stage = Py_XNewRef(id ? PyDict_GetItemWithError(stages, id) : NULL);
     Py_XDECREF(stages), Py_XDECREF(id);
     if (stage && !is_hot(self, call, stage)) Py_CLEAR(stage);
     return stage;
@@ -318,6 +324,11 @@ static PyObject *create(PyTypeObject *cls, PyObject *args, PyObject *keywords) {
     self->vectorcall = measured, self->job = job;
     self->plain = Py_NewRef(plain), self->classes = Py_NewRef(classes);
     self->threads = global(self, "thread_local"), self->ndarray = global(self, "ndarray");
+    /* The program may have replaced the clock already. */
+    PyObject *now = global(self, "now");
+    int is_real = PyCFunction_Check(now) && !strcmp(((PyCFunctionObject *)now)->m_ml->ml_name, "perf_counter");
+    self->perf_counter = Py_NewRef(is_real ? now : Py_None);
+    Py_DECREF(now);
     if (find_offsets(self) < 0) Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -326,7 +337,7 @@ static void destroy(PyObject *object) {
     Compiled *self = (Compiled *)object;
     if (self->weak_references) PyObject_ClearWeakRefs(object);
     Py_DECREF(self->plain), Py_DECREF(self->classes);
-    Py_DECREF(self->threads), Py_DECREF(self->ndarray);
+    Py_DECREF(self->threads), Py_DECREF(self->ndarray), Py_DECREF(self->perf_counter);
     Py_TYPE(object)->tp_free(object);
 }
 

@@ -50,8 +50,9 @@ class Probe:
         given = options["aggregator"]
         plain = [a for a in given if getattr(type(a), "record", None) is InMemoryAggregator.record]
         self.listeners: list[Any] = [a for a in given if not any(a is one for one in plain)]
-        self.direct = len(self._handles(plain))  # We write the elements into these first handles.
-        self.handles = self._handles(plain + self.listeners)
+        direct = self._handles(plain)  # We write the elements into these first handles.
+        self.direct = len(direct)
+        self.handles = self._handles(plain + self.listeners) if self.listeners else direct
         self.hot_lanes: dict[StageContext, LaneWriter] = (
             self.handles[0].hot_lanes if len(self.handles) == 1 else {}
         )

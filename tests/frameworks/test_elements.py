@@ -85,6 +85,11 @@ def test_a_tf_data_element(tf):
     assert size(batch, "arrow") > 13
 
 
+def test_tensorflow_text_has_the_size_of_its_bytes(tf):
+    assert [size(tf.constant(text)) for text in (b"", b"ab\0", "é")] == [0, 3, 2]
+    assert size(tf.constant([[b"", b"ab\0"], [b"c", b"de"]])) == 6
+
+
 def test_ragged_and_sparse_tensors(tf):
     ragged = tf.ragged.constant([[[1.0]], [[], [2.0, NAN]]])
     assert (size(ragged), scan(ragged)) == (12 + 8 * (3 + 4), (1, 0, 0, "[1, 1, 1]"))

@@ -69,6 +69,9 @@ def length(loader: Any) -> int:
 
 def first_length(batch: Any, position: int) -> int:
     """For batches that have no sampler to ask."""
+    first: Any = batch[0] if type(batch) is list and batch else None
+    if type(first) is sys.modules["torch"].Tensor and (shape := first.shape):  # the usual batch
+        return int(shape[0])
     return _lengths(batch, columns=True)[0]
 
 

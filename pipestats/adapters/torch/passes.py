@@ -78,12 +78,13 @@ def intercept(replace: Callable[[Any, str, Any], None] = setattr) -> None:
 
         @functools.wraps(next_index)
         def ask_sampler(self: Any) -> Any:
-            stage = vars(self).get("_pipestats_sampler")
+            get = vars(self).get
+            stage = get("_pipestats_sampler")
             indices = stage.next() if stage else next_index(self)
-            if pin := vars(self).get("_pipestats_pin"):
+            if pin := get("_pipestats_pin"):
                 pin.expect_batch(self)
-            if (asked := vars(self).get("_pipestats_asked")) is not None:
-                if (task := vars(self).get("_send_idx")) == 0:  # Its workers begin another pass.
+            if (asked := get("_pipestats_asked")) is not None:
+                if (task := get("_send_idx")) == 0:  # Its workers begin another pass.
                     asked.clear()
                 # A sampler may fill the same list again.
                 asked.append((task, indices.copy() if type(indices) is list else indices))

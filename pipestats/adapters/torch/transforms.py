@@ -54,31 +54,25 @@ class StagedTransforms:
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if (thread := get_ident()) in self._threads:
             return function(*arguments)
-        plan = self._plan  # a local, since another thread may replace it meanwhile
-        if plan is not None and plan.is_current():
-            self._misses = 0
-        else:
-            self._misses += 1
-            plan = _Plan(self._make_stage, self._taken)
-            if self._misses <= _MOST_MISSES:
-                plan.search(self._dataset)
-            self._plan = plan
+        plan = self._current_plan()  # a local, since another thread may replace it meanwhile
         try:
             self._threads.add(thread)
-            for patch, stages in plan.patches.items():
-                patch.open(stages)
-            for holder, key, _, staged in plan.swaps:
-                holder[key] = staged
+            plan.open()
             return function(*arguments)
         finally:
             self._threads.discard(thread)
-            for patch in plan.patches:
-                patch.close(plan.restores)
-            for holder, key, original, staged in plan.swaps:
-                if _get(holder, key) is staged:
-                    holder[key] = original
-                elif type(holder) is list:  # the call has reordered it
-                    holder[:] = [original if item is staged else item for item in holder]
+            plan.close()
+
+    def _current_plan(self) -> _Plan:
+        if (plan := self._plan) is not None and plan.is_current():
+            self._misses = 0
+            return plan
+        self._misses += 1
+        plan = _Plan(self._make_stage, self._taken)
+        if self._misses <= _MOST_MISSES:
+            plan.search(self._dataset)
+        self._plan = plan
+        return plan
 
 
 def _get(holder: Any, key: Any) -> object:
@@ -104,6 +98,21 @@ class _Plan:
         self._lengths: list[int] = []
         self._make_stage, self._taken = make_stage, taken
         self._seen: set[int] = set()
+
+    def open(self) -> None:
+        for patch, stages in self.patches.items():
+            patch.open(stages)
+        for holder, key, _, staged in self.swaps:
+            holder[key] = staged
+
+    def close(self) -> None:
+        for patch in self.patches:
+            patch.close(self.restores)
+        for holder, key, original, staged in self.swaps:
+            if _get(holder, key) is staged:
+                holder[key] = original
+            elif type(holder) is list:  # the call has reordered it
+                holder[:] = [original if item is staged else item for item in holder]
 
     def is_current(self) -> bool:
         """It is asked for each batch, so the places are checked in a loop of C's."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import tensorflow as tf
 
 from pipestats.measure.blocks import Array, scan_numbers
 from pipestats.measure.results import CLEAN, NonFinite
-from pipestats.measure.rule import LAZY, Parts, Rule, position_step, same_as, unmeasurable
+from pipestats.measure.rule import LAZY, Parts, Rule, position_step, unmeasurable
 
 _widths: dict[int, int] = {}  # the bytes of a value, by its dtype's number
 
@@ -34,13 +33,16 @@ def _dtype_of(x: Any) -> Any:
     return dtype
 
 
-def _size(x: Any) -> int | Parts:
+def _size(x: Any) -> int:
     """The public `dtype`, its `size` and `shape` are Python code, which is slow after a read."""
     if (width := _widths.get(x._datatype_enum())) is None:
         if (dtype := _dtype_of(x)) is tf.string:
-            return same_as(_view(x))
+            view = _view(x)
+            return sum(map(len, view.flat if view.ndim else [x._numpy()]))
         width = _widths[x._datatype_enum()] = int(dtype.size)
-    return width * int(math.prod(x._shape_tuple()))  # `_num_elements` overflows at 2**31.
+    for length in x._shape_tuple():  # `_num_elements` overflows at 2**31.
+        width *= length
+    return width
 
 
 def _has_floats(x: Any) -> bool:
@@ -70,7 +72,7 @@ def _scan_sparse(x: Any) -> NonFinite:
 
 def rule_for(cls: type) -> Rule | None:
     if issubclass(cls, tf.__internal__.EagerTensor):
-        return Rule(_size, _scan, may_serialize=_on_host, to_arrow=_view)
+        return Rule(_size, _scan, _size, may_serialize=_on_host, to_arrow=_view)
     if issubclass(cls, tf.RaggedTensor):
         return Rule(lambda x: Parts((x.flat_values, *x.nested_row_splits)), _scan_ragged)
     if issubclass(cls, tf.SparseTensor):
