@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _TYPICAL_SAMPLES = 3  # Sampled calls that are this many times shorter than the mean are untypical.
 _MOSTLY_SAMPLED = 0.5  # Samples that cover this share of the time are typical in any case.
+_QUEUES = Kind.LOADER, Kind.PREFETCH
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -58,13 +59,13 @@ def steady_busy(lane: Lane) -> int:
 
 def own(lane: Lane, less: int = 0) -> float:
     """Self time, with overlapping calls counted once."""
-    single = min(lane.covered_ns / lane.busy_ns, 1.0) if lane.busy_ns else 0.0
+    single = min(lane.covered_ns / busy, 1.0) if (busy := lane.busy_ns) else 0.0
     return max(lane.self_ns - less, 0) * single
 
 
 def steady_self(lane: Lane) -> float:
     """Self time without start-up and a queue's shutdown."""
-    shutdown = lane.closing_ns if lane.kind in (Kind.LOADER, Kind.PREFETCH) else 0
+    shutdown = lane.closing_ns if lane.kind in _QUEUES else 0
     return own(lane, lane.startup_self_ns + shutdown)
 
 

@@ -88,12 +88,13 @@ class File:
             self._life = system.Held(draft, os.O_RDWR)
             system.lock(self._life.fileno())
             self._start(self._extend(0, _CHUNK))
+            self._announce()
             path = os.path.join(folder, prefix + self.token + directory.SUFFIX)
             os.rename(draft, path) if os.name == "posix" else os.link(draft, path)
             self.path = path
         except OSError:
             self.close()
-            self.chunks = []
+            self.chunks, self.blocks, self._notes = [], {}, {}
             with contextlib.suppress(OSError):
                 os.unlink(draft)
             raise
@@ -120,7 +121,12 @@ class File:
         self.chunks, self.path = [chunk], path
         self._rings.update(name[1] for name in self.blocks if name[0] == "ring")
         self.token = token_of(path)
+        self._announce()
         return True
+
+    def _announce(self) -> None:
+        """Each writer changes the first block, so a reader can tell that none has come since."""
+        self.write(("writer",), b"0", room=0)
 
     def _extend(self, offset: int, size: int) -> memoryview:
         try:

@@ -80,6 +80,7 @@ class Parser:
         self._token, self._log = token, log or Log()
         self._names: dict[bytes, Name] = {}
         self._lanes: dict[Name, tuple[int, StageStats]] = {}
+        self._totals: dict[Name, tuple[bytes, Totals]] = {}
         self._spans: set[str] = set()
         self._stages: dict[str, tuple[list[StageStats], StageStats]] = {}
         self._values: dict[Name, tuple[bytes, Any]] = {}
@@ -192,6 +193,15 @@ class Parser:
             known = self._lanes[batch[0].identity] = state, StageStats.merged(parts)
         return known[1]
 
+    def _saved(self, identity: Name, capacity: int, payload: bytes) -> Totals:
+        """A large ring's totals change seldom, and a file has few such rings."""
+        known = self._totals.get(identity)
+        if not known or known[0] != payload:
+            known = payload, Totals.from_bytes(payload)
+        if capacity == layout.LARGE_RING:
+            self._totals[identity] = known
+        return known[1]
+
     def _lane(
         self, blocks: _Blocks, view: memoryview, thread: Any, values: dict[Name, Any]
     ) -> StageStats:
@@ -202,7 +212,7 @@ class Parser:
         # A larger ring takes over once its totals, which include the earlier rings', are written.
         rings = rings[:1] + [ring for ring in rings[1:] if ring[0] in saved]
         capacity, body = rings[-1] if rings else (0, memoryview(bytes(layout.COLUMNS_AT)))
-        totals = Totals.from_bytes(saved.get(capacity, b""))
+        totals = self._saved(blocks.identity, capacity, saved.get(capacity, b""))
         lap, used = body[: layout.COLUMNS_AT].cast("q")
         if min([lap, used, *counts.values()]) < 0 or used > capacity or lap > totals.laps:
             raise DamagedError("a lane's counters contradict each other")

@@ -15,6 +15,7 @@ from pipestats.store.layout import DamagedError
 from pipestats.store.parse import Contents, Parser, Tags
 
 _TRIES = 5  # A copy that was made while a note changed twice fails its checksum.
+_HEAD_BYTES = 256  # These hold the block that each new writer changes.
 
 
 class _KnownFile:
@@ -22,7 +23,7 @@ class _KnownFile:
 
     def __init__(self, token: str, log: suspensions.Log) -> None:
         self.parser = Parser(token, log)
-        self.good = layout.MAGIC
+        self.good, self._is_final = layout.MAGIC, False  # whether they were read without a writer
         self._ended: Contents | None = None  # the whole of it, as last read without a writer
 
     def read(self, copy: Callable[[], bytes], alive: bool, tags: Tags) -> Contents:
@@ -41,8 +42,15 @@ class _KnownFile:
                     raise
         # A call's age depends on when it is read.
         self._ended = None if alive or tags is not None or contents.calls else contents
-        self.good = data
+        self.good, self._is_final = data, not alive
         return contents
+
+    def if_unchanged(self, descriptor: int) -> bytes | None:
+        """The bytes of a file without a writer, if it has had none since they were read."""
+        good = self.good if self._is_final else b""
+        is_whole = good and os.fstat(descriptor).st_size == len(good)
+        is_same = is_whole and good.startswith(system.read_start(descriptor, _HEAD_BYTES))
+        return good if is_same else None
 
     def remembered(self, tags: Tags) -> Contents:
         try:
@@ -114,7 +122,7 @@ class Reader:
             known = self._file(token)
             if alive:
                 return known.read(copy, True, tags)
-            last = copy()
+            last = known.if_unchanged(descriptor) or copy()
         # While the file is locked here, a new worker can't take it over, and makes another.
         return known.read(lambda: last, False, tags)
 
