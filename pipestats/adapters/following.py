@@ -38,7 +38,7 @@ def follow(version: str) -> bool:
 
 def _note_crash() -> None:
     error = getattr(sys, "last_value", None)  # Python has printed this one.
-    if isinstance(error, Exception) and "pipestats.wrap" in sys.modules and not hasattr(sys, "ps1"):
+    if error is not None and "pipestats.wrap" in sys.modules and not hasattr(sys, "ps1"):
         with contextlib.suppress(Exception):
             from pipestats.aggregators import default_aggregator
             from pipestats.wrap import loop

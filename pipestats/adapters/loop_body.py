@@ -1,7 +1,7 @@
 """The code between two reads of a loop, as a span that the program didn't have to write.
 
-Nothing tells of a `break`. So a turn counts only once the same loop reads again, it is never shown
-as a call in flight, and any stage that begins outside the loop drops it.
+Nothing tells of a `break`. So a turn counts only once the same loop reads again, and any stage that
+begins outside the loop drops it. It is a call in flight only where a stack shows the loop.
 """
 
 from __future__ import annotations
@@ -11,12 +11,14 @@ import functools
 import inspect
 import linecache
 import sys
+import traceback
 import warnings
 from types import FrameType
 from typing import NamedTuple
 
 from pipestats import callers
 from pipestats.adapters import naming
+from pipestats.stats.description import LoopLines
 from pipestats.store import StageContext, ThreadState
 from pipestats.wrap.call import Call
 from pipestats.wrap.hot_call import HotCall
@@ -33,6 +35,10 @@ class Loop(NamedTuple):
     frame: int  # This is an id, since the frame would keep its variables alive.
     file: str
     lines: range
+
+    @property
+    def section(self) -> LoopLines:
+        return LoopLines(self.file, self.lines.start, self.lines[-1])
 
     def is_running(self, frame: FrameType | None = None) -> bool:
         """Whether the frame, or else the caller, is inside the loop."""
@@ -96,23 +102,26 @@ class Turn:
 
     __slots__ = ("_around", "call", "lane", "loop", "reader")
 
-    def __init__(self, probe: Probe, state: ThreadState, loop: Loop, reader: int) -> None:
+    def __init__(
+        self, probe: Probe, state: ThreadState, loop: Loop, reader: int, index: int
+    ) -> None:
+        """`reader` is the number of the one that gave the loop the element at `index`."""
         self.loop, self.reader = loop, reader
         lane = probe.hot_lanes.get(state.context)
-        call = self.call = HotCall(probe, state, lane, None) if lane else _Body(probe)
+        call = self.call = HotCall(probe, state, lane, index) if lane else _Body(probe, index)
         call.begin()
         self._around: Turn | None = state.turn  # that of the loop which this one is nested in
         state.turn, self.lane = self, lane
         state.spans.append(call)
         if lane:
-            lane.began[0] = 0.0
+            lane.began[0] = -call.start
         elif isinstance(call, Call):
             self._begin_general(call)
 
     def _begin_general(self, call: Call) -> None:
         self.lane = call.lanes[0] if call.lanes else None
         for _, slot in call.slots:
-            slot.began[0] = 0.0
+            slot.began[0] = -call.start
         if (trace := call.trace) and (frames := self.loop.frames()):
             trace.within = self.loop.lines
             call.start_trace(frames[0])
@@ -135,6 +144,15 @@ class Turn:
             call.close()
             if not counts:  # Its time stays with the code around it.
                 state.nested_seconds = nested
+
+    def end_with(self, error: BaseException) -> None:
+        """The loop has been left. The error is this turn's if it came out of the loop."""
+        places = (
+            at for at in traceback.walk_tb(error.__traceback__) if id(at[0]) == self.loop.frame
+        )
+        if any(self.loop.section.has(frame.f_code.co_filename, line) for frame, line in places):
+            self.call.abort(error)
+        self.finish(counts=False)
 
     def drop_if_left(self, frame: FrameType | None = None) -> None:
         call = self.call

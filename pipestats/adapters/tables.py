@@ -167,8 +167,9 @@ class _Pass(Cursor):
             options = {"size": None, "lines": self._adapter.options["lines"]}
             self._body = loop, *_stage("loop body", place, Kind.SPAN, options)
         _, probe, place = self._body
-        call = Turn(probe, state, loop, self._number).call
-        if isinstance(call, Call):
+        call = Turn(probe, state, loop, self._number, self.index - 1).call
+        if isinstance(call, Call) and call.lanes and call.lanes[0].fresh:
+            call.lanes[0].handle.add(loop.section)
             _describe(self._adapter, call, "the code of the loop", place)
 
 

@@ -87,9 +87,10 @@ def _program(pid: int, number: int | None, lines: list[str]) -> Snapshot:
         say(f"counts are missing, since {problem}")
     snapshot = source.snapshot
     if source.alive:
-        lines += [*text.wrap(f"{source} is running.", "  "), *_resting_loops(source)]
         limit = partial(time_limit, snapshot, None)
-        return with_stacks(snapshot, limit, partial(stack_of, aggregator=outside(source.path)))
+        snapshot = with_stacks(snapshot, limit, partial(stack_of, aggregator=outside(source.path)))
+        lines += [*text.wrap(f"{source} is running.", "  "), *_resting_loops(source, snapshot)]
+        return snapshot
     calls = [call for one in found for call in one.snapshot.in_flight if call.pid == source.pid]
     # A stage that was only waiting for another thread is not where the program died.
     waiting = {tag for one in found for _, tag in one.snapshot.feeds}
@@ -104,9 +105,9 @@ def _program(pid: int, number: int | None, lines: list[str]) -> Snapshot:
     return snapshot
 
 
-def _resting_loops(source: programs.ProgramStore) -> Iterator[str]:
+def _resting_loops(source: programs.ProgramStore, snapshot: Snapshot) -> Iterator[str]:
     """The stack of each loop that has long been outside any stage, as in a hung collective."""
-    snapshot, busy = source.snapshot, {call.owner for call in source.snapshot.in_flight}
+    busy = {call.owner for call in snapshot.in_flight}
     mains = [lane for lane in snapshot.lanes if lane.owner.role == Role.MAIN and lane.elements]
     for lanes in by_owner(lane for lane in mains if lane.owner not in busy):
         last, pid = max(lanes, key=lambda a: a.last), source.pid_of.get(lanes[0].owner.process)

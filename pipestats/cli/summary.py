@@ -27,7 +27,7 @@ from pipestats.wrap import loop
 def prepare(ending: BaseException | None) -> None:
     """The script has ended. The store would be removed if only its workers knew of it."""
     store = default_aggregator()._store
-    if isinstance(ending, Exception):
+    if ending:
         loop.note_crash([store], ending)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis import services
 from pipestats.diagnosis.graph import by_host
 from pipestats.stats import InFlight, Kind, Role, Snapshot, StageStats, Worker, text
+from pipestats.stats.description import LoopLines
 from pipestats.stats.values import LOOP_BLOCKED
 
 LEAST_SECONDS, _MOST_SECONDS = 1.0, 60.0  # The limit that is worked out lies between these.
@@ -69,11 +71,13 @@ def time_limit(snapshot: Snapshot, given: float | None, call: InFlight) -> float
     if given:
         return given
     stage = snapshot.get(call.tag)
+    # The user hasn't made a loop's body a stage, and it may take hours by design.
     if not stage or not stage.elements:
-        return LEAST_SECONDS
+        return math.inf if call in snapshot.turns else LEAST_SECONDS
+    most = math.inf if LoopLines.name in stage.sections else _MOST_SECONDS
     latency = stage.latency_seconds
     usual = _TIMES_MEDIAN * latency.quantile(0.5), _TIMES_LONGEST * latency.max
-    return min(max(LEAST_SECONDS, *usual), _MOST_SECONDS)
+    return min(max(LEAST_SECONDS, *usual), most)
 
 
 def reported(snapshot: Snapshot, stall_after: float | None) -> list[InFlight]:

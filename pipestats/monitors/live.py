@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,10 +11,12 @@ from pipestats.aggregators import Aggregators, StatsAggregator, readable
 from pipestats.diagnosis import Report, diagnose
 from pipestats.diagnosis.stalls import SUSPECT, time_limit
 from pipestats.notices import check_number
-from pipestats.stats import InFlight, Snapshot
+from pipestats.stats import InFlight, Snapshot, StageStats
+from pipestats.stats.description import LoopLines
 from pipestats.wrap.stacks import stack_of
 
 _MOST_STACKS = 16  # a worker's stack takes some tens of milliseconds to get
+_FRAME = re.compile(r'^  File "(.*)", line (\d+), in ', re.MULTILINE)
 
 
 def report(
@@ -50,6 +53,7 @@ def with_stacks(
     snapshot: Snapshot, limit: Callable[[InFlight], float], stack: Callable[[InFlight], str | None]
 ) -> Snapshot:
     """If a call is overdue, add the stacks of all that may be its cause."""
+    snapshot = _with_turns(snapshot, limit, stack)
     calls = [call for call in snapshot.in_flight if not call.dead]
     limits = [limit(call) for call in calls if call.seconds >= limit(call)]
     if not limits:
@@ -58,6 +62,20 @@ def with_stacks(
     callers = {(call.owner, call.caller) for call in old}
     innermost = [call for call in old if (call.owner, call.tag) not in callers]
     recursive = [c for c in calls if c.caller == c.tag][-1:]
-    stacks = {id(call): stack(call) for call in (innermost + recursive)[:_MOST_STACKS]}
+    stacks = {id(c): c.stack or stack(c) for c in (innermost + recursive)[:_MOST_STACKS]}
     found = (replace(call, stack=stacks.get(id(call))) for call in snapshot.in_flight)
     return replace(snapshot, in_flight=tuple(found))
+
+
+def _with_turns(
+    snapshot: Snapshot, limit: Callable[[InFlight], float], stack: Callable[[InFlight], str | None]
+) -> Snapshot:
+    """An overdue turn is a call in flight if its thread is still inside the loop."""
+    overdue = [turn for turn in snapshot.turns if turn.seconds >= limit(turn)]
+    for turn in overdue[:_MOST_STACKS]:
+        loop, text = snapshot.get(turn.tag, StageStats()).section(LoopLines), stack(turn)
+        if any(loop.has(file, int(line)) for file, line in _FRAME.findall(text or "")):
+            calls = (*snapshot.in_flight, replace(turn, stack=text))
+            others = tuple(other for other in snapshot.turns if other is not turn)
+            snapshot = replace(snapshot, in_flight=calls, turns=others)
+    return snapshot

@@ -120,6 +120,7 @@ class _Watch:
         self._excused: dict[Key, float] = {}  # when a call was last seen waiting for another
         self._idle: dict[Key, float] = {}  # until when a call is taken to be waiting for work
         self._stacks: dict[Key, tuple[float, str | None]] = {}
+        self._left: set[Key] = set()  # the turns of loops that were found to have been left
         self._hung: set[tuple[str, int | None]] = set()
         self._hinted: set[str] = set()
         self._compared = 0.0  # when the ranks were last compared
@@ -127,9 +128,11 @@ class _Watch:
     def look(self) -> None:
         snapshot = poll(self._source, ())
         self._compare_ranks(snapshot)
-        news = filter(self._is_news, snapshot.in_flight)
+        turns = [turn for turn in snapshot.turns if _key(turn) not in self._left]
+        news = filter(self._is_news, (*snapshot.in_flight, *turns))
         if any(call.dead or self._idle.get(_key(call), 0) <= snapshot.end for call in news):
             snapshot = with_stacks(self._source.snapshot(), self._limit, self._stack)
+            self._left = {*map(_key, filter(self._is_news, snapshot.turns))}
             causes, waiting = stuck(snapshot, self._limit)
             self._excused.update(dict.fromkeys(map(_key, waiting), snapshot.end))
             idle = {*map(_key, filter(self._is_news, snapshot.in_flight))}
@@ -144,7 +147,7 @@ class _Watch:
                         self._hinted.add(call.tag)
                         logger.warning("pipestats: %s", hint)
             self._reported.update({_key(call): call for call in snapshot.in_flight if call.dead})
-        flying = set(map(_key, snapshot.in_flight))
+        flying = set(map(_key, (*snapshot.in_flight, *snapshot.turns)))
         for key in self._reported.keys() - flying:
             if not (call := self._reported.pop(key)).dead:
                 self._log_end(call, snapshot.end - call.started)

@@ -29,3 +29,20 @@ class Description(Section, name="description"):
             return self.what + (f" ({self.place})" if self.what and self.place else "")
         details = ", ".join(filter(None, (self.purpose, self.place)))
         return self.source + (details and f" ({details})") + (self.what and f": {self.what}")
+
+
+@dataclass(frozen=True)
+class LoopLines(Section, name="loop"):
+    """The lines of the loop whose body the stage is. Only a stack tells whether it was left."""
+
+    file: str = ""
+    first: int = 0
+    last: int = 0
+
+    @classmethod
+    def merged(cls, parts: Sequence[LoopLines]) -> LoopLines:
+        return parts[-1] if parts else cls()
+
+    def has(self, file: str, line: int) -> bool:
+        """Whether code there is in a turn. The first line may be starting the loop anew."""
+        return file == self.file and (self.first < line <= self.last or line == self.last)

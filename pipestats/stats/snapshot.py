@@ -29,6 +29,8 @@ class Snapshot(Mapping[str, StageStats]):
     live_workers: int = 0  # processes that record here, beside the main one
     run: RunStats = field(default_factory=RunStats)
     program: StageStats = field(default_factory=StageStats)  # the sections that no stage owns
+    # Each of these runs of a loop's body is in flight, unless the loop has been left.
+    turns: tuple[InFlight, ...] = ()
 
     def __getitem__(self, tag: str) -> StageStats:
         return self._stages[tag]
@@ -70,6 +72,7 @@ class Snapshot(Mapping[str, StageStats]):
             sum(part.live_workers for part in parts),
             run,
             StageStats.merged([part.program for part in parts]),
+            tuple(turn for part in parts for turn in part.turns),
         )
 
     def on_host(self, host: str, rank: int | None = None) -> Snapshot:
@@ -96,7 +99,9 @@ class Snapshot(Mapping[str, StageStats]):
         calls = tuple(
             move(call, pid=0, thread=0) if host else move(call) for call in self.in_flight
         )
-        return replace(self, _stages=stages, in_flight=calls, program=moved(self.program))
+        turns = () if host else tuple(map(move, self.turns))
+        program = moved(self.program)
+        return replace(self, _stages=stages, in_flight=calls, program=program, turns=turns)
 
     def __add__(self, other: Snapshot) -> Snapshot:
         return self.merged([self, other]) if isinstance(other, Snapshot) else NotImplemented

@@ -44,6 +44,7 @@ def assemble(files: list[Contents], start: float | None, tags: Tags = None) -> S
         len({a.process.get("pid") for a in files if a.alive and a.process.get("worker")}),
         _run(files),
         program,
+        tuple(turn for contents in files for turn in contents.turns),
     )
 
 

@@ -67,7 +67,7 @@ def record_deaths(file: File) -> None:
         for at, began, index in open_slots(name, body):
             thread = file.read_json(("thread", name[3]), NO_THREAD)
             key = key_at(file.blocks.get(("key", *name[2:4])), index)
-            deaths.append([*name[2:], *thread, pid, began, index, key])
+            deaths += [[*name[2:], *thread, pid, began, index, key]] if began > 0 else []
             body[at : at + 8].cast("d")[0] = 0.0
     if deaths:
         file.write_json(("deaths",), (file.read_json(("deaths",), []) + deaths)[-_KEPT_DEATHS:])

@@ -34,7 +34,8 @@ Name = tuple[Any, ...]
 # The file's "counters" note says which of a lane's words holds which counter.
 WORDS = 40
 SLOT_AT = 8 * WORDS
-SLOT = struct.Struct("dq")  # when the call began (0 if there is none), and its index (or -1)
+# When the call began, and its index (or -1). The time is 0 for none, and negated for a loop's turn.
+SLOT = struct.Struct("dq")
 SLOTS_PER_BLOCK = 64
 
 LAP, USED = range(2)  # A ring begins with these words. Readers must see LAP first.

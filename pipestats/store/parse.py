@@ -56,6 +56,7 @@ class Contents:
     groups: list[tuple[int, str, str, GroupStats]] = field(default_factory=list)
     calls: list[InFlight] = field(default_factory=list)
     interrupted: list[InFlight] = field(default_factory=list)  # the calls that Ctrl-C ended
+    turns: list[InFlight] = field(default_factory=list)
     root: tuple[float, str] | None = None
     counters: list[str] = field(default_factory=list)  # the name of each of a lane's words
     data: bytes = b""
@@ -135,9 +136,13 @@ class Parser:
         for identity, began, index in busy:
             if not contents.cells.get(("abandoned", identity[1]), (0,))[0]:
                 thread = values.get(("thread", identity[1]), NO_THREAD)
-                entry = (*identity, *thread, contents.process.get("pid", 0), began, index)
+                entry = (*identity, *thread, contents.process.get("pid", 0), abs(began), index)
                 entry += (key_at(keys.get(identity[:2]), index),)
-                contents.calls.append(self._call(entry, moment, not alive))
+                call = self._call(entry, moment, not alive)
+                if not began < 0:
+                    contents.calls.append(call)
+                elif alive:
+                    contents.turns.append(call)
         self._spans = {identity[0] for identity in lanes if identity[2] == Kind.SPAN}
         batches = _batches(lanes.values(), tags)[::-1]
         lanes.clear()  # Each batch is freed once it is read, which lowers the peak of memory.

@@ -140,6 +140,6 @@ def _with_rank(file: Contents) -> Contents:
     if file.rank is None:
         return file
     own = Snapshot(dict(file.stages), in_flight=(*file.calls, *file.interrupted))
-    own, count = own.on_host("", file.rank), len(file.calls)
-    calls = list(own.in_flight)
+    own, count = replace(own, turns=tuple(file.turns)).on_host("", file.rank), len(file.calls)
+    file, calls = replace(file, turns=list(own.turns)), list(own.in_flight)
     return replace(file, stages=list(own.items()), calls=calls[:count], interrupted=calls[count:])

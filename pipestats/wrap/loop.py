@@ -134,6 +134,11 @@ def note_loss(
 
 
 def note_crash(stores: Sequence[Store], error: BaseException) -> None:
+    """The program, or a block of it, has ended with this exception. Ctrl-C is no crash."""
+    while (turn := this_thread().turn) and not turn.loop.is_running():
+        turn.end_with(error)
+    if not isinstance(error, Exception):
+        return
     frames = traceback.walk_tb(error.__traceback__)
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
     own = [one for one in lines if not (package_of(one[0]) or one[0].startswith("<"))]

@@ -1,12 +1,16 @@
 """`pipestats run` on an ETL job."""
 
 import importlib.util
+import re
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import pipestats as ps
-from tests.cli.conftest import PIPESTATS, execute
+from tests.cli.conftest import PIPESTATS, execute, write
 
 
 @pytest.mark.system
@@ -21,3 +25,32 @@ def test_the_etl_examples_slow_line_is_named(home):
     assert done.stdout == f"wrote {report.snapshot['ParquetWriter'].rows:,} flights\n"
     assert (report.snapshot["read_csv"].rows, report.loop_bottleneck) == (40_000, "loop body")
     assert "flights.apply(" in report.lines[0].source
+
+
+HANGS = """
+    import io, time, pandas as pd
+
+    for number, chunk in enumerate(pd.read_csv(io.StringIO("a\\n" + "1\\n" * 9), chunksize=1)):
+        if number == 7:
+            time.sleep(200)
+"""
+
+
+@pytest.mark.system
+@pytest.mark.skipif(sys.platform != "linux", reason="another process's stack needs Linux")
+@pytest.mark.parametrize("program", [["job.py"], [sys.executable, "job.py"]])
+def test_a_hang_in_the_body_is_told_by_the_watchdog_by_report_and_after_ctrl_c(home, program):
+    pytest.importorskip("pandas")
+    write(home / "job.py", HANGS)
+    command = *PIPESTATS, "run", "--watchdog", "1.5", *program
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            warning = next(line for line in job.stderr if "blocked" in line)
+            live = execute(*PIPESTATS, "report", str(job.pid)).stdout
+        finally:
+            job.send_signal(signal.SIGINT)
+        last = job.stderr.read()
+    stall = r'"loop body" has been blocked for [\d.]+ s at element 7'
+    assert re.search(stall, warning)
+    assert re.search(f"STALLED: {stall}", live) and "time.sleep(200)" in live
+    assert re.search(f"STALLED: {stall}", last)

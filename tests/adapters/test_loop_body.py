@@ -1,0 +1,167 @@
+"""A hang or an error in the code between two reads of an ETL loop."""
+
+import contextlib
+import io
+import queue
+import threading
+
+import pytest
+
+import pipestats as ps
+from pipestats.exporters.state import Recent
+from pipestats.monitors.watchdog import _Watch
+from tests.conftest import Clock, use_clock
+
+pd = pytest.importorskip("pandas")
+
+# The early turns take the general path, and the late ones the hot path.
+EARLY_AND_LATE = pytest.mark.parametrize("index", [0, 3, 70])
+
+
+def reader():
+    return pd.read_csv(io.StringIO("a\n" + "1\n" * 80), chunksize=1)
+
+
+class Ticking(Clock):
+    """As with a real clock, a turn begins a little after its read has ended."""
+
+    def __call__(self):
+        self.sleep(1e-6)
+        return self.time
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return use_clock(monkeypatch, Ticking())
+
+
+@pytest.fixture
+def stats(clock):
+    with ps.auto() as stats:
+        yield stats
+
+
+@pytest.fixture
+def wait(stats, clock):
+    """Lets seconds pass under a watchdog with a limit of 10, and returns its stalls so far."""
+    stalls = []
+    watch = _Watch(stats, 10, stalls.append)
+
+    def wait(seconds):
+        for _ in range(seconds):
+            clock.sleep(1)
+            watch.look()
+        return stalls
+
+    return wait
+
+
+@EARLY_AND_LATE
+def test_the_watchdog_names_the_chunk_and_then_the_recovery(wait, clock, caplog, index):
+    for _ in range(2):  # The chunk's number is that in its own pass.
+        for number, _ in enumerate(reader()):
+            clock.sleep(0.01)
+            if number == index:
+                wait(30)
+        stalls = wait(1)
+    assert [(stall.tag, stall.index) for stall in stalls] == [("loop body", index)] * 2
+    assert "wait(30)" in stalls[0].stack
+    assert caplog.text.count("recovered after about 3") == 2
+
+
+@EARLY_AND_LATE
+@pytest.mark.parametrize("way_out", ["break", "exception"])
+def test_a_loop_that_was_left_is_no_stall(stats, wait, clock, index, way_out):
+    chunks = reader()
+    with contextlib.suppress(KeyError):
+        for number, _ in enumerate(chunks):
+            clock.sleep(0.01)
+            if number == index and way_out == "break":
+                break
+            if number == index:
+                raise KeyError
+    assert not wait(100)
+    report = ps.report(stats, stall_after=10)
+    assert (report.stalls, report.problems, report.snapshot.in_flight) == ((), (), ())
+    assert not Recent().state(stats.snapshot()).stalled_seconds
+
+
+def test_starting_a_loop_again_is_no_turn_of_the_one_that_was_left(wait):
+    def slowly_opened(seconds):
+        wait(seconds)
+        return reader()
+
+    for seconds in (0, 30):
+        for _ in slowly_opened(seconds):
+            break
+    assert not wait(0)
+
+
+def test_only_a_turn_far_longer_than_the_earlier_ones_is_a_stall_by_default(stats, clock):
+    found = []
+    for seconds, _ in zip([300, 310, 290, 5000], reader(), strict=False):
+        clock.sleep(seconds)
+        stalled = Recent().state(stats.snapshot()).stalled_seconds
+        found.append((list(stalled), [stall.index for stall in ps.report(stats).stalls]))
+    assert found == [([], [])] * 3 + [(["loop body"], [3])]
+
+
+def test_a_stage_inside_the_body_is_the_cause(stats, wait):
+    upload = ps.stage(lambda: wait(30), "upload")
+    for _, _ in zip(range(1), reader(), strict=False):
+        upload()
+    assert [stall.tag for stall in wait(0)] == ["upload"]
+
+
+def test_a_body_whose_own_loop_moves_is_no_stall(wait):
+    for _, _ in zip(range(1), reader(), strict=False):
+        for _ in ps.watch(range(30), "train"):
+            wait(1)
+    assert not wait(0)
+
+
+def test_a_body_that_waits_for_room_in_a_queue_is_no_stall(wait):
+    chunks, is_last = queue.Queue(1), threading.Event()
+
+    def produce():
+        for number, chunk in enumerate(reader()):
+            if number == 1:
+                is_last.set()
+            chunks.put(chunk)
+
+    (thread := threading.Thread(target=produce)).start()
+    is_last.wait()
+    while not chunks.not_full._waiters:
+        thread.join(0.001)
+    stalls = wait(30)
+    assert len([chunks.get() for _ in range(80)]) == 80
+    thread.join()
+    assert not stalls
+
+
+@EARLY_AND_LATE
+def test_a_crash_names_the_chunk(index):
+    with pytest.raises(KeyError), ps.auto() as stats:
+        for number, chunk in enumerate(reader()):
+            chunk["b" if number == index else "a"]
+    (problem,) = ps.report(stats).problems
+    assert (problem.kind, problem.tag, problem.index) == ("error", "loop body", index)
+    assert "crashed the run" in problem.message
+
+
+def test_a_crash_after_the_loop_names_no_chunk():
+    with pytest.raises(KeyError), ps.auto() as stats:
+        for chunk in (chunks := reader()):  # noqa: B007
+            break
+        chunk["b"], chunks.close()
+    (problem,) = ps.report(stats).problems
+    assert (problem.tag, problem.index) == (None, None)
+
+
+def test_a_writer_keeps_its_own_error(tmp_path):
+    with pytest.raises(OSError, match="non-existent"), ps.auto() as stats:
+        for number, chunk in enumerate(reader()):
+            chunk.to_csv(tmp_path / ("missing" if number == 3 else "") / "out.csv")
+    assert [(problem.tag, problem.index) for problem in ps.report(stats).problems] == [
+        ("to_csv", 3)
+    ]
