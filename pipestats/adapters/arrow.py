@@ -19,6 +19,7 @@ _OPENED_BY = {
 
 class Arrow(TableAdapter):
     library = "pyarrow"
+    openers = (("pyarrow.parquet", "ParquetFile.__init__"),)
     # A loop over any RecordBatchReader calls this method. Native code reads past it.
     readers = (("pyarrow", "RecordBatchReader.read_next_batch"),)
     generators = (
@@ -44,6 +45,10 @@ class Arrow(TableAdapter):
 
     def reader_name(self, reader: Any) -> str:
         return _OPENED_BY.get(type(reader).__name__, "RecordBatchReader")
+
+    def file_of(self, source: Any) -> object:
+        fragment = getattr(sys.modules.get("pyarrow.dataset"), "FileFragment", ())
+        return source.path if isinstance(source, fragment) and not source.buffer else None
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE:

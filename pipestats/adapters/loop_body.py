@@ -100,13 +100,19 @@ class _Body(Call):
 class Turn:
     """One run of a loop's body. It begins as it is made."""
 
-    __slots__ = ("_around", "call", "lane", "loop", "reader")
+    __slots__ = ("_around", "_file", "call", "lane", "loop", "reader")
 
     def __init__(
-        self, probe: Probe, state: ThreadState, loop: Loop, reader: int, index: int
+        self,
+        probe: Probe,
+        state: ThreadState,
+        loop: Loop,
+        reader: int,
+        index: int,
+        file: str | None,
     ) -> None:
         """`reader` is the number of the one that gave the loop the element at `index`."""
-        self.loop, self.reader = loop, reader
+        self.loop, self.reader, self._file = loop, reader, file
         lane = probe.hot_lanes.get(state.context)
         call = self.call = HotCall(probe, state, lane, index) if lane else _Body(probe, index)
         call.begin()
@@ -151,7 +157,7 @@ class Turn:
             at for at in traceback.walk_tb(error.__traceback__) if id(at[0]) == self.loop.frame
         )
         if any(self.loop.section.has(frame.f_code.co_filename, line) for frame, line in places):
-            self.call.abort(error)
+            self.call.abort(error, argument=self._file)
         self.finish(counts=False)
 
     def drop_if_left(self, frame: FrameType | None = None) -> None:

@@ -30,6 +30,9 @@ class Pandas(TableAdapter):
     def reader_name(self, reader: Any) -> str:
         return next(_READERS[c.__name__][2] for c in type(reader).__mro__ if c.__name__ in _READERS)
 
+    def file_of(self, source: Any) -> object:
+        return getattr(getattr(getattr(source, "handles", None), "handle", None), "name", None)
+
     def reads_callers_frame(self, method: Any) -> bool | None:
         """`query("a > @limit")` looks for `limit` there."""
         return str(method.__module__).startswith("pandas.") or None

@@ -19,7 +19,7 @@ from pipestats.notices import pass_signal, private_api
 
 Names = tuple[tuple[str, str], ...]  # Each is a module, and a function or `Class.method` in it.
 
-_ROLES = "readers", "generators", "writers", "saves"
+_ROLES = "openers", "readers", "generators", "writers", "saves"
 _PASS_ON = "more_itertools", "rich", "toolz", "tqdm"  # These read on their caller's behalf.
 # These are libraries also where they lie outside site-packages, as after `pip install --target`.
 _LIBRARIES = "dask", "datasets", "pandas", "polars", "pyarrow", "pyspark", "ray"
@@ -29,6 +29,7 @@ _TABLES = "pipestats.adapters.tables"
 
 class TableAdapter(Adapter):
     library: str
+    openers: Names = ()  # constructors of objects that are given a file, and don't keep its name
     readers: Names = ()  # methods that return a reader's next batch
     generators: Names = ()  # functions that may return a generator of batches
     writers: Names = ()  # methods that give a writer its next batch
@@ -43,6 +44,10 @@ class TableAdapter(Adapter):
     def reader_name(self, reader: Any) -> str:
         """The reader's tag."""
         raise NotImplementedError
+
+    def file_of(self, source: Any) -> object:
+        """The path of the file that a reader reads, or an object whose method makes a generator."""
+        return None
 
     def patch(self, module: ModuleType) -> None:
         for role, home, path in self._listed:

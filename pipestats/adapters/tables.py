@@ -21,7 +21,7 @@ from pipestats.adapters.loop_body import Loop, Turn, lines_of_loop, reading_loop
 from pipestats.clock import now
 from pipestats.stats import Kind
 from pipestats.stats.text import quoted
-from pipestats.store import ThreadState, this_thread
+from pipestats.store import LATEST, ThreadState, this_thread
 from pipestats.wrap import wrapper
 from pipestats.wrap.call import Call
 from pipestats.wrap.cursor import Cursor
@@ -35,7 +35,9 @@ Stage = tuple[Probe, str]  # The text is the line that it stands for, if it is t
 Table = tuple[Any, int]  # The number is its rows.
 
 _stages: dict[tuple[str, str], Stage] = {}  # by name and line
-_objects: dict[int, Any] = {}  # Each reader's `_Pass` and each writer's stage, by the object's id.
+# By the object's id: each reader's `_Pass`, each writer's stage, and each opened file's name.
+_objects: dict[int, Any] = {}
+_shown: dict[tuple[ThreadState, str], str | None] = {}  # the latest file, by thread and tag
 _reading: weakref.WeakSet[_Pass] = weakref.WeakSet()  # Those outside any stage that haven't ended.
 _numbers = itertools.count(1)  # Readers are numbered in the order of their first reads.
 _brief: set[tuple[str, range]] = set()  # the loops whose bodies are no longer timed
@@ -45,7 +47,7 @@ def forget() -> None:
     """The adapter is being uninstalled."""
     while turn := this_thread().turn:
         turn.finish(counts=False)
-    for known in (_stages, _objects, _reading, _brief):
+    for known in (_stages, _objects, _shown, _reading, _brief):
         known.clear()
 
 
@@ -74,10 +76,23 @@ def _describe(adapter: Any, call: Call, what: str, place: str) -> None:
 class _Pass(Cursor):
     """One reader's batches. As a context manager, it measures one read."""
 
-    __slots__ = ("_adapter", "_body", "_loop", "_number", "_place", "_thread", "open_calls")
+    __slots__ = (
+        "_adapter",
+        "_body",
+        "_file",
+        "_loop",
+        "_number",
+        "_place",
+        "_thread",
+        "open_calls",
+    )
 
-    def __init__(self, adapter: Any, name: str, user: FrameType) -> None:
+    def __init__(self, adapter: Any, name: str, user: FrameType, source: Any) -> None:
+        probe: Probe
+        self._file = _objects.get(id(source)) or _file_name(adapter.file_of(source))
         options = adapter.options | {"lines": False}
+        if options["fields"] or options["on_nonfinite"] != "off":  # A key slows every read.
+            options["key"] = lambda _: _shown.get((this_thread(), probe.tag))
         probe, self._place = _stage(name, naming.place_of(user), Kind.ITERATOR, options)
         super().__init__(probe, None, ends=StopIteration)
         self._adapter, self._number = adapter, 0
@@ -94,6 +109,8 @@ class _Pass(Cursor):
             self.probe.complain("measuring", error)
         if state.turn:
             state.turn.drop_if_left(frame)
+        if _shown.get((state, self.probe.tag), "") is not self._file:
+            self.probe.guarded("its store", self._show_file, state, self.probe)
         if lane := self.hot_lanes.get(state.context):
             call: Any = HotCall(self.probe, state, lane, self.index)
             self.index += 1
@@ -123,7 +140,7 @@ class _Pass(Cursor):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         call = self.open_calls.pop(state := this_thread())
         if error is not None:
-            self._abort(call, error)
+            self._abort(call, error, (self._file,))
             if self.ended:
                 _reading.discard(self)
         elif self._loop and self._adapter.options:
@@ -131,6 +148,12 @@ class _Pass(Cursor):
                 self._begin_turn(state, self._loop)
             except Exception as failure:
                 self.probe.complain("measuring", failure)
+
+    def _show_file(self, state: ThreadState, probe: Probe) -> None:
+        """Make the file the key of the stage's elements on this thread."""
+        _shown[state, probe.tag] = self._file
+        for handle in probe.handles:
+            handle.show_key(state, LATEST, self._file or "")
 
     def is_feeding(self) -> bool:
         """Whether the running code may be working on its batches."""
@@ -167,7 +190,9 @@ class _Pass(Cursor):
             options = {"size": None, "lines": self._adapter.options["lines"]}
             self._body = loop, *_stage("loop body", place, Kind.SPAN, options)
         _, probe, place = self._body
-        call = Turn(probe, state, loop, self._number, self.index - 1).call
+        if _shown.get((state, probe.tag), "") is not self._file:
+            self._show_file(state, probe)
+        call = Turn(probe, state, loop, self._number, self.index - 1, self._file).call
         if isinstance(call, Call) and call.lanes and call.lanes[0].fresh:
             call.lanes[0].handle.add(loop.section)
             _describe(self._adapter, call, "the code of the loop", place)
@@ -214,6 +239,17 @@ def _same(result: Any) -> Any:
     return result
 
 
+def _file_name(path: object) -> str | None:
+    """The rest of an address may hold a password."""
+    name = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
+    return name.partition("?")[0].rpartition("/")[2] if name and "://" in name else name
+
+
+def openers(adapter: Any, _: str, user: FrameType, args: Any, kwargs: Any) -> None:
+    if name := _file_name(args[1] if args[1:] else kwargs.get("source")):
+        _keep(args[0], name)
+
+
 def readers(adapter: Any, _: str, user: FrameType | None, args: Any, kwargs: Any) -> Any:
     """Once the user has read from a reader, a library's reads from it count too."""
     reader = args[0]
@@ -221,7 +257,7 @@ def readers(adapter: Any, _: str, user: FrameType | None, args: Any, kwargs: Any
         return None if this_thread() in known.open_calls else known
     if not user or reader in wrapper.originals:  # What `watch` has made is a stage already.
         return None
-    return _keep(reader, _Pass(adapter, adapter.reader_name(reader), user))
+    return _keep(reader, _Pass(adapter, adapter.reader_name(reader), user, reader))
 
 
 def generators(adapter: Any, name: str, user: FrameType, args: Any, kwargs: Any) -> Any:
@@ -231,7 +267,7 @@ def generators(adapter: Any, name: str, user: FrameType, args: Any, kwargs: Any)
         if type(result).__name__ != "generator":  # Cython has a class of its own.
             return result
         seconds = now() - start
-        one = _Pass(adapter, name, user)
+        one = _Pass(adapter, name, user, args[0] if args else None)
         one.carried = seconds  # A query runs before its first batch is asked for.
         batches = adapter.disguised(_batches)(result, one)
         batches.__name__, batches.__qualname__ = result.__name__, result.__qualname__

@@ -24,7 +24,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-VERSION = 4  # Raise it with any change to these bytes. Other versions' files are not read.
+VERSION = 5  # Raise it with any change to these bytes. Other versions' files are not read.
 _HEADING = b"pipestats store"
 MAGIC = _HEADING + bytes([VERSION])
 MAX_FILE_BYTES = 2**30

@@ -20,10 +20,10 @@ _SUFFIX = re.compile(r"[^\n]{1,990}\.(\w{1,8})")
 # A text may end in a dot and a word too, and an element's contents must never be shown.
 # fmt: off
 _FILE_SUFFIXES = frozenset({
-    "arrow", "avi", "bin", "bmp", "csv", "dcm", "flac", "gif", "gz", "h5", "hdf5", "jpeg", "jpg",
-    "json", "jsonl", "mat", "mkv", "mov", "mp3", "mp4", "nii", "npy", "npz", "ogg", "parquet",
-    "pdf", "pkl", "ply", "png", "ppm", "pt", "pth", "tar", "tfrecord", "tif", "tiff", "txt",
-    "wav", "webm", "webp", "xml", "zip",
+    "arrow", "avi", "bin", "bmp", "bz2", "csv", "dcm", "dta", "flac", "gif", "gz", "h5", "hdf5",
+    "jpeg", "jpg", "json", "jsonl", "mat", "mkv", "mov", "mp3", "mp4", "nii", "npy", "npz", "ogg",
+    "parquet", "pdf", "pkl", "ply", "png", "ppm", "pt", "pth", "tar", "tfrecord", "tif", "tiff",
+    "tsv", "txt", "wav", "webm", "webp", "xml", "xz", "zip", "zst",
 })
 # fmt: on
 _SEQUENCES = ("list", "tuple", "ndarray")

@@ -5,9 +5,12 @@ import io
 import queue
 import threading
 
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 import pytest
 
 import pipestats as ps
+from pipestats.adapters.tables import _file_name
 from pipestats.exporters.state import Recent
 from pipestats.monitors.watchdog import _Watch
 from tests.conftest import Clock, use_clock
@@ -165,3 +168,54 @@ def test_a_writer_keeps_its_own_error(tmp_path):
     assert [(problem.tag, problem.index) for problem in ps.report(stats).problems] == [
         ("to_csv", 3)
     ]
+
+
+READERS = {
+    "csv.gz": lambda path: pd.read_csv(path, chunksize=2),
+    "jsonl": lambda path: pd.read_json(path, lines=True, chunksize=2),
+    "parquet": lambda path: pq.ParquetFile(path).iter_batches(2),
+    "part.parquet": lambda path: next(ds.dataset(path).get_fragments()).to_batches(batch_size=2),
+}
+
+
+def write_days(folder, suffix):
+    """Three files of ten rows. The second has an outlier in its fourth chunk."""
+    paths = [folder / f"day{day}.{suffix}" for day in range(3)]
+    for day, path in enumerate(paths):
+        odd = 9.5 if suffix == "jsonl" else float("inf")  # JSON has no Inf.
+        frame = pd.DataFrame({"a": [odd if (day, row) == (1, 6) else 0.5 for row in range(10)]})
+        if suffix == "jsonl":
+            frame.to_json(path, orient="records", lines=True)
+        else:
+            frame.to_csv(path, index=False) if suffix == "csv.gz" else frame.to_parquet(path)
+    return paths
+
+
+@pytest.mark.parametrize("suffix", READERS)
+def test_a_bad_value_and_a_crash_name_their_file(tmp_path, suffix):
+    paths = write_days(tmp_path, suffix)
+    with pytest.raises(ValueError, match="large"), ps.auto(check=True) as stats:
+        for path in paths:
+            for chunk in READERS[suffix](path):
+                if max(chunk["a"].tolist()) > 1:
+                    raise ValueError("too large")
+    kinds = ["error"] if suffix == "jsonl" else ["error", "nonfinite"]
+    found = [(problem.kind, problem.key, problem.index) for problem in ps.report(stats).problems]
+    assert sorted(found) == [(kind, str(paths[1]), 3) for kind in kinds]
+
+
+def test_a_stall_names_the_file_of_its_own_reader(wait, tmp_path):
+    paths = write_days(tmp_path, "csv.gz")
+    sources = [*paths[:2], io.StringIO("a\n1\n")]
+    readers = [pd.read_csv(source, chunksize=1) for source in sources]
+    for one in [*readers, *readers[:2]]:
+        next(one)
+        wait(15)
+    names = [*map(str, paths[:2]), None, *map(str, paths[:2])]
+    assert [stall.key for stall in wait(0)] == names
+    for one in readers:
+        one.close()
+
+
+def test_an_address_is_named_without_its_password():
+    assert _file_name("s3://me:secret@bucket/2024/a.parquet?token=b/c") == "a.parquet"

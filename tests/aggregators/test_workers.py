@@ -7,6 +7,7 @@ import pytest
 
 import pipestats as ps
 from benchmarks.faults import drain, fork
+from pipestats.disk import system
 from pipestats.store import threads
 from tests.conftest import eventually
 
@@ -179,3 +180,18 @@ def test_threads_that_follow_each_other_are_one_worker_after_a_crowd(agg, monkey
         thread.start()
         thread.join()
     assert [lane.elements for lane in agg.snapshot().lanes] == [5]
+
+
+def test_a_dead_workers_file_is_copied_again_only_after_another_has_had_it(agg, monkeypatch):
+    data, copies, read = ps.watch([b"abc"] * 10, "x", aggregator=agg), [], system.read_start
+
+    def spy(descriptor, size):
+        copies.append(size > 1000)
+        return read(descriptor, size)
+
+    monkeypatch.setattr(system, "read_start", spy)
+    for total in (10, 20, 30):
+        in_child(drain, data)
+        copies.clear()
+        assert [agg.snapshot()["x"].elements for _ in range(3)] == [total] * 3
+        assert sum(copies) == 1
