@@ -88,6 +88,19 @@ def test_start_up_and_the_time_between_epochs_are_no_steps(agg, clock):
     assert "Start-up is paid each epoch" in str(report)
 
 
+@pytest.mark.parametrize(("opening", "said"), [(0.0, ""), (0.06, "takes 50% of the time")])
+def test_a_short_passs_first_element_is_no_start_up_to_remove(agg, clock, opening, said):
+    def chunks():
+        clock.sleep(opening)
+        yield from clock.paced(0.01, range(3))
+
+    for _ in range(20):
+        for _ in ps.watch(chunks(), "read", aggregator=agg):
+            clock.sleep(0.01)
+    advice = [line for line in ps.report(agg).advice if line.startswith("Start-up")]
+    assert [said in line for line in advice] == [True] * bool(said)
+
+
 def test_an_eager_source_is_blamed(agg, clock):
     class Eager:
         def __iter__(self):

@@ -14,6 +14,7 @@ from pipestats.diagnosis.speed.gain import NO_GAIN
 from pipestats.diagnosis.speed.loop import Loop, edges
 from pipestats.diagnosis.speed.workers import IN_MAIN, Loader
 from pipestats.stats import Kind, Lane, Snapshot, text
+from pipestats.stats.description import Description
 from pipestats.stats.settings import Cores, LoaderSettings, Tuning
 from pipestats.stats.text import percent, printable, quoted
 
@@ -171,23 +172,33 @@ def _why_no_workers(
 def startup(
     snapshot: Snapshot, graph: Graph, loop: Loop, advises_no_workers: bool = False
 ) -> Iterator[str]:
-    if loop.passes <= loop.threads or loop.overhead <= _COSTLY_STARTUP * loop.total:
+    least = _COSTLY_STARTUP * loop.total
+    if loop.passes <= loop.threads or loop.overhead <= least:
         return
     if loop.steps < loop.passes:
         yield "Each pass gives about one element: make the iterator once, outside the loop."
         return
-    share = f"{percent(loop.overhead / loop.total)} of the time"
+    # A pass's first element would take as long as any other, even with nothing to start.
+    if (extra := loop.overhead - loop.passes * loop.wait / loop.steps) <= least:
+        return
+    share = f"{percent(extra / loop.total)} of the time"
     if loop.outside > loop.total:
-        share += f" in this loop ({percent(loop.overhead / loop.whole)} of the whole run)"
+        share += f" in this loop ({percent(extra / loop.whole)} of the whole run)"
     paid = f"Start-up is paid each epoch, and takes {share}"
     known = {a.tag: snapshot[a.tag].section(LoaderSettings) for a in graph.chain(graph.inputs)}
     restarting = [tag for tag, one in known.items() if one.workers and not one.persistent_workers]
     times = edges(graph, graph.inputs).add(loop.filling, -1)
-    if restarting and sum(times[tag] for tag in restarting) > _COSTLY_STARTUP * loop.total / 2:
+    if restarting and sum(times[tag] for tag in restarting) > least / 2:
         # A loader without workers refuses that setting.
         condition = "if you keep the workers, " if advises_no_workers else ""
         yield f"{paid}: {condition}try persistent_workers=True."
-    elif any(one.workers for one in known.values()):
+    elif any(one.workers for one in known.values()) or _is_a_librarys(snapshot, times.largest):
         yield f"{paid}, mostly in {quoted(times.largest)}."
     else:
         yield f"{paid}: do that work once, outside __iter__."
+
+
+def _is_a_librarys(snapshot: Snapshot, tag: str) -> bool:
+    """Whether an adapter has made the stage of a library's reader, with no `__iter__` to change."""
+    stage = snapshot[tag]
+    return Description.name in stage.sections and LoaderSettings.name not in stage.sections
