@@ -7,6 +7,7 @@ begins outside the loop drops it. It is a call in flight only where a stack show
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import inspect
 import linecache
@@ -18,12 +19,14 @@ from typing import NamedTuple
 
 from pipestats import callers
 from pipestats.adapters import naming
+from pipestats.clock import now
 from pipestats.stats.description import LoopLines
 from pipestats.store import StageContext, ThreadState
 from pipestats.wrap.call import Call
 from pipestats.wrap.hot_call import HotCall
 from pipestats.wrap.lines.by_monitoring import monitoring
 from pipestats.wrap.probe import Probe
+from pipestats.wrap.record import Outcome
 from pipestats.wrap.span import unlink
 
 _LOOPS = ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp
@@ -48,6 +51,16 @@ class Loop(NamedTuple):
         return bool(
             frame and frame.f_code.co_filename == self.file and frame.f_lineno in self.lines
         )
+
+    def is_advancing(self) -> bool:
+        """Whether it is a `for` that is asking for its next element, and not running its body."""
+        for frame in self.frames()[:1]:
+            steps = frame.f_code.co_code[frame.f_lasti :: 2]
+            return next(step for step in steps if step != dis.EXTENDED_ARG) == dis.opmap["FOR_ITER"]
+        return False
+
+    def is_while(self) -> bool:
+        return linecache.getline(self.file, self.lines.start).lstrip().startswith("while")
 
     def frames(self) -> list[FrameType]:
         """The loop's frame and the user's inside it, outermost first, unless it has been left."""
@@ -74,7 +87,9 @@ def _loops(file: str) -> list[range]:
             nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
     except (SyntaxError, ValueError, RecursionError):
         return []
-    return [range(n.lineno, (n.end_lineno or 0) + 1) for n in nodes if isinstance(n, _LOOPS)]
+    # A loop's `else` is no part of its body.
+    ends = [(n.lineno, getattr(n, "body", [n])[-1]) for n in nodes if isinstance(n, _LOOPS)]
+    return [range(first, (last.end_lineno or 0) + 1) for first, last in ends]
 
 
 def reading_loop() -> Loop | None:
@@ -100,19 +115,13 @@ class _Body(Call):
 class Turn:
     """One run of a loop's body. It begins as it is made."""
 
-    __slots__ = ("_around", "_file", "call", "lane", "loop", "reader")
+    __slots__ = ("_around", "_file", "_is_shown", "call", "lane", "loop", "reader")
 
     def __init__(
-        self,
-        probe: Probe,
-        state: ThreadState,
-        loop: Loop,
-        reader: int,
-        index: int,
-        file: str | None,
+        self, probe: Probe, state: ThreadState, loop: Loop, reader: int, index: int
     ) -> None:
         """`reader` is the number of the one that gave the loop the element at `index`."""
-        self.loop, self.reader, self._file = loop, reader, file
+        self.loop, self.reader, self._is_shown = loop, reader, False
         lane = probe.hot_lanes.get(state.context)
         call = self.call = HotCall(probe, state, lane, index) if lane else _Body(probe, index)
         call.begin()
@@ -120,14 +129,23 @@ class Turn:
         state.turn, self.lane = self, lane
         state.spans.append(call)
         if lane:
-            lane.began[0] = -call.start
+            lane.began[0] = 0.0
         elif isinstance(call, Call):
             self._begin_general(call)
+
+    def show(self, file: str | None) -> None:
+        """The turn works on its element. So a hang or a crash in it may name that, and its file."""
+        self._file, self._is_shown, call = file, True, self.call
+        if isinstance(call, HotCall):
+            call.lane.began[0] = -call.start
+        else:
+            for _, slot in call.slots:
+                slot.began[0] = -call.start
 
     def _begin_general(self, call: Call) -> None:
         self.lane = call.lanes[0] if call.lanes else None
         for _, slot in call.slots:
-            slot.began[0] = -call.start
+            slot.began[0] = 0.0
         if (trace := call.trace) and (frames := self.loop.frames()):
             trace.within = self.loop.lines
             call.start_trace(frames[0])
@@ -153,11 +171,14 @@ class Turn:
 
     def end_with(self, error: BaseException) -> None:
         """The loop has been left. The error is this turn's if it came out of the loop."""
-        places = (
-            at for at in traceback.walk_tb(error.__traceback__) if id(at[0]) == self.loop.frame
-        )
-        if any(self.loop.section.has(frame.f_code.co_filename, line) for frame, line in places):
-            self.call.abort(error, argument=self._file)
+        call, lane, loop = self.call, self.lane, self.loop
+        frames = traceback.walk_tb(error.__traceback__) if self._is_shown else ()
+        if lane and any(id(a) == loop.frame and loop.section.has(loop.file, n) for a, n in frames):
+            # An error's turn gets no time, since the program may have cleaned up for long.
+            end = call.start if isinstance(error, Exception) else now()
+            outcome = Outcome(call.probe, (lane,), call.state, lane.where, call.start, end, 0.0)
+            if isinstance(error, Exception | KeyboardInterrupt):
+                outcome.record_nothing(error, False, call.index, self._file)
         self.finish(counts=False)
 
     def drop_if_left(self, frame: FrameType | None = None) -> None:

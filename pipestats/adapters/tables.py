@@ -16,12 +16,12 @@ from types import FrameType
 from typing import Any
 
 from pipestats import callers, measure
-from pipestats.adapters import naming, steps
+from pipestats.adapters import naming, steps, table_files
 from pipestats.adapters.loop_body import Loop, Turn, lines_of_loop, reading_loop
 from pipestats.clock import now
 from pipestats.stats import Kind
 from pipestats.stats.text import quoted
-from pipestats.store import LATEST, ThreadState, this_thread
+from pipestats.store import ThreadState, this_thread
 from pipestats.wrap import wrapper
 from pipestats.wrap.call import Call
 from pipestats.wrap.cursor import Cursor
@@ -37,7 +37,6 @@ Table = tuple[Any, int]  # The number is its rows.
 _stages: dict[tuple[str, str], Stage] = {}  # by name and line
 # By the object's id: each reader's `_Pass`, each writer's stage, and each opened file's name.
 _objects: dict[int, Any] = {}
-_shown: dict[tuple[ThreadState, str], str | None] = {}  # the latest file, by thread and tag
 _reading: weakref.WeakSet[_Pass] = weakref.WeakSet()  # Those outside any stage that haven't ended.
 _numbers = itertools.count(1)  # Readers are numbered in the order of their first reads.
 _brief: set[tuple[str, range]] = set()  # the loops whose bodies are no longer timed
@@ -47,7 +46,7 @@ def forget() -> None:
     """The adapter is being uninstalled."""
     while turn := this_thread().turn:
         turn.finish(counts=False)
-    for known in (_stages, _objects, _shown, _reading, _brief):
+    for known in (_stages, _objects, table_files.shown, _reading, _brief):
         known.clear()
 
 
@@ -64,6 +63,8 @@ def _stage(name: str, place: str, kind: Kind, options: dict[str, Any]) -> Stage:
         number = min(1 + sum(known == name for known, _ in list(_stages)), _MOST_PLACES)
         place = place if number < _MOST_PLACES else "several lines"
         tag = f"{name}#{number}" if number > 1 else name
+        if kind == Kind.ITERATOR and (options["fields"] or options["on_nonfinite"] != "off"):
+            options = options | {"key": table_files.key_of(tag)}  # A key slows every read.
         _stages.setdefault((name, place), (Probe(tag, kind, options), place))
     return _stages[name, place]
 
@@ -76,27 +77,22 @@ def _describe(adapter: Any, call: Call, what: str, place: str) -> None:
 class _Pass(Cursor):
     """One reader's batches. As a context manager, it measures one read."""
 
+    # fmt: off
     __slots__ = (
-        "_adapter",
-        "_body",
-        "_file",
-        "_loop",
-        "_number",
-        "_place",
-        "_thread",
-        "open_calls",
+        "_adapter", "_body", "_drives", "_file", "_is_alone", "_loop", "_number", "_place",
+        "_thread", "open_calls",
     )
+    # fmt: on
 
     def __init__(self, adapter: Any, name: str, user: FrameType, source: Any) -> None:
-        probe: Probe
-        self._file = _objects.get(id(source)) or _file_name(adapter.file_of(source))
+        self._file = _objects.get(id(source)) or table_files.name_of(adapter.file_of(source))
         options = adapter.options | {"lines": False}
-        if options["fields"] or options["on_nonfinite"] != "off":  # A key slows every read.
-            options["key"] = lambda _: _shown.get((this_thread(), probe.tag))
         probe, self._place = _stage(name, naming.place_of(user), Kind.ITERATOR, options)
         super().__init__(probe, None, ends=StopIteration)
         self._adapter, self._number = adapter, 0
         self._loop: Loop | None = None
+        self._drives = False  # whether the loop takes one of its batches for each turn
+        self._is_alone = True  # whether it does so from no other reader
         self._body: tuple[Loop, Probe, str] | None = None  # the latest loop, and its stage
         self._thread = this_thread()
         self.open_calls: dict[object, Any] = {}  # by thread
@@ -109,8 +105,7 @@ class _Pass(Cursor):
             self.probe.complain("measuring", error)
         if state.turn:
             state.turn.drop_if_left(frame)
-        if _shown.get((state, self.probe.tag), "") is not self._file:
-            self.probe.guarded("its store", self._show_file, state, self.probe)
+        table_files.show(state, self.probe, self._file)
         if lane := self.hot_lanes.get(state.context):
             call: Any = HotCall(self.probe, state, lane, self.index)
             self.index += 1
@@ -149,12 +144,6 @@ class _Pass(Cursor):
             except Exception as failure:
                 self.probe.complain("measuring", failure)
 
-    def _show_file(self, state: ThreadState, probe: Probe) -> None:
-        """Make the file the key of the stage's elements on this thread."""
-        _shown[state, probe.tag] = self._file
-        for handle in probe.handles:
-            handle.show_key(state, LATEST, self._file or "")
-
     def is_feeding(self) -> bool:
         """Whether the running code may be working on its batches."""
         if self._thread is not this_thread():
@@ -174,6 +163,10 @@ class _Pass(Cursor):
         if not is_own and (self._loop or self.index < _MANY_TURNS):
             loop = reading_loop()
             self._loop = None if loop is None or loop[1:] in _brief else loop
+            self._drives = bool(loop and loop.is_advancing())
+        elif is_own and not self._drives:
+            self._drives = turn.loop.is_while()
+        self._is_alone = is_own or not (turn and turn.loop == self._loop)
         if turn and (is_own or turn.loop == self._loop):  # Otherwise this loop is nested in that.
             # Of readers side by side, the earlier one ends a turn that the later one began.
             turn.finish(self._number <= turn.reader)
@@ -190,9 +183,11 @@ class _Pass(Cursor):
             options = {"size": None, "lines": self._adapter.options["lines"]}
             self._body = loop, *_stage("loop body", place, Kind.SPAN, options)
         _, probe, place = self._body
-        if _shown.get((state, probe.tag), "") is not self._file:
-            self._show_file(state, probe)
-        call = Turn(probe, state, loop, self._number, self.index - 1, self._file).call
+        table_files.show(state, probe, file := self._file if self._is_alone else None)
+        turn = Turn(probe, state, loop, self._number, self.index - 1)
+        if self._drives:
+            turn.show(file)
+        call = turn.call
         if isinstance(call, Call) and call.lanes and call.lanes[0].fresh:
             call.lanes[0].handle.add(loop.section)
             _describe(self._adapter, call, "the code of the loop", place)
@@ -239,14 +234,8 @@ def _same(result: Any) -> Any:
     return result
 
 
-def _file_name(path: object) -> str | None:
-    """The rest of an address may hold a password."""
-    name = os.fsdecode(path) if isinstance(path, str | os.PathLike) else None
-    return name.partition("?")[0].rpartition("/")[2] if name and "://" in name else name
-
-
 def openers(adapter: Any, _: str, user: FrameType, args: Any, kwargs: Any) -> None:
-    if name := _file_name(args[1] if args[1:] else kwargs.get("source")):
+    if name := table_files.name_of(args[1] if args[1:] else kwargs.get("source")):
         _keep(args[0], name)
 
 

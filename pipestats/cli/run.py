@@ -99,7 +99,10 @@ def _start(arguments: Namespace) -> int | tuple[Callable[[], None], AbstractCont
     job.note_launchers(folder, os.getpid(), supervisor.pid)
     code = _AFTER_KILL.format(path=list(map(os.path.abspath, sys.path)), request=request)
     with nothing.said_early(folder):
-        ending = supervisor.wait(f"{job.NAME}= exec {shlex.join([sys.executable, '-c', code])}")
+        ending = supervisor.wait(
+            f"{job.NAME}= exec {shlex.join([sys.executable, '-c', code])}",
+            lambda: directory.mark(folder, f"{directory.INTERRUPTED}{time.time()}"),
+        )
     return _finish(request, ending, bool(is_reported[0]))
 
 

@@ -17,6 +17,7 @@ from pipestats.cli.supervisor import Ending
 from pipestats.diagnosis import diagnose
 from pipestats.diagnosis.problems import uneven
 from pipestats.diagnosis.stalls import time_limit
+from pipestats.disk import directory
 from pipestats.monitors.live import live_snapshot
 from pipestats.stats import Snapshot, text
 from pipestats.stats.incidents import Incidents
@@ -100,10 +101,13 @@ def _show(request: Request, snapshot: Snapshot, notes: Sequence[str] = ()) -> No
 
 def _at_interrupt(snapshot: Snapshot, store: Store) -> Snapshot:
     """With the calls that Ctrl-C ended in flight again, unless their threads went on."""
+    # A loop's turn is ended only as the program exits, perhaps after a long clean-up.
+    moments = list(map(float, directory.marks(store.path, directory.INTERRUPTED)))
     calls = [
-        call
+        replace(call, seconds=min([call.seconds, *ages]))
         for file in store.read(tags=())
         for call in file.interrupted
+        for ages in [[moment - call.started for moment in moments if moment > call.started]]
         if all(
             a.last < call.started + call.seconds for a in snapshot.lanes if a.owner == call.owner
         )

@@ -66,7 +66,7 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, self._on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
-    def wait(self, if_killed: str) -> Ending:
+    def wait(self, if_killed: str, on_interrupt: Callable[[], object]) -> Ending:
         """`if_killed` is a shell command, which runs if this process is killed meanwhile."""
         with open(os.devnull, "r+b") as nothing:  # A pipe must close when the program closes it.
             for number in {0, 1} - {nothing.fileno()}:
@@ -78,6 +78,8 @@ class Supervisor:
         to_group: set[int] = set()
         while True:
             number, sender = self._next_signal()
+            if number == signal.SIGINT:
+                on_interrupt()
             if number in self._stops:  # One without a sender is the terminal's, to the group.
                 to_group |= set() if sender else {number}
             elif number not in harmless:

@@ -19,6 +19,7 @@ _NAME = re.compile(PREFIX + "[0-9a-f]{24}")
 KEEP_SECONDS = 7 * 24 * 3600  # The store of a killed program stays readable for this long.
 REMOTE = "remote"  # It marks a store whose program also collects from the workers of an engine.
 ENDED = "ended"  # It marks a store that its program couldn't remove, so that the next one does.
+INTERRUPTED = "interrupted-"  # With a time, it marks a Ctrl-C under `pipestats run`.
 
 
 def base() -> str:

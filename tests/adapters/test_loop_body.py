@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import queue
 import threading
 
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipestats as ps
-from pipestats.adapters.tables import _file_name
+from pipestats.adapters import table_files
 from pipestats.exporters.state import Recent
 from pipestats.monitors.watchdog import _Watch
 from tests.conftest import Clock, use_clock
@@ -44,9 +45,8 @@ def stats(clock):
         yield stats
 
 
-@pytest.fixture
-def wait(stats, clock):
-    """Lets seconds pass under a watchdog with a limit of 10, and returns its stalls so far."""
+def watched(stats, clock):
+    """The result lets seconds pass under a watchdog with a limit of 10, and gives its stalls."""
     stalls = []
     watch = _Watch(stats, 10, stalls.append)
 
@@ -57,6 +57,11 @@ def wait(stats, clock):
         return stalls
 
     return wait
+
+
+@pytest.fixture
+def wait(stats, clock):
+    return watched(stats, clock)
 
 
 @EARLY_AND_LATE
@@ -206,16 +211,73 @@ def test_a_bad_value_and_a_crash_name_their_file(tmp_path, suffix):
 
 def test_a_stall_names_the_file_of_its_own_reader(wait, tmp_path):
     paths = write_days(tmp_path, "csv.gz")
-    sources = [*paths[:2], io.StringIO("a\n1\n")]
-    readers = [pd.read_csv(source, chunksize=1) for source in sources]
-    for one in [*readers, *readers[:2]]:
-        next(one)
-        wait(15)
-    names = [*map(str, paths[:2]), None, *map(str, paths[:2])]
-    assert [stall.key for stall in wait(0)] == names
-    for one in readers:
-        one.close()
+    for source in [*paths[:2], io.StringIO("a\n1\n")]:
+        for _ in pd.read_csv(source, chunksize=10):
+            wait(15)
+    assert [stall.key for stall in wait(0)] == [*map(str, paths[:2]), None]
+
+
+def test_a_while_loop_works_on_its_readers_chunks(wait):
+    chunks, number = reader(), 0
+    while number < 5:
+        chunks.get_chunk()
+        wait(15 * (number == 3))
+        number += 1
+    assert [stall.index for stall in wait(0)] == [3]
+
+
+def test_readers_side_by_side_name_no_file(tmp_path):
+    paths = write_days(tmp_path, "parquet")
+    with pytest.raises(ValueError, match="large"), ps.auto() as stats:
+        for left, _ in zip(*map(READERS["parquet"], paths[1:]), strict=True):
+            if max(left["a"].tolist()) > 1:
+                raise ValueError("too large")
+    assert [(problem.key, problem.index) for problem in ps.report(stats).problems] == [(None, 3)]
+
+
+def peek():
+    return next(reader())
+
+
+def search():
+    return any(number == 2 for number, _ in enumerate(reader()))
+
+
+def head():
+    return list(itertools.islice(reader(), 3))
+
+
+@pytest.mark.parametrize("look", [peek, search, head])
+def test_what_follows_a_look_into_a_file_is_no_work_on_its_chunk(clock, look):
+    with pytest.raises(KeyError), ps.auto() as inner:
+        for number in range(2):
+            look()
+            assert not watched(inner, clock)(30)
+            {0: None}[number]
+    assert [(one.tag, one.index) for one in ps.report(inner).problems] == [(None, None)]
+
+
+def test_a_loop_over_one_chunks_values_and_an_else_are_no_work_on_a_chunk(wait):
+    for _ in peek()["a"]:
+        wait(30)
+    for _ in itertools.islice(reader(), 3):
+        pass
+    else:
+        wait(30)
+    assert not wait(0)
+
+
+def test_a_crashs_clean_up_is_no_time_of_the_body(clock):
+    with pytest.raises(KeyError), ps.auto() as stats:
+        try:
+            for number, chunk in enumerate(reader()):
+                clock.sleep(0.01)
+                chunk["b" if number == 5 else "a"]
+        finally:
+            clock.sleep(100)
+    body = stats.snapshot()["loop body"]
+    assert (body.errors, body.self_seconds) == (1, pytest.approx(0.05, abs=0.02))
 
 
 def test_an_address_is_named_without_its_password():
-    assert _file_name("s3://me:secret@bucket/2024/a.parquet?token=b/c") == "a.parquet"
+    assert table_files.name_of("s3://me:secret@bucket/2024/a.parquet?token=b/c") == "a.parquet"

@@ -443,9 +443,7 @@ def test_a_long_time_after_the_last_element_is_mentioned(stop, after, clock):
     assert ('"read_csv" has stood at element 27 since then' in advice) == (stop == 27)
 
 
-@pytest.mark.parametrize(
-    ("between", "said"), [(0, ":"), (3, " in this loop (5% of the whole run):")]
-)
+@pytest.mark.parametrize(("between", "said"), [(0, ""), (3, " in this loop (4% of the whole run)")])
 def test_start_up_is_set_against_the_whole_run_too(between, said, clock):
     def slow_start(a):
         clock.sleep(0.1 if a == "0" else 0.001)
@@ -454,5 +452,8 @@ def test_start_up_is_set_against_the_whole_run_too(between, said, clock):
         for _ in range(4):
             list(csv(converters={"a": slow_start}))
             clock.sleep(between)
-    assert f"takes 69% of the time{said}" in " ".join(ps.report(stats).advice)
+    # Of a pass's 159 ms, the first chunk takes 99 ms more than any other.
+    assert f'takes 62% of the time{said}, mostly in "read_csv".' in " ".join(
+        ps.report(stats).advice
+    )
     assert ("(over 100x for this loop)" in " ".join(ps.report(stats).advice)) == bool(between)

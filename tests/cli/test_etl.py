@@ -1,6 +1,7 @@
 """`pipestats run` on an ETL job."""
 
 import importlib.util
+import os
 import re
 import signal
 import subprocess
@@ -54,3 +55,24 @@ def test_a_hang_in_the_body_is_told_by_the_watchdog_by_report_and_after_ctrl_c(h
     assert re.search(stall, warning)
     assert re.search(f"STALLED: {stall}", live) and "time.sleep(200)" in live
     assert re.search(f"STALLED: {stall}", last)
+
+
+@pytest.mark.system
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the time of Ctrl-C comes from the supervisor")
+def test_the_clean_up_after_ctrl_c_is_no_stall(home):
+    pytest.importorskip("pandas")
+    source = """
+        import io, os, signal, time, pandas as pd
+
+        try:
+            for number, _ in enumerate(pd.read_csv(io.StringIO("a\\n" + "1\\n" * 9), chunksize=1)):
+                if number == 7:
+                    os.killpg(0, signal.SIGINT)
+                    time.sleep(200)
+        finally:
+            time.sleep(2)
+    """
+    write(home / "job.py", source)
+    command = *PIPESTATS, "run", "job.py"
+    done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
+    assert "loop body" in done.stderr and "STALLED" not in done.stderr
