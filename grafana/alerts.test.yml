@@ -22,7 +22,7 @@ tests:
             exp_annotations:
               description: &step "On that host, as the job's user, run: pipestats report PID"
               summary: >-
-                read on stuck has been stuck in one call for 4m 30s.
+                read on stuck has been stuck for 4m 30s.
 
   - name: one NaN fires, even before the first scrape; an old one does not, even after an outage
     interval: 1m
@@ -218,6 +218,11 @@ tests:
       - {series: 'pipestats_loop_wait_ratio{job="free", instance="c", rank="1", tag="t"}', values: 0x20}
       - {series: 'pipestats_elements_total{job="free", instance="c", rank="0", tag="t"}', values: 0+60x20}
       - {series: 'pipestats_elements_total{job="free", instance="c", rank="1", tag="t"}', values: 0+27x20}
+      - {series: 'pipestats_loop_wait_ratio{job="replicas", instance="g", tag="t"}', values: 0.1x20}
+      - {series: 'pipestats_loop_wait_ratio{job="replicas", instance="h", tag="t"}', values: 0x20}
+      - {series: 'pipestats_elements_total{job="replicas", instance="g", tag="t"}', values: 0+10x20}
+      - {series: 'pipestats_elements_total{job="replicas", instance="h", tag="t"}', values: 0+60x20}
+      - {series: 'pipestats_backlog{job="replicas", instance="g", tag="recv"}', values: 0x20}
       - {series: 'pipestats_loop_wait_ratio{job="even", instance="d", tag="t"}', values: 0.7x20}
       - {series: 'pipestats_loop_wait_ratio{job="even", instance="e", tag="t"}', values: 0.8x20}
       - {series: 'pipestats_elements_total{job="even", instance="d", tag="t"}', values: 0+60x20}
@@ -295,3 +300,33 @@ tests:
             exp_annotations:
               summary: The work waiting for recv on a keeps growing, and is at 2k. The time goes into handle.
               description: *step
+
+  - name: a job that rests at times is late only after more than its longest rest
+    interval: 1m
+    input_series:
+      - series: pipestats_last_success_timestamp_seconds{job="node", pipeline="shop"}
+        values: 0x9 600x9 1200x9 1800x9 2400x59 6000x9 6600x9 7200x9 7800x9 8400x99
+    alert_rule_test:
+      - {alertname: PipestatsJobOverdue, eval_time: 199m}
+      - alertname: PipestatsJobOverdue
+        eval_time: 220m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: node, pipeline: shop}
+            exp_annotations:
+              summary: shop last succeeded 1h 20m 0s ago, which is far longer than is usual for it.
+              description: Check that its scheduler still starts it.
+
+  - name: a job that has ended has no process to ask
+    interval: 1m
+    input_series:
+      - {series: 'pipestats_nonfinite_values_total{instance="a", tag="t", kind="inf"}', values: 3x5}
+      - {series: 'pipestats_running{instance="a"}', values: 0x5}
+    alert_rule_test:
+      - alertname: PipestatsNonFinite
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, tag: t, kind: inf}
+            exp_annotations:
+              summary: t on a produced inf values.
+              description: >-
+                The job has ended. To name the element, run it again under: pipestats run --check

@@ -30,20 +30,25 @@ groups:
           severity: critical
         annotations:
           summary: >-
-            {{ $labels.tag }} on {{ $labels.instance }} has been stuck in one call for
+            {{ $labels.tag }} on {{ $labels.instance }} has been stuck for
             {{ $value | humanizeDuration }}.
           description: &step >-
-            On that host, as the job's user, run: pipestats report
+            {{ if printf "pipestats_running{job=%q, pipeline=%q, instance=%q, rank=%q} == 0"
+            $labels.job $labels.pipeline $labels.instance $labels.rank | query -}}
+            The job has ended. To name the element, run it again under: pipestats run --check
+            {{- else }}On that host, as the job's user, run: pipestats report
             {{ with printf "pipestats_process_id{job=%q, pipeline=%q, instance=%q, rank=%q}"
             $labels.job $labels.pipeline $labels.instance $labels.rank | query -}}
-            {{ . | first | value | printf "%.0f" }}{{ else }}PID{{ end }}
+            {{ . | first | value | printf "%.0f" }}{{ else }}PID{{ end }}{{ end }}
 
       - alert: PipestatsJobFailed
         expr: pipestats_outcome{outcome="failed"} == 1
         labels:
           severity: critical
         annotations:
-          summary: The last run of {{ $labels.job }} on {{ $labels.instance }} ended with an exception.
+          summary: >-
+            The last run of {{ or $labels.pipeline $labels.job }} on {{ $labels.instance }} ended
+            with an exception.
           description: >-
             The job's log has the traceback. To name the element, run it again under:
             pipestats run --check
@@ -57,30 +62,37 @@ groups:
           severity: critical
         annotations:
           summary: >-
-            {{ $labels.job }} on {{ $labels.instance }} has sent nothing for
+            {{ or $labels.pipeline $labels.job }} on {{ $labels.instance }} has sent nothing for
             {{ $value | humanizeDuration }}, and didn't end. It may have been killed.
           description: *step
 
       # A job's own record tells how often it runs, so one that ran once or twice is never late.
       - record: pipestats:last_success
         expr: max by (job, pipeline) (pipestats_last_success_timestamp_seconds)
+      # One that rests at night or at weekends must also outlast its longest rest.
+      - record: pipestats:success_interval
+        expr: pipestats:last_success - pipestats:last_success offset 5m > 0
       - alert: PipestatsJobOverdue
         expr: >-
           time() - pipestats:last_success
           > 2.5 * (pipestats:last_success - min_over_time(pipestats:last_success[14d]))
             / (changes(pipestats:last_success[14d]) >= 2)
+          unless time() - pipestats:last_success
+            < 1.25 * max_over_time(pipestats:success_interval[14d])
           unless on (job, pipeline) (pipestats_outcome{outcome="failed"} == 1 or pipestats:silent)
         labels:
           severity: warning
         annotations:
           summary: >-
-            {{ $labels.job }} last succeeded {{ $value | humanizeDuration }} ago, which is far
-            longer than is usual for it.
+            {{ or $labels.pipeline $labels.job }} last succeeded {{ $value | humanizeDuration }}
+            ago, which is far longer than is usual for it.
           description: Check that its scheduler still starts it.
 
+      # Means are compared, since work that comes in bursts makes a backlog fall in between.
       - alert: PipestatsBacklogGrowing
         expr: >-
-          pipestats_backlog > pipestats_backlog offset 5m
+          pipestats_backlog
+          and avg_over_time(pipestats_backlog[5m]) > avg_over_time(pipestats_backlog[5m] offset 5m)
           and ignoring (kind) pipestats_problems{kind="backlog"}
           unless ignoring (tag, verdict) pipestats_verdict{verdict="stalled"} == 1
         for: 10m
@@ -224,10 +236,12 @@ groups:
           description: *step
 
       # Ranks that keep step have the same rate, and differ in their wait. Others differ in rate.
+      # A service's replicas are left out, since each one's rate is that of its own arrivals.
       - alert: PipestatsStragglingRank
         expr: >-
-          pipestats:loop_wait_ratio:avg5m > pipestats:peers_wait_ratio:avg5m + 0.15
-          or pipestats:loop_elements:rate5m < pipestats:peers_elements:rate5m * 0.5
+          (pipestats:loop_wait_ratio:avg5m > pipestats:peers_wait_ratio:avg5m + 0.15
+            or pipestats:loop_elements:rate5m < pipestats:peers_elements:rate5m * 0.5)
+          unless ignoring (tag) pipestats_backlog
         for: 10m
         labels:
           severity: warning

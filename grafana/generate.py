@@ -142,8 +142,8 @@ def overview():
     )
     yield tiles(
         "Stalls",
-        "For how long a stage has been stuck in one call. Stages that only wait for it are left "
-        "out. `pipestats report PID` on that host gives the element and the stack.",
+        "For how long a stage has been stuck, or unread while work waits. Stages that only wait "
+        "for it are left out. `pipestats report PID` on that host gives the element and the stack.",
         "s",
         *culprits("stalled_seconds"),
         empty="no pipeline",

@@ -35,7 +35,8 @@ def draw(title: str, frame: Frame, width: int, height: int | None = None) -> Gro
     title += f", {text.duration(whole.snapshot.seconds)} recorded"
     if frame.window_seconds:
         title += f"; rates over the last {text.duration(frame.window_seconds)}"
-    scope = " (whole run)" if judged is whole and whole.verdict != "stalled" else ""
+    is_plain = whole.verdict != "stalled" and "whole run" not in whole.headline
+    scope = " (whole run)" if judged is whole and is_plain else ""
     verdict = f"{judged.verdict.upper()}: {judged.headline}{scope}"
     head = [
         Text(text.clip(title, width), "bold"),

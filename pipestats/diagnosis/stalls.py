@@ -10,6 +10,7 @@ from functools import partial
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis import services
+from pipestats.diagnosis.absences import Absence, absences
 from pipestats.diagnosis.graph import by_host
 from pipestats.stats import InFlight, Kind, Role, Snapshot, StageStats, Worker, text
 from pipestats.stats.description import LoopLines
@@ -41,7 +42,10 @@ class Stall:
 
     @classmethod
     def of(cls, call: InFlight) -> Stall:
-        return cls(call.tag, call.worker, call.index, call.seconds, call.stack, call.dead, call.key)
+        place = call.tag, call.worker, call.index, call.seconds, call.stack
+        if isinstance(call, Absence):
+            return Unread(*place, raised=call.raised)
+        return cls(*place, call.dead, call.key)
 
     def __str__(self) -> str:
         tag, worker = text.quoted(self.tag), text.printable(self.worker)
@@ -51,6 +55,21 @@ class Stall:
         if self.dead:
             return f"{worker} died inside {tag}, at {element} (begun {age} ago)"
         return f"{tag} has been blocked for {age} at {element} ({worker})"
+
+
+@dataclass(frozen=True)
+class Unread(Stall):
+    """A stream with a backlog, to which no consumer has come back."""
+
+    raised: str | None = None
+
+    def __str__(self) -> str:
+        tag, age = text.quoted(self.tag), text.duration(self.seconds)
+        since = "" if self.index is None else f", since element {self.index}"
+        since = f", since {text.quoted(self.raised)} raised" if self.raised else since
+        return (
+            f"no consumer has come back to {tag} for {age}{since} ({text.printable(self.worker)})"
+        )
 
 
 def queue_hint(snapshot: Snapshot, call: InFlight) -> str | None:
@@ -70,14 +89,22 @@ def time_limit(snapshot: Snapshot, given: float | None, call: InFlight) -> float
     """The seconds after which a call is stuck: `given`, or far more than any before it took."""
     if given:
         return given
+    if isinstance(call, Absence):
+        # A queue that stands still may only be what a loop has left over on purpose.
+        if not (call.gaps and (call.is_piling_up or call.raised)):
+            return _MOST_SECONDS
+        return _far_beyond(*call.gaps, _MOST_SECONDS)
     stage = snapshot.get(call.tag)
     # The user hasn't made a loop's body a stage, and it may take hours by design.
     if not stage or not stage.elements:
         return math.inf if call in snapshot.turns else LEAST_SECONDS
     most = math.inf if LoopLines.name in stage.sections else _MOST_SECONDS
     latency = stage.latency_seconds
-    usual = _TIMES_MEDIAN * latency.quantile(0.5), _TIMES_LONGEST * latency.max
-    return min(max(LEAST_SECONDS, *usual), most)
+    return _far_beyond(latency.quantile(0.5), latency.max, most)
+
+
+def _far_beyond(median: float, longest: float, most: float) -> float:
+    return min(max(LEAST_SECONDS, _TIMES_MEDIAN * median, _TIMES_LONGEST * longest), most)
 
 
 def reported(snapshot: Snapshot, stall_after: float | None) -> list[InFlight]:
@@ -95,6 +122,19 @@ def stuck(
     snapshot: Snapshot, limit: Callable[[InFlight], float]
 ) -> tuple[list[InFlight], list[InFlight]]:
     """The overdue calls that are causes, deaths first, and those that only wait for another."""
+    causes, waiting = _stuck_calls(snapshot, limit)
+    if not waiting and all(call.dead for call in causes):  # A consumer may wait for a stuck stage.
+        causes += overdue_absences(snapshot, limit)
+    return causes, waiting
+
+
+def overdue_absences(snapshot: Snapshot, limit: Callable[[InFlight], float]) -> list[Absence]:
+    return [one for one in absences(snapshot) if one.waited >= limit(one)]
+
+
+def _stuck_calls(
+    snapshot: Snapshot, limit: Callable[[InFlight], float]
+) -> tuple[list[InFlight], list[InFlight]]:
     calls = _with_dataset_indices(snapshot)
     dead = [call for call in calls if call.dead]
     causes = [call for call in dead if not any(_inside(other, call) for other in dead)]

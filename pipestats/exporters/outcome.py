@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import signal
 import sys
 import threading
 import traceback
@@ -14,6 +15,21 @@ OUTCOMES = ("running", "succeeded", "failed", "unknown")
 def of_block(error: BaseException | None) -> str:
     is_clean_exit = isinstance(error, SystemExit) and error.code in (None, 0)
     return "succeeded" if error is None or is_clean_exit else "failed"
+
+
+def of_close(earlier: int) -> str | None:
+    """For a call of `close()`. None leaves the outcome to `of_program`.
+
+    `earlier` is the id of the exception that was being handled already as the job began.
+    """
+    main = threading.main_thread()
+    if threading.current_thread() is main and not main.is_alive():  # It is in an exit hook.
+        return None
+    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+    if any(frame.f_code in handlers for frame, _ in traceback.walk_stack(sys._getframe())):
+        return "unknown"  # A signal may cut a job short, or be a service's usual end.
+    error = sys.exc_info()[1]
+    return of_block(None if id(error) == earlier else error)
 
 
 def script_frame() -> FrameType | None:

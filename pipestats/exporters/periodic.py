@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from multiprocessing.util import Finalize
 
 from pipestats import process
-from pipestats.exporters.outcome import of_block, of_program, script_frame
+from pipestats.exporters.outcome import of_block, of_close, of_program, script_frame
 from pipestats.notices import disabled, warn
 from pipestats.stats.text import printable
 
@@ -37,6 +37,7 @@ class Publisher(AbstractContextManager["Publisher"]):
         self._closing = threading.Event()
         self._delivered = self._warned = False
         self._outcome: str | None = None
+        self._handling = id(sys.exc_info()[1])  # The exception would keep its frames alive.
         self._finish: Callable[[], object] | None = None
         # A worker that imports the main module again must leave its parent's group or file alone.
         if disabled() or process.is_bootstrapping():
@@ -55,9 +56,7 @@ class Publisher(AbstractContextManager["Publisher"]):
 
     def close(self) -> bool:
         """Send the final totals, waiting no longer than the timeout. True if they arrived."""
-        main = threading.main_thread()
-        in_exit_hook = threading.current_thread() is main and not main.is_alive()
-        return self._end(None if in_exit_hook else of_block(sys.exc_info()[1]))
+        return self._end(of_close(self._handling))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._end(of_block(error))
@@ -78,7 +77,7 @@ class Publisher(AbstractContextManager["Publisher"]):
     def _publish(self, outcome: str) -> bool:
         try:
             self._send(outcome)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._failed(f"{type(error).__name__}: {error}")
             return False
         return True

@@ -9,7 +9,7 @@ from functools import partial
 
 from pipestats.aggregators import Aggregators, StatsAggregator, readable
 from pipestats.diagnosis import Report, diagnose
-from pipestats.diagnosis.stalls import SUSPECT, time_limit
+from pipestats.diagnosis.stalls import SUSPECT, overdue_absences, time_limit
 from pipestats.notices import check_number
 from pipestats.stats import InFlight, Snapshot, StageStats
 from pipestats.stats.description import LoopLines
@@ -53,7 +53,7 @@ def with_stacks(
     snapshot: Snapshot, limit: Callable[[InFlight], float], stack: Callable[[InFlight], str | None]
 ) -> Snapshot:
     """If a call is overdue, add the stacks of all that may be its cause."""
-    snapshot = _with_turns(snapshot, limit, stack)
+    snapshot = _with_absences(_with_turns(snapshot, limit, stack), limit, stack)
     calls = [call for call in snapshot.in_flight if not call.dead]
     limits = [limit(call) for call in calls if call.seconds >= limit(call)]
     if not limits:
@@ -65,6 +65,17 @@ def with_stacks(
     stacks = {id(c): c.stack or stack(c) for c in (innermost + recursive)[:_MOST_STACKS]}
     found = (replace(call, stack=stacks.get(id(call))) for call in snapshot.in_flight)
     return replace(snapshot, in_flight=tuple(found))
+
+
+def _with_absences(
+    snapshot: Snapshot, limit: Callable[[InFlight], float], stack: Callable[[InFlight], str | None]
+) -> Snapshot:
+    """A turn carries the stack of a consumer that is in no stage. A task's can't be had."""
+    for one in overdue_absences(snapshot, limit)[:_MOST_STACKS]:
+        if not (one.task or one.stack) and (text := stack(one)):
+            place = one.tag, one.worker, one.owner, one.index, one.started, one.seconds
+            snapshot = replace(snapshot, turns=(*snapshot.turns, InFlight(*place, stack=text)))
+    return snapshot
 
 
 def _with_turns(

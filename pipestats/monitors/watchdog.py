@@ -11,7 +11,7 @@ from pipestats.aggregators import Aggregators, StatsAggregator, readable
 from pipestats.aggregators.memory import poll, store_behind
 from pipestats.diagnosis import Stall
 from pipestats.diagnosis.problems.uneven import hangs
-from pipestats.diagnosis.stalls import queue_hint, stuck
+from pipestats.diagnosis.stalls import overdue_absences, queue_hint, stuck
 from pipestats.disk import job
 from pipestats.monitors.base import BaseMonitor
 from pipestats.monitors.live import with_stacks
@@ -124,10 +124,13 @@ class _Watch:
         self._hung: set[tuple[str, int | None]] = set()
         self._hinted: set[str] = set()
         self._compared = 0.0  # when the ranks were last compared
+        self._absent: dict[Key, InFlight] = {}
+        self._sought = 0.0  # when consumers were last looked for
 
     def look(self) -> None:
         snapshot = poll(self._source, ())
         self._compare_ranks(snapshot)
+        self._look_for_consumers(snapshot)
         turns = [turn for turn in snapshot.turns if _key(turn) not in self._left]
         news = filter(self._is_news, (*snapshot.in_flight, *turns))
         if any(call.dead or self._idle.get(_key(call), 0) <= snapshot.end for call in news):
@@ -167,6 +170,23 @@ class _Watch:
         known, self._hung = self._hung, set(own)
         for key in own.keys() - known:
             self._tell(own[key])
+
+    def _look_for_consumers(self, polled: Snapshot) -> None:
+        """One that is in no stage shows only in a whole snapshot, so this is done seldom too."""
+        store = store_behind(self._source)
+        unread = not store or store.queues - {call.tag for call in polled.in_flight}
+        if not (unread or self._absent) or polled.end - self._sought < self._after / 4:
+            return
+        self._sought, snapshot = polled.end, self._source.snapshot() if store else polled
+        current = set(map(_key, overdue_absences(snapshot, self._limit)))
+        for key in self._absent.keys() - current:
+            self._log_end(call := self._absent.pop(key), snapshot.end - call.started)
+        if current - self._absent.keys():
+            causes, _ = stuck(with_stacks(snapshot, self._limit, self._stack), self._limit)
+            for call in causes:
+                if _key(call) in current - self._absent.keys():
+                    self._absent[_key(call)] = call
+                    self._tell(Stall.of(call))
 
     def _log_end(self, call: InFlight, seconds: float) -> None:
         lanes = poll(self._source, [call.tag]).get(call.tag, StageStats()).lanes

@@ -15,7 +15,10 @@ Reading = tuple[float, float]  # seconds since the epoch, and the amount
 
 @dataclass(frozen=True)
 class Backlog(Section, name="backlog"):
-    """Each process's readings, oldest first. Processes may share a queue, so they don't add up."""
+    """Each process's readings, oldest first. Processes may share a queue, so they don't add up.
+
+    A process with several functions gives their largest amount, and the least as "PID least".
+    """
 
     by_process: dict[str, tuple[tuple[float, float], ...]] = field(default_factory=dict)
 
@@ -37,9 +40,14 @@ class Backlog(Section, name="backlog"):
 
     def readings(self, moment: float) -> tuple[Reading, ...]:
         """Those of the process with most waiting at that moment, or none if that isn't known."""
-        known = (one for one in self.by_process.values() if one)
-        current = [one for one in known if moment - one[-1][0] < _CURRENT_SECONDS]
-        return max(current, key=lambda one: one[-1][1], default=())
+        return max(self.current(moment), key=lambda one: one[-1][1], default=())
+
+    def current(self, moment: float, pid: int = 0) -> list[tuple[Reading, ...]]:
+        """All that still count, or only that process's if it has any."""
+        items = self.by_process.items()
+        found = {p: one for p, one in items if one and moment - one[-1][0] < _CURRENT_SECONDS}
+        own = [one for p, one in found.items() if p.partition(" ")[0] == str(pid)]
+        return own or list(found.values())
 
 
 def _thinned(readings: list[Reading]) -> tuple[Reading, ...]:

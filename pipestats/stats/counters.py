@@ -48,6 +48,7 @@ _TABLE = [  # `StageStats` takes the first eight by position too, so new rows go
             "self_seconds_total"),
     Counter("gap_ns", "lane", "Time that consumers spent between elements.",
             "consumer_seconds_total"),
+    Counter("task_gap_ns", "lane", "With `backlog=`, each task's own time between elements."),
     Counter("passes", "lane", "Passes that produced an element."),
     Counter("whole_passes", "lane", "Passes that reached the end of the stream."),
     Counter("longest_pass", "lane", "The most elements in one of those.", gauge=True),

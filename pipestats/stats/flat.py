@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pipestats.stats.snapshot import Snapshot
 
 _MOST_FIELDS = 100  # of a stage, since each has four names
+_HALF = 110  # A long name keeps this much of each end, since MLflow refuses one over 250.
 # MLflow refuses other characters, and a name that a path would read differently.
 _REFUSED = re.compile(r"[^\w\-. :/]|^/|/(?=/|$)|(?<![^/])\.(?=\.?(?:/|$))|^\.(?=\.)")
 
@@ -32,7 +33,8 @@ def flat(snapshot: Snapshot) -> dict[str, float]:
     for mode, values in snapshot.run.values.items():
         figures += [(f"logged/{mode}/{name}", float(value)) for name, value in values.items()]
     for given, value in figures:
-        name = _REFUSED.sub("_", given)
+        name = given if len(given) <= 2 * _HALF else f"{given[:_HALF]}_{given[-_HALF:]}"
+        name = _REFUSED.sub("_", name)
         while name in found:
             name += "_"
         found[name] = value

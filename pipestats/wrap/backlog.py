@@ -72,8 +72,10 @@ class _Reader:
         for probe in probes:
             if not probe.guarded("backlog=", _read_into, amounts, probe):
                 probe.guarded("its store", _count_failure, probe)
+        names = {str(os.getpid()): max} | ({f"{os.getpid()} least": min} if amounts[1:] else {})
         for handle in self._handles if amounts else ():
-            section = Backlog({str(os.getpid()): ((now() + EPOCH, max(amounts)),)})
+            moment = now() + EPOCH
+            section = Backlog({name: ((moment, pick(amounts)),) for name, pick in names.items()})
             probes[0].guarded("its store", handle.add, section)
         return True
 
@@ -93,6 +95,10 @@ def _count_failure(probe: Probe) -> None:
 def follow(probe: Probe) -> None:
     """Read the probe's function for as long as a wrapper has the probe."""
     handles = tuple(probe.handles)
+    for handle in handles:
+        if handle.name not in handle.store.queues:  # The loop may die before the first reading.
+            handle.store.queues.add(handle.name)
+            handle.add(Backlog())
     with _lock:
         if handles not in _readers:
             reader = _Reader(handles)

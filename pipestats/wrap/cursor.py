@@ -13,13 +13,13 @@ from pipestats.measure.libraries.numpy import PLAIN_DTYPES
 from pipestats.measure.size import array_size
 from pipestats.notices import is_from_signal
 from pipestats.stats import Kind, Measurement, Role
-from pipestats.stats.histogram import MAX_VALUE
+from pipestats.stats.histogram import MAX_VALUE, NANO
 from pipestats.store import LaneWriter, StageContext, ThreadState, this_thread
 from pipestats.wrap import backlog
 from pipestats.wrap.call import Call
 from pipestats.wrap.hot_call import HotCall
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.record import Outcome, look, rows_of
+from pipestats.wrap.record import Outcome, add, look, rows_of
 from pipestats.wrap.slowest import name_slow
 
 _NO_LANES: dict[StageContext, LaneWriter] = {}
@@ -42,6 +42,7 @@ class Cursor:
         "follower",
         "function",
         "gives_rows",
+        "handed",
         "has_extras",
         "hot_lanes",
         "index",
@@ -106,6 +107,7 @@ class Cursor:
     def restart(self) -> None:
         self.index, self.ended, self.first = 0, False, self.ends is not None
         self.carried = self.carried_inner = 0.0
+        self.handed: tuple[float, ...] = ()  # when tasks got the elements that they are handling
         self.hot_lanes = _NO_LANES if self.first else self.probe.hot_lanes
 
     def open(self, start: Callable[[Any], Any], source: Any) -> Any:
@@ -190,8 +192,13 @@ class Cursor:
         call = self._call()
         try:
             call.begin(self.first, suspends=True)
+            if self.handed:  # Whichever task has come back, the sum is the same.
+                add(call.lanes, "task_gap_ns", int((call.start - self.handed[-1]) * NANO))
+                self.handed = self.handed[:-1]
             element = await function(*args, **kwargs)
             call.stop()
+            if self.probe.options["backlog"]:
+                self.handed += (call.end,)
             self._produce(call, element)
         except BaseException as error:
             self._abort(call, error, args)

@@ -10,14 +10,17 @@ import threading
 import time
 import traceback
 from collections.abc import Iterable
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 from pipestats.aggregators import InMemoryAggregator
 from pipestats.callers import OURS, package_of
 from pipestats.clock import EPOCH
-from pipestats.stats import InFlight
+from pipestats.stats import InFlight, StageStats
+from pipestats.stats.awaits import Await, Awaits
 from pipestats.stats.values import LOOP_BLOCKED
+from pipestats.store import Store
 from pipestats.wrap.call import awaiting
 
 _FAULTHANDLER_LINE = re.compile(r'\s*File "(.*)", line (\d+) in (.*)')
@@ -29,9 +32,13 @@ Place = tuple[str, int, str]
 
 def stack_of(call: InFlight, aggregator: object) -> str | None:
     """The stack as text, innermost call last, or None where it can't be had."""
+    store = aggregator._store if isinstance(aggregator, InMemoryAggregator) else None
+    if store and not (call.pid or call.dead):
+        pid, thread = store.thread_of(call.owner)
+        call = replace(call, pid=pid, thread=thread)
     if call.dead or not call.pid:
         return None
-    return (_local(call) if call.pid == os.getpid() else _text(_remote(call, aggregator))) or None
+    return (_local(call) if call.pid == os.getpid() else store and _remote(call, store)) or None
 
 
 def _text(places: list[Place]) -> str:
@@ -48,7 +55,10 @@ def _local(call: InFlight) -> str:
             chain = _await_chain(task.get_coro())
             if chain and chain[0] not in running:  # else the task is blocking its event loop
                 blocker = _text(_places(_blocking(running, call.thread)))
-                return _text(_places(chain)) + (blocker and LOOP_BLOCKED + blocker)
+                text, probe = _text(_places(chain)), candidate.probe
+                for handle in probe.handles:
+                    probe.guarded("its store", handle.add, Awaits((Await(candidate.start, text),)))
+                return text + (blocker and LOOP_BLOCKED + blocker)
     return _text(_places(running))
 
 
@@ -88,7 +98,10 @@ def _places(frames: Iterable[FrameType]) -> list[Place]:
     return [(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in frames]
 
 
-def _remote(call: InFlight, aggregator: object) -> list[Place]:
-    dump = aggregator._store.stack_dump(call) if isinstance(aggregator, InMemoryAggregator) else ""
-    found = map(_FAULTHANDLER_LINE.fullmatch, reversed((dump or "").splitlines()))
-    return [(match[1], int(match[2]), match[3]) for match in found if match]
+def _remote(call: InFlight, store: Store) -> str:
+    lines = reversed((store.stack_dump(call) or "").splitlines())
+    places = [(m[1], int(m[2]), m[3]) for m in map(_FAULTHANDLER_LINE.fullmatch, lines) if m]
+    if "_run_once" in [function for _, _, function in places[-2:]]:  # The event loop is at rest.
+        awaits = store.snapshot([call.tag]).get(call.tag, StageStats()).section(Awaits)
+        return awaits.stack(call.started - EPOCH) or _text(places)
+    return _text(places)

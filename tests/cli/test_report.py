@@ -99,6 +99,37 @@ def test_a_live_program_and_then_what_it_left_behind(cli, home, start):
     assert left and left == {path: path.read_bytes() for path in (home / "tmp").glob("*/*")}
 
 
+def test_a_consumer_that_hangs_in_no_stage_shows_its_stack(cli, start):
+    job = start("""
+        import itertools, threading, time, pipestats as ps
+        def consume():
+            for n in ps.watch(itertools.count(), "recv", backlog=itertools.count().__next__):
+                if n == 3:
+                    print("stuck", flush=True)
+                    time.sleep(600)
+        threading.Thread(target=consume).start()
+    """)
+    eventually(lambda: "STALLED" in cli("report", job.pid).out)
+    assert "time.sleep(600)" in cli("report", job.pid).out
+
+
+def test_a_task_shows_where_the_program_last_saw_it_wait(cli, start):
+    job = start("""
+        import asyncio, pipestats as ps
+        @ps.stage("handle")
+        async def handle():
+            await asyncio.sleep(600)
+        async def main():
+            task = asyncio.create_task(handle())
+            while not ps.report().stalls:  # A scrape looks in the same way.
+                await asyncio.sleep(0.05)
+            print("stuck", flush=True)
+            await task
+        asyncio.run(main())
+    """)
+    assert "await asyncio.sleep(600)" in cli("report", job.pid).out
+
+
 def test_a_stage_in_two_aggregators_counts_once(cli, start):
     job = start("""
         import time, pipestats as ps

@@ -35,7 +35,7 @@ def test_panels_have_units_descriptions_and_places_of_their_own():
 
 
 def test_the_configuration_is_valid():
-    assert "26 rules found" in promtool("check", "config", GRAFANA / "prometheus.yml")
+    assert "27 rules found" in promtool("check", "config", GRAFANA / "prometheus.yml")
 
 
 def test_alerts_fire_and_stay_quiet():

@@ -55,13 +55,16 @@ def idle_consumer(agg, clock):
             yield
 
 
-def overloaded_consumer(agg, clock):
+def busy_consumer(agg, clock, fault):
     waiting = [0]
     messages = ps.watch(iter(int, 1), "recv", aggregator=agg, backlog=lambda: waiting[0])
     handle = ps.stage(lambda _: clock.sleep(2.9), "handle", aggregator=agg)
     for minute in range(MINUTES):
-        waiting[0] += 30 * (minute >= TURN)
-        for _ in range(20):
+        if fault.endswith("bursts"):  # 60 are handled in three minutes.
+            waiting[0] += (80 if fault == "large bursts" else 60) * (minute % 3 == 0) - 20
+        else:
+            waiting[0] += 30 * (minute >= TURN)
+        for _ in range(0 if fault == "hang" and minute >= TURN else 20):
             handle(next(messages))
         yield
 
@@ -88,13 +91,16 @@ def etl(agg, clock, fault=None):
 JOBS = {
     "training": (training, set()),
     "an idle consumer": (idle_consumer, set()),
+    "a consumer of bursts": (lambda *given: busy_consumer(*given, "bursts"), set()),
     "ETL with gaps": (etl, set()),
     "a job that ends": (lambda *given: etl(*given, "end"), set()),
     "a hang": (lambda *given: training(*given, "hang"), {"Stalled"}),
     "a NaN": (lambda *given: training(*given, "nan"), {"NonFinite"}),
     "many errors": (lambda *given: training(*given, "errors"), {"Errors"}),
     "a collapse": (lambda *given: training(*given, "slow"), {"ThroughputCollapsed"}),
-    "an overloaded consumer": (overloaded_consumer, {"BacklogGrowing"}),
+    "an overloaded consumer": (lambda *given: busy_consumer(*given, "load"), {"BacklogGrowing"}),
+    "too large bursts": (lambda *given: busy_consumer(*given, "large bursts"), {"BacklogGrowing"}),
+    "a hang in no stage": (lambda *given: busy_consumer(*given, "hang"), {"Stalled"}),
     "a lost column": (lambda *given: etl(*given, "column"), {"MissingValuesRose"}),
     "a crash": (lambda *given: etl(*given, "crash"), {"JobFailed"}),
     "a kill": (lambda *given: etl(*given, "kill"), {"JobSilent"}),

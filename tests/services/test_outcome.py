@@ -63,6 +63,30 @@ def test_an_exit_whose_status_is_hidden_is_no_success(script, tmp_path, ending, 
     assert (series(SUCCESS) is None) == bool(done.returncode) == (expected == "unknown")
 
 
+def test_a_close_in_a_signal_handler_is_no_success(script, tmp_path):
+    script("""
+        import signal, sys
+        import pipestats as ps
+
+        sending = ps.write_textfile("job.prom")
+        signal.signal(signal.SIGTERM, lambda *_: (sending.close(), sys.exit(143)))
+        signal.raise_signal(signal.SIGTERM)
+    """, check=False)  # fmt: skip
+    series = Series((tmp_path / "job.prom").read_text())
+    assert (outcome(series), series(SUCCESS)) == ({"unknown"}, None)
+
+
+@pytest.mark.parametrize(("divisor", "expected"), [(1, "succeeded"), (0, "failed")])
+def test_an_exception_from_before_the_job_is_not_its_own(agg, tmp_path, divisor, expected):
+    try:
+        raise ImportError
+    except ImportError:
+        sending = ps.write_textfile(tmp_path / "job.prom", aggregator=agg)
+        with contextlib.suppress(ZeroDivisionError), contextlib.closing(sending):
+            divmod(1, divisor)
+    assert outcome(Series((tmp_path / "job.prom").read_text())) == {expected}
+
+
 def test_a_worker_that_crashes_has_failed(script, tmp_path):
     script("""
         import inspect, multiprocessing

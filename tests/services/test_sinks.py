@@ -34,8 +34,15 @@ def test_names_that_become_alike_stay_apart(agg, clock):
     assert (figures["a_b_/elements"], figures["a_b_/elements_"]) == (1, 2)
 
 
-def test_windows_add_up_also_where_the_sink_raises(agg, clock):
-    got, failures = queue.Queue(), [KeyError] * 2
+def test_a_long_name_keeps_its_ends_within_what_mlflow_takes(agg):
+    list(ps.watch([1], "read", aggregator=agg, by=lambda _: "g" * 300))
+    (name,) = (name for name in agg.snapshot().to_dict() if "groups" in name)
+    assert len(name) <= 250 and name.startswith("read/groups/g") and name.endswith("g/rows")
+
+
+@pytest.mark.parametrize("error", [KeyError, SystemExit])
+def test_windows_add_up_also_where_the_sink_raises(agg, clock, error):
+    got, failures = queue.Queue(), [error] * 2
 
     def sink(figures):
         if failures:
@@ -43,7 +50,7 @@ def test_windows_add_up_also_where_the_sink_raises(agg, clock):
         got.put(figures["read/elements"])
 
     read(agg, clock, 3)
-    with pytest.warns(ps.PipestatsWarning, match="KeyError"), ps.export(sink, 0.001, agg):
+    with pytest.warns(ps.PipestatsWarning, match=error.__name__), ps.export(sink, 0.001, agg):
         assert got.get(timeout=60) == 3
         read(agg, clock, 5)
     assert sum(got.queue) == 5

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis import services
 from pipestats.diagnosis.speed.pace import INPUT_BOUND, Pace
 from pipestats.stats import Kind, Snapshot
+from pipestats.stats.backlog import Backlog
 from pipestats.stats.text import count, duration, percent, quoted
 
 _SETTLED_SECONDS = 1.0  # A queue that has been empty or not for this long says how things are now.
 _MOSTLY = 0.5  # A handler is named, or receiving blamed, if it has this share of the time.
+_NEARLY_ALL = 0.95  # A larger share goes without saying.
+_NEARLY = 0.8  # A full pool is busy for this share of the time, with this share of the messages.
 _RECENT_SECONDS = 60.0  # A mean over a longer time than this may not be how things are now.
 _DIFFERENT = 0.1  # The recent utilization is told apart if it differs by this much.
 
@@ -16,8 +20,8 @@ _DIFFERENT = 0.1  # The recent utilization is told apart if it differs by this m
 def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
     """`pace` is the verdict that the times alone give."""
     if not (path := services.queue_of(snapshot, root)):
-        return pace
-    found = services.readings(snapshot, path[0])
+        return (root is None and _abandoned(snapshot)) or pace
+    found, least = services.readings(snapshot, path[0]), services.emptiest(snapshot, path[0])
     # Behind prefetch(), the thread that reads the queue is not the one that handles the work.
     ahead = [one for one in path if any(a.kind == Kind.PREFETCH for a in snapshot[one].lanes)]
     tag = ahead[-1] if ahead else path[0]
@@ -26,12 +30,13 @@ def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
     rests = since is None and bool(waits) and min(waits) >= _SETTLED_SECONDS
     piled_up = since is not None and snapshot.end - since >= _SETTLED_SECONDS
     often_waits = 1 - busy >= INPUT_BOUND
-    explained = services.was_empty(snapshot, tag, found, 1 - busy)
+    explained = services.was_empty(snapshot, tag, least, 1 - busy)
     start = max(snapshot.end - _RECENT_SECONDS, (piled_up and since) or 0.0)
     recent = services.recent_utilization(snapshot, tag, start)
     load = _load(snapshot, tag, busy, recent)
     # An earlier lack of work doesn't explain waits since the work piled up.
-    explained &= not (piled_up and recent and recent[0] < _MOSTLY)
+    all_have_work = piled_up and services.waiting_since(least) is not None
+    explained &= not (all_have_work and recent and recent[0] < _MOSTLY)
     if rests or (often_waits and explained and not piled_up):
         return Pace("idle", f"{quoted(path[0])} waits for work to arrive; {load}")
     waiting = f"{count(round(found[-1][1]))} waiting"
@@ -41,15 +46,7 @@ def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
         return pace
     if len(path) > 1 and since is None:  # No work waits, so the times say all that there is.
         return pace
-    times = services.handlers(snapshot, tag)
-    handler = max(times, key=times.__getitem__, default=None)
-    advice = ["To see where their time goes, make stages of the handlers with stage()."]
-    if handler and (share := times[handler] / (sum(times.values()) or 1)) >= _MOSTLY:
-        part = "" if len(times) == 1 else f"{percent(share)} of "
-        cure = ": make it quicker, or add consumers" if since else ""
-        advice = [f"{part}{'the' if part else 'The'} handling is in {quoted(handler)}{cure}."]
-    else:
-        handler, advice = None, [] if times else advice
+    handler, advice = _handler(snapshot, tag, since is not None)
     headline = f"{quoted(path[0])} has {waiting}, and {load}"
     gain = pace.max_speedup if pace.verdict == "consumer-bound" else None
     return Pace(
@@ -61,6 +58,49 @@ def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
         gain,
         loop_bottleneck=handler,
     )
+
+
+def _abandoned(snapshot: Snapshot) -> Pace | None:
+    """A queue whose loop has ended has no readings, and is no loop's root."""
+    tags = {tag for tag, stage in snapshot.items() if Backlog.name in stage.sections}
+    if not tags or any(call.tag in tags and not call.dead for call in snapshot.in_flight):
+        return None
+    last, tag = max(((a.last, a.tag) for t in tags for a in snapshot[t].lanes), default=(0.0, ""))
+    if not last or snapshot.end - last < _SETTLED_SECONDS:
+        return None
+    return Pace("unknown", f"nothing has read {quoted(tag)} for {duration(snapshot.end - last)}")
+
+
+def _handler(snapshot: Snapshot, tag: str, is_behind: bool) -> tuple[str | None, list[str]]:
+    """The stage that most of the consumers' time goes into, if there is one, and the advice."""
+    times = services.handlers(snapshot, tag)
+    staged = sum(times.values())
+    whole = max(services.handling(snapshot, tag), staged) or 1
+    handler = max(times, key=times.__getitem__, default=None)
+    if handler and (share := times[handler] / whole) >= _MOSTLY:
+        part = "The" if share > _NEARLY_ALL else f"{percent(share)} of the"
+        cure = ": make it quicker, or add consumers" if is_behind else ""
+        return handler, [f"{part} handling is in {quoted(handler)}{cure}."]
+    if is_behind and staged < _MOSTLY * whole and (pooled := _pooled(snapshot, tag)):
+        where, cure = figures.where(snapshot[pooled].lanes), "make it quicker, or enlarge the pool"
+        return pooled, [f"{quoted(pooled)} gets each message, and keeps {where} busy: {cure}."]
+    if not times:
+        return None, ["To see where their time goes, make stages of the handlers with stage()."]
+    rest = f"{percent(1 - staged / whole)} of the handling is in no stage: wrap it with span()."
+    return None, [rest] if staged < _MOSTLY * whole else []
+
+
+def _pooled(snapshot: Snapshot, tag: str) -> str | None:
+    """A function that other workers never cease to run, once for each message that is taken."""
+    taken, owners = snapshot[tag].elements, {lane.owner for lane in snapshot[tag].lanes}
+    # A producer has made more than were taken. Only a whole run shows that, and not a window.
+    for name, stage in snapshot.items() if figures.passes(snapshot[tag].lanes) else ():
+        lanes = stage.lanes
+        apart = all(a.kind == Kind.CALL and not a.caller and a.owner not in owners for a in lanes)
+        busy, rest = sum(a.covered_ns for a in lanes), sum(a.gap_ns for a in lanes)
+        if apart and _NEARLY * taken <= stage.elements <= taken and busy > _NEARLY * (busy + rest):
+            return name
+    return None
 
 
 def _load(snapshot: Snapshot, tag: str, busy: float, recent: tuple[float, float] | None) -> str:
