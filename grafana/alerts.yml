@@ -88,12 +88,13 @@ groups:
             ago, which is far longer than is usual for it.
           description: Check that its scheduler still starts it.
 
-      # Means are compared, since work that comes in bursts makes a backlog fall in between.
+      # Peaks are compared, since work that comes in bursts makes a backlog fall in between.
       - alert: PipestatsBacklogGrowing
         expr: >-
           pipestats_backlog
-          and avg_over_time(pipestats_backlog[5m]) > avg_over_time(pipestats_backlog[5m] offset 5m)
-          and ignoring (kind) pipestats_problems{kind="backlog"}
+          and max_over_time(pipestats_backlog[3m])
+            > max_over_time(pipestats_backlog[3m] offset 3m) + 2
+          and ignoring (kind) last_over_time(pipestats_problems{kind="backlog"}[3m])
           unless ignoring (tag, verdict) pipestats_verdict{verdict="stalled"} == 1
         for: 10m
         labels:

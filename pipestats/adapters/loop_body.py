@@ -6,14 +6,11 @@ begins outside the loop drops it. It is a call in flight only where a stack show
 
 from __future__ import annotations
 
-import ast
 import dis
-import functools
 import inspect
 import linecache
 import sys
 import traceback
-import warnings
 from types import FrameType
 from typing import NamedTuple
 
@@ -25,11 +22,11 @@ from pipestats.store import StageContext, ThreadState
 from pipestats.wrap.call import Call
 from pipestats.wrap.hot_call import HotCall
 from pipestats.wrap.lines.by_monitoring import monitoring
+from pipestats.wrap.loop_lines import loop_around
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import Outcome
 from pipestats.wrap.span import unlink
 
-_LOOPS = ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp
 _LONG_TURN, _TURNS_BEFORE_LONG = 0.5, 30
 _AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -74,22 +71,7 @@ class Loop(NamedTuple):
 
 def lines_of_loop(frame: FrameType) -> range | None:
     """Those of the innermost loop that the frame is in."""
-    first, line = frame.f_code.co_firstlineno, frame.f_lineno
-    around = (one for one in _loops(frame.f_code.co_filename) if one.start >= first and line in one)
-    return min(around, key=len, default=None)
-
-
-@functools.lru_cache(maxsize=64)
-def _loops(file: str) -> list[range]:
-    try:
-        with warnings.catch_warnings():  # The program has had this file's warnings already.
-            warnings.simplefilter("ignore")
-            nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    except (SyntaxError, ValueError, RecursionError):
-        return []
-    # A loop's `else` is no part of its body.
-    ends = [(n.lineno, getattr(n, "body", [n])[-1]) for n in nodes if isinstance(n, _LOOPS)]
-    return [range(first, (last.end_lineno or 0) + 1) for first, last in ends]
+    return loop_around(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_firstlineno)
 
 
 def reading_loop() -> Loop | None:

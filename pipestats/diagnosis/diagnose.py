@@ -47,9 +47,7 @@ def diagnose(
         if path := services.queue_of(snapshot, graph.root):
             amounts = services.readings(snapshot, path[0])
             # The work that piles up during a stall would give a wrong verdict on the time before.
-            is_current = amounts[-1][0] >= current[0].started + current[0].seconds / 2
-            backlog = f"The backlog is {count(round(amounts[-1][1]))}."
-            pace = Pace("stalled", stall, [backlog] if is_current else [])
+            pace = Pace("stalled", stall, [f"The backlog is {count(round(amounts[-1][1]))}."])
         elif pace.verdict != "unknown" and loop.total >= _LEAST_BEFORE * NANO:
             sentences.append(f"Until then it was {pace.verdict}: {pace.headline}.")
         else:

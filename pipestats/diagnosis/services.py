@@ -103,8 +103,21 @@ def handling(snapshot: Snapshot, tag: str) -> float:
     """The nanoseconds that the consumers have spent on what they received, in stages or not."""
     lanes = snapshot[tag].lanes
     # Tasks share a lane, whose gaps are only the time in which none of them waits.
+    if own := sum(lane.task_gap_ns for lane in lanes):
+        return own
     staged = sum(handlers(snapshot, tag).values()) if any(a.task for a in lanes) else 0.0
-    return max(sum(a.gap_ns for a in lanes), sum(a.task_gap_ns for a in lanes), staged)
+    return max(sum(lane.gap_ns for lane in lanes), staged)
+
+
+def unread_seconds(snapshot: Snapshot, tag: str) -> float | None:
+    """The time since the last read of an unfinished pass, if no consumer has a call under way."""
+    loops = [lane for lane in snapshot[tag].lanes if lane.position]
+    last, owners = max((a.last for a in snapshot[tag].lanes), default=0.0), {a.owner for a in loops}
+    began = min((lane.first for lane in loops), default=0.0)
+    calls = (c for c in snapshot.in_flight if not c.dead or c.started >= last)
+    if not loops or any(c.tag == tag or (c.owner in owners and c.started >= began) for c in calls):
+        return None
+    return snapshot.end - last
 
 
 def _around(snapshot: Snapshot, tag: str) -> set[str]:

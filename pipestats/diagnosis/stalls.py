@@ -17,6 +17,7 @@ from pipestats.stats.description import LoopLines
 from pipestats.stats.values import LOOP_BLOCKED
 
 LEAST_SECONDS, _MOST_SECONDS = 1.0, 60.0  # The limit that is worked out lies between these.
+_LEAST_ABSENCE = 10.0  # A healthy consumer may flush or retry for seconds now and then.
 _TIMES_MEDIAN, _TIMES_LONGEST = 10, 2  # A stuck call is this much longer than earlier ones.
 SUSPECT = 0.5  # An overdue call may be waiting for any call older than this share of its limit.
 _MOST_FANOUT = 2  # A consumer yields at most this many elements for each that it receives.
@@ -44,7 +45,7 @@ class Stall:
     def of(cls, call: InFlight) -> Stall:
         place = call.tag, call.worker, call.index, call.seconds, call.stack
         if isinstance(call, Absence):
-            return Unread(*place, raised=call.raised)
+            return Unread(*place)
         return cls(*place, call.dead, call.key)
 
     def __str__(self) -> str:
@@ -59,17 +60,12 @@ class Stall:
 
 @dataclass(frozen=True)
 class Unread(Stall):
-    """A stream with a backlog, to which no consumer has come back."""
-
-    raised: str | None = None
+    """The loop over a stream with a backlog hangs in code that is no stage."""
 
     def __str__(self) -> str:
-        tag, age = text.quoted(self.tag), text.duration(self.seconds)
-        since = "" if self.index is None else f", since element {self.index}"
-        since = f", since {text.quoted(self.raised)} raised" if self.raised else since
-        return (
-            f"no consumer has come back to {tag} for {age}{since} ({text.printable(self.worker)})"
-        )
+        tag, worker = text.quoted(self.tag), text.printable(self.worker)
+        age = text.duration(self.seconds)
+        return f"the loop over {tag} has been at element {self.index} for {age} ({worker})"
 
 
 def queue_hint(snapshot: Snapshot, call: InFlight) -> str | None:
@@ -89,13 +85,10 @@ def time_limit(snapshot: Snapshot, given: float | None, call: InFlight) -> float
     """The seconds after which a call is stuck: `given`, or far more than any before it took."""
     if given:
         return given
-    if isinstance(call, Absence):
-        # A queue that stands still may only be what a loop has left over on purpose.
-        if not (call.gaps and (call.is_piling_up or call.raised)):
-            return _MOST_SECONDS
-        return _far_beyond(*call.gaps, _MOST_SECONDS)
     stage = snapshot.get(call.tag)
     # The user hasn't made a loop's body a stage, and it may take hours by design.
+    if isinstance(call, Absence):
+        return max(_far_beyond(*call.gaps, math.inf), _LEAST_ABSENCE) if call.gaps else math.inf
     if not stage or not stage.elements:
         return math.inf if call in snapshot.turns else LEAST_SECONDS
     most = math.inf if LoopLines.name in stage.sections else _MOST_SECONDS
@@ -124,7 +117,8 @@ def stuck(
     """The overdue calls that are causes, deaths first, and those that only wait for another."""
     causes, waiting = _stuck_calls(snapshot, limit)
     if not waiting and all(call.dead for call in causes):  # A consumer may wait for a stuck stage.
-        causes += overdue_absences(snapshot, limit)
+        absent = overdue_absences(snapshot, limit)
+        causes += [one for one in absent if one.stack and not _PUTS.search(one.stack)]
     return causes, waiting
 
 

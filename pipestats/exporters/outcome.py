@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dis
-import signal
+import inspect
 import sys
 import threading
 import traceback
 from types import FrameType
+
+from pipestats import callers
 
 OUTCOMES = ("running", "succeeded", "failed", "unknown")
 
@@ -25,11 +27,21 @@ def of_close(earlier: int) -> str | None:
     main = threading.main_thread()
     if threading.current_thread() is main and not main.is_alive():  # It is in an exit hook.
         return None
-    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
-    if any(frame.f_code in handlers for frame, _ in traceback.walk_stack(sys._getframe())):
+    if _in_signal_handler():
         return "unknown"  # A signal may cut a job short, or be a service's usual end.
     error = sys.exc_info()[1]
     return of_block(None if id(error) == earlier else error)
+
+
+def _in_signal_handler() -> bool:
+    """A handler is known by holding the frame that it interrupted."""
+    for frame in callers.frames():
+        # Before Python 3.13, a frame keeps what `f_locals` has shown, so few frames are asked.
+        could_be = frame.f_code.co_argcount >= 2 or frame.f_code.co_flags & inspect.CO_VARARGS
+        for value in frame.f_locals.values() if could_be and frame.f_back else ():
+            if (value[-1] if type(value) is tuple and value else value) is frame.f_back:
+                return True
+    return False
 
 
 def script_frame() -> FrameType | None:

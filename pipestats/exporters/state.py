@@ -19,7 +19,8 @@ from pipestats.stats import InFlight, Snapshot
 from pipestats.wrap.stacks import stack_of
 
 SHORT_SECONDS, LONG_SECONDS = 30.0, 300.0
-_SPACING_SECONDS = 10.0  # between kept snapshots, which bounds their number
+# Kept snapshots are this far apart, for the short and the long window, since each may be large.
+_SPACING_SECONDS, _LONG_SPACING_SECONDS = 10.0, 60.0
 _ENOUGH_ELEMENTS = 16  # with N workers, waits come as one long and N-1 instant ones
 
 
@@ -40,8 +41,12 @@ class State:
 class Recent:
     def __init__(self, root: str | None = None) -> None:
         self._root = root
-        self.windows = Windows(LONG_SECONDS, _SPACING_SECONDS)
+        self._forget()
         self._warned = False
+
+    def _forget(self) -> None:
+        self.short = Windows(SHORT_SECONDS, _SPACING_SECONDS)
+        self.long = Windows(LONG_SECONDS, _LONG_SPACING_SECONDS)
 
     def state(self, snapshot: Snapshot) -> State:
         try:
@@ -57,7 +62,7 @@ class Recent:
         try:
             root, pace = self._pace(snapshot)
         except ValueError:  # A user's own aggregator has started again from zero.
-            self.windows = Windows(LONG_SECONDS, _SPACING_SECONDS)
+            self._forget()
             root, pace = self._pace(snapshot)
         counts: Counter[tuple[str, str]] = Counter()
         for problem in problems(snapshot):
@@ -75,13 +80,14 @@ class Recent:
 
     def _pace(self, snapshot: Snapshot) -> tuple[str | None, Pace]:
         """The verdict on the last half minute, or on five minutes if the loop is too slow."""
-        self.windows.keep(snapshot)
-        short = self.windows.last(SHORT_SECONDS, snapshot)
+        self.short.keep(snapshot)
+        self.long.keep(snapshot)
+        short = self.short.last(SHORT_SECONDS, snapshot)
         root, pace = self._judge(short)
         is_enough = root and short[root].elements >= _ENOUGH_ELEMENTS
         if (is_enough and pace.verdict != "unknown") or pace.verdict == "idle":
             return root, pace
-        long = self.windows.last(LONG_SECONDS, snapshot)
+        long = self.long.last(LONG_SECONDS, snapshot)
         return (root, pace) if long.start == short.start else self._judge(long)
 
     def _judge(self, window: Snapshot) -> tuple[str | None, Pace]:

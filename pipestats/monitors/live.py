@@ -13,6 +13,7 @@ from pipestats.diagnosis.stalls import SUSPECT, overdue_absences, time_limit
 from pipestats.notices import check_number
 from pipestats.stats import InFlight, Snapshot, StageStats
 from pipestats.stats.description import LoopLines
+from pipestats.wrap.loop_lines import loop_around
 from pipestats.wrap.stacks import stack_of
 
 _MOST_STACKS = 16  # a worker's stack takes some tens of milliseconds to get
@@ -70,12 +71,19 @@ def with_stacks(
 def _with_absences(
     snapshot: Snapshot, limit: Callable[[InFlight], float], stack: Callable[[InFlight], str | None]
 ) -> Snapshot:
-    """A turn carries the stack of a consumer that is in no stage. A task's can't be had."""
+    """A consumer that is in no stage gets a turn with its stack, if it is still in its loop."""
     for one in overdue_absences(snapshot, limit)[:_MOST_STACKS]:
-        if not (one.task or one.stack) and (text := stack(one)):
+        if one.stack or not (at := one.reader) or not (text := stack(one)):
+            continue
+        lines = loop_around(at.file, at.line, at.function_line)
+        if lines and _is_inside(LoopLines(at.file, lines.start, lines[-1]), text):
             place = one.tag, one.worker, one.owner, one.index, one.started, one.seconds
             snapshot = replace(snapshot, turns=(*snapshot.turns, InFlight(*place, stack=text)))
     return snapshot
+
+
+def _is_inside(loop: LoopLines, stack: str | None) -> bool:
+    return any(loop.has(file, int(line)) for file, line in _FRAME.findall(stack or ""))
 
 
 def _with_turns(
@@ -85,7 +93,7 @@ def _with_turns(
     overdue = [turn for turn in snapshot.turns if turn.seconds >= limit(turn)]
     for turn in overdue[:_MOST_STACKS]:
         loop, text = snapshot.get(turn.tag, StageStats()).section(LoopLines), stack(turn)
-        if any(loop.has(file, int(line)) for file, line in _FRAME.findall(text or "")):
+        if _is_inside(loop, text):
             calls = (*snapshot.in_flight, replace(turn, stack=text))
             others = tuple(other for other in snapshot.turns if other is not turn)
             snapshot = replace(snapshot, in_flight=calls, turns=others)

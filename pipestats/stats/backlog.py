@@ -1,14 +1,15 @@
-"""Readings of how much work was waiting for a stage."""
+"""Readings of how much work was waiting for a stage, and the threads that take it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from pipestats.stats.sections import Section
 
 _SPACING = 1 / 12  # Kept readings lie this share of their age apart, so a year has about 200.
 _CURRENT_SECONDS = 15.0  # An older reading is of a process that has ended, or whose function hangs.
+_KEPT_CONSUMERS = 16
 
 Reading = tuple[float, float]  # seconds since the epoch, and the amount
 
@@ -58,3 +59,30 @@ def _thinned(readings: list[Reading]) -> tuple[Reading, ...]:
         if empty in (one, kept[-1]) or one[0] - kept[-1][0] >= _SPACING * (now - one[0]):
             kept.append(one)
     return tuple(kept)
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """A thread, and the line at which it reads."""
+
+    worker: str
+    pid: int
+    thread: int  # the kernel's id for it
+    file: str
+    line: int
+    function_line: int
+
+
+@dataclass(frozen=True)
+class Consumers(Section, name="consumers"):
+    """The latest threads to begin a pass."""
+
+    items: tuple[Consumer, ...] = ()
+
+    @classmethod
+    def merged(cls, parts: Sequence[Consumers]) -> Consumers:
+        found = {one.worker: one for part in parts for one in part.items}
+        return cls(tuple(found.values())[-_KEPT_CONSUMERS:])
+
+    def renamed(self, rename: Callable[[str], str]) -> Consumers:
+        return Consumers(tuple(replace(one, worker=rename(one.worker)) for one in self.items))

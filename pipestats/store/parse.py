@@ -57,7 +57,6 @@ class Contents:
     calls: list[InFlight] = field(default_factory=list)
     interrupted: list[InFlight] = field(default_factory=list)  # the calls that Ctrl-C ended
     turns: list[InFlight] = field(default_factory=list)
-    threads: dict[str, int] = field(default_factory=dict)  # the kernel's id for each
     root: tuple[float, str] | None = None
     counters: list[str] = field(default_factory=list)  # the name of each of a lane's words
     data: bytes = b""
@@ -154,8 +153,6 @@ class Parser:
         for name, value in values.items():
             if name[0] == "section" and (tags is None or name[2] in tags):
                 contents.stages.append((name[2], value()))
-            elif name[0] == "thread":
-                contents.threads[name[1]] = int(value[2])
             elif name[0] == "interrupted":
                 entry = (*name[1:], *values.get(("thread", name[2]), NO_THREAD), 0, *value[:2])
                 entry += (key_at(keys.get(name[1:3]), value[1]),)

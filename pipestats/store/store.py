@@ -18,7 +18,7 @@ from pipestats import process
 from pipestats.clock import EPOCH, now
 from pipestats.disk import directory, job, system
 from pipestats.notices import pass_signal, warn
-from pipestats.stats import InFlight, Kind, Snapshot, Worker
+from pipestats.stats import InFlight, Kind, Snapshot
 from pipestats.stats.settings import Cores
 from pipestats.stats.stage import S
 from pipestats.stats.text import printable, quoted
@@ -54,7 +54,7 @@ class Store:
         self._handles: dict[tuple[str, str, str], StageHandle] = {}
         self._tags: set[str] = set()
         self.spans: set[str] = set()  # the tags of spans, as snapshots show them
-        self.queues: set[str] = set()  # the tags whose backlog this process has read
+        self.queues: dict[str, object] = {}  # each tag with a backlog here, and its latest consumer
         self._said: set[object] = set()
         self._file: File | None = None
         self._retired: list[File] = []  # This process's earlier files, in which calls may be open.
@@ -183,13 +183,6 @@ class Store:
 
     def set_root(self, tag: str) -> None:
         self.file().write_json(("root",), [now() + EPOCH, tag])
-
-    def thread_of(self, owner: Worker) -> tuple[int, int]:
-        """The ids of a living worker's process and thread, or zeros."""
-        for file in self.read(tags=()):
-            if file.alive and file.token == owner.process and not owner.host:
-                return file.process.get("pid", 0), file.threads.get(owner.thread, 0)
-        return 0, 0
 
     def stack_dump(self, call: InFlight) -> str | None:
         """What faulthandler writes for the thread of another process that is in the call."""

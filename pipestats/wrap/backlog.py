@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
 import os
 import threading
 import weakref
 
+from pipestats import callers
 from pipestats.clock import EPOCH, now
 from pipestats.process import after_fork
-from pipestats.stats.backlog import Backlog
+from pipestats.stats.backlog import Backlog, Consumer, Consumers
 from pipestats.store import StageHandle, before_read, this_thread
 from pipestats.wrap.probe import Probe, UnusableError
 
@@ -95,16 +97,31 @@ def _count_failure(probe: Probe) -> None:
 def follow(probe: Probe) -> None:
     """Read the probe's function for as long as a wrapper has the probe."""
     handles = tuple(probe.handles)
+    consumer = _consumer()
     for handle in handles:
-        if handle.name not in handle.store.queues:  # The loop may die before the first reading.
-            handle.store.queues.add(handle.name)
+        if handle.name not in handle.store.queues:  # The loop may end before the first reading.
             handle.add(Backlog())
+        if handle.store.queues.get(handle.name) != consumer and consumer:
+            handle.add(Consumers((consumer,)))
+        handle.store.queues[handle.name] = consumer
     with _lock:
         if handles not in _readers:
             reader = _Reader(handles)
             threading.Thread(target=reader.run, name="pipestats backlog", daemon=True).start()
             _readers[handles] = reader
         _readers[handles].probes.add(probe)
+
+
+def _consumer() -> Consumer | None:
+    """This thread's place, outside any generator. No stack shows where a task is."""
+    for frame in callers.frames():
+        code, state = frame.f_code, this_thread()
+        if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+            break
+        if not code.co_flags & inspect.CO_GENERATOR:
+            place = code.co_filename, frame.f_lineno or 0, code.co_firstlineno
+            return Consumer(state.worker, os.getpid(), threading.get_native_id(), *place)
+    return None
 
 
 def _refresh() -> None:

@@ -107,7 +107,7 @@ class Cursor:
     def restart(self) -> None:
         self.index, self.ended, self.first = 0, False, self.ends is not None
         self.carried = self.carried_inner = 0.0
-        self.handed: tuple[float, ...] = ()  # when tasks got the elements that they are handling
+        self.handed: dict[Any, float] = {}  # when each task got the element that it is handling
         self.hot_lanes = _NO_LANES if self.first else self.probe.hot_lanes
 
     def open(self, start: Callable[[Any], Any], source: Any) -> Any:
@@ -186,19 +186,26 @@ class Cursor:
             raise
         return element
 
+    def _count_gap(self, call: Call) -> None:
+        """A task follows on from itself, or from a finished one, as under `asyncio.wait_for`."""
+        if (task := call.task) not in self.handed:
+            done = (one for one in list(self.handed) if not (one and one()) or one().done())
+            task = next(done, task)
+        if since := self.handed.pop(task, None):
+            add(call.lanes, "task_gap_ns", int((call.start - since) * NANO))
+
     async def wait(
         self, function: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any
     ) -> Any:
         call = self._call()
         try:
             call.begin(self.first, suspends=True)
-            if self.handed:  # Whichever task has come back, the sum is the same.
-                add(call.lanes, "task_gap_ns", int((call.start - self.handed[-1]) * NANO))
-                self.handed = self.handed[:-1]
+            if self.handed:
+                self._count_gap(call)
             element = await function(*args, **kwargs)
             call.stop()
             if self.probe.options["backlog"]:
-                self.handed += (call.end,)
+                self.handed[call.task] = call.end
             self._produce(call, element)
         except BaseException as error:
             self._abort(call, error, args)

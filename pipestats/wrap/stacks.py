@@ -10,7 +10,6 @@ import threading
 import time
 import traceback
 from collections.abc import Iterable
-from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -33,9 +32,6 @@ Place = tuple[str, int, str]
 def stack_of(call: InFlight, aggregator: object) -> str | None:
     """The stack as text, innermost call last, or None where it can't be had."""
     store = aggregator._store if isinstance(aggregator, InMemoryAggregator) else None
-    if store and not (call.pid or call.dead):
-        pid, thread = store.thread_of(call.owner)
-        call = replace(call, pid=pid, thread=thread)
     if call.dead or not call.pid:
         return None
     return (_local(call) if call.pid == os.getpid() else store and _remote(call, store)) or None

@@ -99,7 +99,7 @@ def test_a_live_program_and_then_what_it_left_behind(cli, home, start):
     assert left and left == {path: path.read_bytes() for path in (home / "tmp").glob("*/*")}
 
 
-def test_a_consumer_that_hangs_in_no_stage_shows_its_stack(cli, start):
+def test_a_consumer_that_hangs_in_no_stage_shows_its_stack(cli, start, monkeypatch):
     job = start("""
         import itertools, threading, time, pipestats as ps
         def consume():
@@ -109,6 +109,7 @@ def test_a_consumer_that_hangs_in_no_stage_shows_its_stack(cli, start):
                     time.sleep(600)
         threading.Thread(target=consume).start()
     """)
+    monkeypatch.setattr("pipestats.diagnosis.stalls._LEAST_ABSENCE", 1)
     eventually(lambda: "STALLED" in cli("report", job.pid).out)
     assert "time.sleep(600)" in cli("report", job.pid).out
 

@@ -6,6 +6,7 @@ Each job is a generator that yields after each minute.
 import contextlib
 import json
 import math
+import threading
 from collections import defaultdict
 
 import numpy as np
@@ -64,9 +65,27 @@ def busy_consumer(agg, clock, fault):
             waiting[0] += (80 if fault == "large bursts" else 60) * (minute % 3 == 0) - 20
         else:
             waiting[0] += 30 * (minute >= TURN)
-        for _ in range(0 if fault == "hang" and minute >= TURN else 20):
+        for _ in range(20):
             handle(next(messages))
         yield
+
+
+def hanging_consumer(agg, clock):
+    """It hangs outside any stage, where it would mark a message as done."""
+    waiting, hung, release = [0], threading.Event(), threading.Event()
+    with consumer(agg, clock, backlog=lambda: waiting[0]) as (inbox, settle):
+        for _ in range(TURN):
+            for n in range(20):
+                inbox.put(n)
+                settle()
+            yield
+        inbox.task_done = lambda: hung.set() or release.wait()
+        inbox.put(0), hung.wait()
+        try:
+            for waiting[0] in range(20, 20 * MINUTES, 20):
+                yield
+        finally:
+            release.set()
 
 
 def etl(agg, clock, fault=None):
@@ -100,7 +119,7 @@ JOBS = {
     "a collapse": (lambda *given: training(*given, "slow"), {"ThroughputCollapsed"}),
     "an overloaded consumer": (lambda *given: busy_consumer(*given, "load"), {"BacklogGrowing"}),
     "too large bursts": (lambda *given: busy_consumer(*given, "large bursts"), {"BacklogGrowing"}),
-    "a hang in no stage": (lambda *given: busy_consumer(*given, "hang"), {"Stalled"}),
+    "a hang in no stage": (hanging_consumer, {"Stalled"}),
     "a lost column": (lambda *given: etl(*given, "column"), {"MissingValuesRose"}),
     "a crash": (lambda *given: etl(*given, "crash"), {"JobFailed"}),
     "a kill": (lambda *given: etl(*given, "kill"), {"JobSilent"}),

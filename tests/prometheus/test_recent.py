@@ -73,7 +73,7 @@ def test_frequent_scrapes_keep_few_snapshots(agg, clock):
     for _ in range(1000):
         clock.sleep(1)
         memory.state(agg.snapshot())
-    assert len(memory.windows.kept) <= 32
+    assert len(memory.short.kept + memory.long.kept) <= 12
 
 
 def test_only_the_innermost_stage_is_stalled_and_never_a_span_around_the_loop(agg, clock, metrics):

@@ -1,13 +1,16 @@
-"""Consumers that don't come back to a stream with `backlog=`, under a fake clock."""
+"""Consumers that are in no stage while work waits, under a fake clock."""
 
+import asyncio
 import contextlib
 import itertools
+import queue
 import threading
 
 import pytest
 
 import pipestats as ps
 from pipestats.monitors.watchdog import _Watch
+from tests.conftest import eventually
 from tests.prometheus.helpers import scrape
 from tests.services.helpers import consumer
 
@@ -21,11 +24,8 @@ def waiting():
 
 @pytest.fixture
 def messages(agg, clock, waiting):
-    """A stream that has given 20 messages, each of which took 10 ms to handle."""
-    stream = ps.watch(itertools.count(), "recv", aggregator=agg, backlog=lambda: waiting[0])
-    for _ in itertools.islice(stream, 20):
-        clock.sleep(0.01)
-    return stream
+    source = clock.paced(0.001, itertools.count())
+    return ps.watch(source, "recv", aggregator=agg, backlog=lambda: waiting[0])
 
 
 @pytest.fixture
@@ -41,110 +41,133 @@ def stand(agg, clock, waiting):
     return run
 
 
+def at(element, messages, work):
+    """What `work` gives, inside the loop."""
+    for n in messages:
+        if n == element:
+            return work()
+
+
 def test_a_hang_outside_any_stage_is_a_stall_with_its_stack(agg, messages, stand):
     with ps.serve(0, aggregator=agg) as server:
-        report, metrics = stand(range(1, 6)), scrape(server.port)
+        report, metrics = at(19, messages, lambda: (stand(range(1, 21)), scrape(server.port)))
     assert report.verdict == "stalled"
-    assert report.headline == (
-        'no consumer has come back to "recv" for 5.01 s, since element 19 (main)'
-    )
-    assert "stand(range(1, 6))" in report.stalls[0].stack
-    assert metrics("stalled_seconds", tag="recv") == pytest.approx(5.01)
+    assert report.headline == 'the loop over "recv" has been at element 19 for 20.0 s (main)'
+    assert "return work()" in report.stalls[0].stack
+    assert metrics("stalled_seconds", tag="recv") == pytest.approx(20)
     assert ps.report(ps.Snapshot.from_json(report.snapshot.to_json())) == report
-    next(messages)
-    assert ps.report(agg).stalls == ()
 
 
-def test_work_that_stands_still_is_a_stall_only_after_a_minute(agg, messages, stand, waiting):
-    waiting[0] = 50
-    next(messages), agg.snapshot()
-    assert stand([50] * 50).stalls == ()
-    assert stand([50] * 30).verdict == "stalled"
+def test_a_generator_may_lie_between_the_stream_and_the_loop(messages, stand):
+    report = at(19, (n for n in messages), lambda: stand([50] * 20))
+    assert report.verdict == "stalled"
+
+
+def test_a_brief_absence_has_no_utilization_and_is_no_stall(messages, stand):
+    report = at(19, messages, lambda: stand(range(1, 6)))
+    assert (report.verdict, report.stalls) == ("consumer-bound", ())
+    assert report.headline == '"recv" has 5 waiting, and was last read 5.00 s ago'
 
 
 def test_no_consumer_is_missed_while_no_work_waits(messages, stand):
-    assert stand([0] * 100).stalls == ()
+    report = at(19, messages, lambda: stand([0] * 100))
+    assert (report.verdict, report.stalls) == ("unknown", ())
+    assert report.headline.startswith('nothing has been taken from "recv" for ')
 
 
-def test_a_pause_that_the_consumer_often_takes_is_no_stall(messages, stand):
-    for _ in range(3):
-        stand([0] * 10)
-        next(messages)
-    assert stand(range(1, 15)).stalls == ()
+def test_work_that_always_takes_long_is_no_stall(messages, stand):
+    for _ in itertools.islice(messages, 3):
+        assert stand([1] * 170).stalls == ()
 
 
-def test_a_suspension_is_no_absence(agg, clock, messages, waiting):
-    waiting[0] = 5
-    agg.snapshot()
-    clock.sleep(600)
-    waiting[0] = 50
-    assert ps.report(agg).stalls == ()
+def test_a_suspension_is_no_absence(agg, clock, messages, stand):
+    def suspended():
+        stand([5])
+        clock.sleep(600)
+        return stand([50])
+
+    assert at(19, messages, suspended).stalls == ()
 
 
-@pytest.mark.parametrize("taken", [5, None])
-def test_a_loop_that_has_left_or_ended_is_not_missed(agg, stand, waiting, taken):
-    stream = ps.watch(iter(range(9)), "recv", aggregator=agg, backlog=lambda: waiting[0])
-    list(itertools.islice(stream, taken))
-    if taken:
-        del stream
+@pytest.mark.parametrize("error", [None, queue.Empty])
+def test_a_loop_that_was_left_is_not_missed(agg, messages, stand, error):
+    @ps.stage("handle", aggregator=agg)
+    def handle():
+        if error:
+            raise error
+
+    with contextlib.suppress(queue.Empty):
+        at(19, messages, handle)
     assert stand(range(1, 100)).stalls == ()
 
 
-def test_a_stuck_stage_is_named_and_not_the_consumer_that_waits_for_it(agg, messages, stand):
-    with ps.span("save", agg):
-        assert [stall.tag for stall in stand(range(1, 9)).stalls] == ["save"]
+def test_a_task_that_was_cancelled_is_not_missed(agg, stand, waiting):
+    async def numbers():
+        for n in itertools.count():
+            yield n
+
+    async def work():
+        async for _ in ps.watch(numbers(), "recv", aggregator=agg, backlog=lambda: waiting[0]):
+            await asyncio.sleep(0)
+
+    async def main():
+        task = asyncio.create_task(work())
+        for n in range(40):
+            await asyncio.sleep(0)
+            if n == 20:
+                task.cancel()
+            elif n == 30:
+                return stand(range(1, 100))
+
+    assert asyncio.run(main()).stalls == ()
 
 
-def test_a_consumer_that_died_of_its_handler_is_a_stall(agg, clock, stand):
-    handle = ps.stage(lambda n: clock.sleep(0.01) or 1 / (n - 20), "handle", aggregator=agg)
+def test_a_wait_on_a_full_queue_is_no_stall(messages, stand):
+    results = queue.Queue(1)
+    results.put(0)
+    thread = threading.Thread(target=at, args=(19, messages, lambda: results.put(1)), daemon=True)
+    thread.start()
+    eventually(lambda: results.not_full._waiters)
+    report = stand(range(1, 30))
+    results.get(), thread.join()
+    assert report.stalls == ()
 
+
+def test_a_stuck_stage_is_named_and_not_the_loop_around_it(agg, messages, stand):
+    report = at(19, messages, ps.stage(lambda: stand(range(1, 30)), "save", aggregator=agg))
+    assert [stall.tag for stall in report.stalls] == ["save"]
+
+
+@pytest.mark.parametrize("seconds", [5, 40])
+def test_a_consumer_that_has_died_is_not_idle(agg, clock, seconds):
     def work():
         with contextlib.suppress(ZeroDivisionError):
             for n in ps.watch(clock.paced(0.1, range(99)), "recv", aggregator=agg, backlog=int):
-                handle(n)
-
-    thread = threading.Thread(target=work, name="consumer")
-    thread.start(), thread.join()
-    assert stand([0] * 30).headline == (
-        'no consumer has come back to "recv" for 30.0 s, since "handle" raised (consumer)'
-    )
-
-
-def test_a_handled_error_before_a_rest_is_no_death(agg, clock, messages, stand):
-    with contextlib.suppress(ZeroDivisionError):
-        ps.stage(lambda: 1 / 0, "handle", aggregator=agg)()
-    assert stand([0] * 30).stalls == ()
-
-
-def test_a_queue_that_nothing_reads_any_more_gets_no_advice_to_wrap_it(agg, clock):
-    def work():
-        list(ps.watch(clock.paced(0.1, range(20)), "recv", aggregator=agg, backlog=int))
+                agg.snapshot(), 1 / (n - 20)
 
     thread = threading.Thread(target=work)
     thread.start(), thread.join()
-    clock.sleep(40)
+    clock.sleep(seconds)
     report = ps.report(agg)
-    assert (report.verdict, report.headline) == ("unknown", 'nothing has read "recv" for 40.0 s')
+    assert report.verdict == "unknown"
+    assert report.headline.startswith(f'nothing has been taken from "recv" for {seconds}.0')
     assert "watch()" not in " ".join(report.advice)
 
 
 def test_the_watchdog_tells_it_once_and_then_the_recovery(agg, messages, stand, caplog):
     stalls = []
     watch = _Watch(agg, 10, stalls.append)
-    for amount in range(1, 40):
-        stand([amount])
-        watch.look()
+    for n in itertools.islice(messages, 25):
+        for amount in range(1, 40) if n == 19 else [0]:
+            stand([amount])
+            watch.look()
     assert [(stall.tag, stall.index) for stall in stalls] == [("recv", 19)]
     assert 10 <= stalls[0].seconds < 16 and "watch.look()" in stalls[0].stack
-    for _ in range(4):
-        next(messages), stand([0])
-        watch.look()
     assert caplog.text.count("recovered") == 1
 
 
 def test_a_thread_whose_own_queue_is_empty_is_not_stalled(agg, clock, messages, stand):
     with consumer(agg, clock):
-        for amount in range(1, 100):
-            next(messages)
+        for amount in itertools.islice(messages, 100):
             report = stand([amount])
     assert (report.verdict, report.stalls) == ("consumer-bound", ())

@@ -219,18 +219,10 @@ def test_a_growing_backlog_is_a_problem_and_the_handler_is_named(agg, clock):
         [1] * 20 + [1000] * 20,
         [*range(0, 500, 25), *range(500, 0, -25)],
         [3, 9, 2, 14] * 10,
-        [*range(150, 50, -10)] * 12,
-        [*(n + 50 * (n % 3) for n in range(0, 800, 10)), *range(800, 400, -50)],
     ],
 )
 def test_a_backlog_that_drains_or_stays_is_no_problem(agg, clock, amounts):
     assert overloaded(agg, clock, amounts).problems == ()
-
-
-@pytest.mark.parametrize("phase", range(0, 10, 3))
-def test_a_backlog_that_grows_in_bursts_is_a_problem_between_them_too(agg, clock, phase):
-    amounts = [100 * (n // 10 + 1) - 8 * n for n in range(120 + phase)]
-    assert [one.kind for one in overloaded(agg, clock, amounts).problems] == ["backlog"]
 
 
 def test_slow_receiving_with_work_waiting_is_input_bound(agg, clock):

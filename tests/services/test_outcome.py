@@ -63,17 +63,25 @@ def test_an_exit_whose_status_is_hidden_is_no_success(script, tmp_path, ending, 
     assert (series(SUCCESS) is None) == bool(done.returncode) == (expected == "unknown")
 
 
-def test_a_close_in_a_signal_handler_is_no_success(script, tmp_path):
-    script("""
-        import signal, sys
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [("signal.raise_signal(signal.SIGTERM)", "unknown"), ("shut_down()", "succeeded")],
+)
+def test_a_close_in_a_signal_handler_is_no_success(script, tmp_path, ending, expected):
+    script(f"""
+        import signal
         import pipestats as ps
 
+        def shut_down(*_):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            sending.close()
+
         sending = ps.write_textfile("job.prom")
-        signal.signal(signal.SIGTERM, lambda *_: (sending.close(), sys.exit(143)))
-        signal.raise_signal(signal.SIGTERM)
-    """, check=False)  # fmt: skip
+        signal.signal(signal.SIGTERM, shut_down)
+        {ending}
+    """)
     series = Series((tmp_path / "job.prom").read_text())
-    assert (outcome(series), series(SUCCESS)) == ({"unknown"}, None)
+    assert (outcome(series), series(SUCCESS) is None) == ({expected}, expected == "unknown")
 
 
 @pytest.mark.parametrize(("divisor", "expected"), [(1, "succeeded"), (0, "failed")])

@@ -3,7 +3,6 @@
 import asyncio
 import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -50,21 +49,29 @@ def test_a_stream_around_the_queue_waits_with_it(agg, clock):
     assert report.headline.endswith("its consumer is busy 10% of the time")
 
 
-def test_tasks_that_handle_in_no_stage_count_as_busy(agg, clock):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_tasks_that_handle_in_no_stage_count_as_busy(agg, clock, is_shared):
     """Three of four tasks work at any time, so one is always waiting."""
 
     async def main():
         inbox, gates = asyncio.Queue(), []
 
-        async def messages():
-            while True:
-                yield await inbox.get()
+        class Messages:
+            def __aiter__(self):
+                return self
 
-        async def work():
-            async for gate in ps.watch(messages(), "recv", aggregator=agg, backlog=inbox.qsize):
+            async def __anext__(self):
+                return await inbox.get()
+
+        def watched():
+            return ps.watch(Messages(), "recv", aggregator=agg, backlog=inbox.qsize)
+
+        async def work(messages):
+            async for gate in messages:
                 await gate.wait()
 
-        tasks = [asyncio.create_task(work()) for _ in range(4)]
+        streams = [watched()] * 4 if is_shared else [watched() for _ in range(4)]
+        tasks = [asyncio.create_task(work(messages)) for messages in streams]
         for n in range(400):
             gates.append(asyncio.Event())
             inbox.put_nowait(gates[n])
@@ -78,13 +85,20 @@ def test_tasks_that_handle_in_no_stage_count_as_busy(agg, clock):
     assert asyncio.run(main())[0].headline.endswith("its consumers are busy 75% of the time")
 
 
-@pytest.mark.parametrize(("calls", "handler"), [(30, "handle"), (40, None)])
-def test_a_pool_that_gets_each_message_is_named_and_a_producer_is_not(agg, clock, calls, handler):
-    handle = ps.stage(lambda: clock.sleep(0.1), "handle", aggregator=agg)
-    with ThreadPoolExecutor(1) as pool:
-        for _ in range(calls - 30):
-            pool.submit(handle).result()
-        for _ in ps.watch(iter(range(30)), "recv", aggregator=agg, backlog=lambda: 10):
-            pool.submit(handle).result()
-            report = ps.report(agg)
-    assert (report.verdict, report.loop_bottleneck) == ("consumer-bound", handler)
+def test_a_pass_for_each_message_gives_no_figure(agg, clock):
+    for _ in range(30):
+        messages = ps.watch(clock.paced(0.1, "ab"), "recv", aggregator=agg, backlog=int)
+        next(messages), agg.snapshot(), clock.sleep(0.1)
+    assert ps.report(agg).headline.endswith("the time between them isn't measured")
+
+
+def test_the_wait_before_a_burst_is_not_taken_for_slow_receiving(agg, clock):
+    """The window holds the whole of a wait that began long before it."""
+    waiting = [0]
+    source = map(clock.sleep, [0, 0, 40, *[0] * 99])
+    messages = ps.watch(source, "recv", aggregator=agg, backlog=lambda: waiting[0])
+    next(messages), next(messages)
+    before = agg.snapshot()
+    for waiting[0] in range(90, 30, -1):
+        next(messages), agg.snapshot(), clock.sleep(0.4)
+    assert ps.report(agg.snapshot() - before).verdict == "consumer-bound"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,15 +13,9 @@ from pipestats.stats import Snapshot
 from pipestats.stats.backlog import Reading
 from pipestats.stats.text import amount, count, duration, quoted
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    Floats = NDArray[np.float64]
-
 _LEAST_SECONDS, _LEAST_RISE = 1.0, 10  # Less may be one burst of work.
 _LEAST_FACTOR = 1.1  # A large backlog must grow by this factor.
 _PARTS, _NEAR_PEAK = 4, 0.9  # It rises in each part of the time, and is still near its peak.
-_TIMES_FALL = 2  # A backlog that has fallen this many times as far as usual is draining.
 # The backlog may have been level before it rose, so these last shares of the time are each tried.
 _STRETCHES = (1, 1 / 4, 1 / 16)
 
@@ -51,24 +45,6 @@ def _grows(found: list[Reading]) -> bool:
     if len(found) <= _PARTS or found[-1][0] - found[0][0] < _LEAST_SECONDS:
         return False
     times, amounts = np.array(found).T
-    marks = np.linspace(times[0], times[-1], _PARTS + 1)
+    levels = np.interp(np.linspace(times[0], times[-1], _PARTS + 1), times, amounts)
     enough = max(amounts[0] + _LEAST_RISE, amounts[0] * _LEAST_FACTOR, amounts.max() * _NEAR_PEAK)
-    steadily = amounts[-1] >= enough and _rises(np.interp(marks, times, amounts))
-    return bool(steadily or _grows_in_bursts(times, amounts, marks))
-
-
-def _grows_in_bursts(times: Floats, amounts: Floats, marks: Floats) -> bool:
-    """It falls after each burst, so its lows must rise, and by more than one such fall."""
-    parts = np.split(amounts, np.searchsorted(times, marks[1:-1]))
-    if not all(map(len, parts)):
-        return False
-    lows, peak = np.array([part.min() for part in parts]), amounts.argmax()
-    falls = np.maximum.accumulate(amounts) - amounts
-    usual = falls[: peak + 1].max()
-    least = max(_LEAST_RISE, lows[0] * (_LEAST_FACTOR - 1), usual)
-    is_draining = falls[-1] > _TIMES_FALL * usual
-    return bool(usual and not is_draining and lows[-1] - lows[0] >= least and _rises(lows))
-
-
-def _rises(levels: Floats) -> bool:
-    return bool((np.diff(levels) > 0).all())
+    return bool(amounts[-1] >= enough) and all(a < b for a, b in itertools.pairwise(levels))

@@ -12,7 +12,8 @@ from pipestats.stats.text import count, duration, percent, quoted
 _SETTLED_SECONDS = 1.0  # A queue that has been empty or not for this long says how things are now.
 _MOSTLY = 0.5  # A handler is named, or receiving blamed, if it has this share of the time.
 _NEARLY_ALL = 0.95  # A larger share goes without saying.
-_NEARLY = 0.8  # A full pool is busy for this share of the time, with this share of the messages.
+_UNSEEN = 0.1  # Consumers that have been away for this share of the time have no utilization.
+_MANY_PASSES = 20  # Fewer may be consumers that have each had one message so far.
 _RECENT_SECONDS = 60.0  # A mean over a longer time than this may not be how things are now.
 _DIFFERENT = 0.1  # The recent utilization is told apart if it differs by this much.
 
@@ -37,6 +38,13 @@ def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
     # An earlier lack of work doesn't explain waits since the work piled up.
     all_have_work = piled_up and services.waiting_since(least) is not None
     explained &= not (all_have_work and recent and recent[0] < _MOSTLY)
+    # Nor do earlier waits show that receiving is slow now.
+    explained |= bool(piled_up and recent and 1 - recent[0] < INPUT_BOUND)
+    away = services.unread_seconds(snapshot, tag) or 0.0
+    if away >= max(_SETTLED_SECONDS, _UNSEEN * snapshot.seconds):  # They may work, or have left.
+        if not piled_up:
+            return _unread(tag, away)
+        load, explained = f"was last read {duration(away)} ago", True
     if rests or (often_waits and explained and not piled_up):
         return Pace("idle", f"{quoted(path[0])} waits for work to arrive; {load}")
     waiting = f"{count(round(found[-1][1]))} waiting"
@@ -68,7 +76,11 @@ def _abandoned(snapshot: Snapshot) -> Pace | None:
     last, tag = max(((a.last, a.tag) for t in tags for a in snapshot[t].lanes), default=(0.0, ""))
     if not last or snapshot.end - last < _SETTLED_SECONDS:
         return None
-    return Pace("unknown", f"nothing has read {quoted(tag)} for {duration(snapshot.end - last)}")
+    return _unread(tag, snapshot.end - last)
+
+
+def _unread(tag: str, seconds: float) -> Pace:
+    return Pace("unknown", f"nothing has been taken from {quoted(tag)} for {duration(seconds)}")
 
 
 def _handler(snapshot: Snapshot, tag: str, is_behind: bool) -> tuple[str | None, list[str]]:
@@ -81,30 +93,16 @@ def _handler(snapshot: Snapshot, tag: str, is_behind: bool) -> tuple[str | None,
         part = "The" if share > _NEARLY_ALL else f"{percent(share)} of the"
         cure = ": make it quicker, or add consumers" if is_behind else ""
         return handler, [f"{part} handling is in {quoted(handler)}{cure}."]
-    if is_behind and staged < _MOSTLY * whole and (pooled := _pooled(snapshot, tag)):
-        where, cure = figures.where(snapshot[pooled].lanes), "make it quicker, or enlarge the pool"
-        return pooled, [f"{quoted(pooled)} gets each message, and keeps {where} busy: {cure}."]
     if not times:
         return None, ["To see where their time goes, make stages of the handlers with stage()."]
     rest = f"{percent(1 - staged / whole)} of the handling is in no stage: wrap it with span()."
     return None, [rest] if staged < _MOSTLY * whole else []
 
 
-def _pooled(snapshot: Snapshot, tag: str) -> str | None:
-    """A function that other workers never cease to run, once for each message that is taken."""
-    taken, owners = snapshot[tag].elements, {lane.owner for lane in snapshot[tag].lanes}
-    # A producer has made more than were taken. Only a whole run shows that, and not a window.
-    for name, stage in snapshot.items() if figures.passes(snapshot[tag].lanes) else ():
-        lanes = stage.lanes
-        apart = all(a.kind == Kind.CALL and not a.caller and a.owner not in owners for a in lanes)
-        busy, rest = sum(a.covered_ns for a in lanes), sum(a.gap_ns for a in lanes)
-        if apart and _NEARLY * taken <= stage.elements <= taken and busy > _NEARLY * (busy + rest):
-            return name
-    return None
-
-
 def _load(snapshot: Snapshot, tag: str, busy: float, recent: tuple[float, float] | None) -> str:
     lanes = [lane for lane in snapshot[tag].lanes if lane.elements]
+    if figures.passes(lanes) > max(figures.elements(lanes) / 2, _MANY_PASSES):
+        return "each message is a pass of its own, so the time between them isn't measured"
     several = len({lane.owner for lane in lanes}) > 1 or any(lane.task for lane in lanes)
     who, now, then = ("consumers", "are", "were") if several else ("consumer", "is", "was")
     differs = not recent or abs(recent[0] - busy) >= _DIFFERENT
