@@ -48,13 +48,14 @@ def _local(call: InFlight) -> str:
     for candidate in list(awaiting):
         task = candidate.task and candidate.task()
         if candidate.start + EPOCH == call.started and task is not None:
-            chain = _await_chain(task.get_coro())
+            chain, text = _await_chain(task.get_coro()), _text(_places(running))
             if chain and chain[0] not in running:  # else the task is blocking its event loop
                 blocker = _text(_places(_blocking(running, call.thread)))
-                text, probe = _text(_places(chain)), candidate.probe
-                for handle in probe.handles:
-                    probe.guarded("its store", handle.add, Awaits((Await(candidate.start, text),)))
-                return text + (blocker and LOOP_BLOCKED + blocker)
+                text = _text(_places(chain)) + (blocker and LOOP_BLOCKED + blocker)
+            seen = Awaits((Await(candidate.start, text),))
+            for handle in candidate.probe.handles:
+                candidate.probe.guarded("its store", handle.add, seen)
+            return text
     return _text(_places(running))
 
 
@@ -95,9 +96,10 @@ def _places(frames: Iterable[FrameType]) -> list[Place]:
 
 
 def _remote(call: InFlight, store: Store) -> str:
+    # A task's thread may be at rest, or in any other task.
+    awaits = store.snapshot([call.tag]).get(call.tag, StageStats()).section(Awaits)
+    if seen := awaits.stack(call.started - EPOCH):
+        return seen
     lines = reversed((store.stack_dump(call) or "").splitlines())
-    places = [(m[1], int(m[2]), m[3]) for m in map(_FAULTHANDLER_LINE.fullmatch, lines) if m]
-    if "_run_once" in [function for _, _, function in places[-2:]]:  # The event loop is at rest.
-        awaits = store.snapshot([call.tag]).get(call.tag, StageStats()).section(Awaits)
-        return awaits.stack(call.started - EPOCH) or _text(places)
-    return _text(places)
+    found = map(_FAULTHANDLER_LINE.fullmatch, lines)
+    return _text([(match[1], int(match[2]), match[3]) for match in found if match])

@@ -116,7 +116,7 @@ def test_a_consumer_that_hangs_in_no_stage_shows_its_stack(cli, start, monkeypat
 
 def test_a_task_shows_where_the_program_last_saw_it_wait(cli, start):
     job = start("""
-        import asyncio, pipestats as ps
+        import asyncio, time, pipestats as ps
         @ps.stage("handle")
         async def handle():
             await asyncio.sleep(600)
@@ -125,7 +125,8 @@ def test_a_task_shows_where_the_program_last_saw_it_wait(cli, start):
             while not ps.report().stalls:  # A scrape looks in the same way.
                 await asyncio.sleep(0.05)
             print("stuck", flush=True)
-            await task
+            while True:  # Another task has the thread, and is not the one that waits.
+                time.sleep(0.05)
         asyncio.run(main())
     """)
     assert "await asyncio.sleep(600)" in cli("report", job.pid).out
