@@ -10,6 +10,7 @@ import traceback
 from types import FrameType
 
 from pipestats import callers
+from pipestats.wrap.errors import identity_of
 
 OUTCOMES = ("running", "succeeded", "failed", "unknown")
 
@@ -19,18 +20,23 @@ def of_block(error: BaseException | None) -> str:
     return "succeeded" if error is None or is_clean_exit else "failed"
 
 
-def of_close(earlier: int) -> str | None:
+def being_handled() -> object:
+    """What tells the exception that is being handled from any other. None if there is none."""
+    error = sys.exc_info()[1]
+    return None if error is None else identity_of(error)
+
+
+def of_close(earlier: object) -> str | None:
     """For a call of `close()`. None leaves the outcome to `of_program`.
 
-    `earlier` is the id of the exception that was being handled already as the job began.
+    `earlier` is what `being_handled` gave as the job began. That exception is not the job's.
     """
     main = threading.main_thread()
     if threading.current_thread() is main and not main.is_alive():  # It is in an exit hook.
         return None
     if _in_signal_handler():
         return "unknown"  # A signal may cut a job short, or be a service's usual end.
-    error = sys.exc_info()[1]
-    return of_block(None if id(error) == earlier else error)
+    return of_block(None if being_handled() == earlier else sys.exc_info()[1])
 
 
 def _in_signal_handler() -> bool:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from multiprocessing.util import Finalize
 
 from pipestats import process
-from pipestats.exporters.outcome import of_block, of_close, of_program, script_frame
+from pipestats.exporters.outcome import being_handled, of_block, of_close, of_program, script_frame
 from pipestats.notices import disabled, warn
 from pipestats.stats.text import printable
 
@@ -37,7 +36,7 @@ class Publisher(AbstractContextManager["Publisher"]):
         self._closing = threading.Event()
         self._delivered = self._warned = False
         self._outcome: str | None = None
-        self._handling = id(sys.exc_info()[1])  # The exception would keep its frames alive.
+        self._handling = being_handled()
         self._finish: Callable[[], object] | None = None
         # A worker that imports the main module again must leave its parent's group or file alone.
         if disabled() or process.is_bootstrapping():

@@ -25,7 +25,7 @@ _LONGEST_CHAIN = 8
 _left_spans: deque[tuple[object, ThreadState]] = deque(maxlen=8)
 
 
-def _identity(error: BaseException) -> tuple[object, ...]:
+def identity_of(error: BaseException) -> tuple[object, ...]:
     """Holding the exception would keep its frames alive, and it takes no weak reference.
 
     The next exception often gets the same address, so the place of the `raise` is part of it.
@@ -65,7 +65,7 @@ def came_from_stage(error: BaseException, skipped: int = 0) -> bool:
 
 def left_span(error: BaseException, other_than: ThreadState | None = None) -> bool:
     """Whether it, or its cause, has passed through a span, on a thread `other_than` this."""
-    chain = list(map(_identity, _chain(error)))
+    chain = list(map(identity_of, _chain(error)))
     return any(one in chain and thread is not other_than for one, thread in list(_left_spans))
 
 
@@ -91,7 +91,7 @@ def note(outcome: Outcome, error: Exception, index: Any, argument: Any) -> None:
 
 def _only_passes(outcome: Outcome, error: Exception) -> bool:
     """Whether a stage further in has seen the exception, or its cause."""
-    probe, state, chain = outcome.probe, outcome.state, list(map(_identity, _chain(error)))
+    probe, state, chain = outcome.probe, outcome.state, list(map(identity_of, _chain(error)))
     identity, tag, moment = state.failure
     state.failure = chain[0], probe.tag, outcome.end
     if probe.kind == Kind.SPAN:

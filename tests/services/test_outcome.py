@@ -95,6 +95,23 @@ def test_an_exception_from_before_the_job_is_not_its_own(agg, tmp_path, divisor,
     assert outcome(Series((tmp_path / "job.prom").read_text())) == {expected}
 
 
+def test_a_later_exception_at_the_same_address_is_the_jobs_own(script, tmp_path):
+    script("""
+        import pipestats as ps
+
+        try:
+            raise KeyError
+        except KeyError as error:
+            sending, address = ps.write_textfile("job.prom"), id(error)
+        errors = [KeyError() for _ in range(10_000)]
+        try:
+            raise min(errors, key=lambda error: abs(id(error) - address))
+        except KeyError:
+            sending.close()
+    """)
+    assert outcome(Series((tmp_path / "job.prom").read_text())) == {"failed"}
+
+
 def test_a_worker_that_crashes_has_failed(script, tmp_path):
     script("""
         import inspect, multiprocessing
