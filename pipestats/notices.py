@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
+from types import FrameType
 from typing import Any
 
 MAX_NAME_LENGTH = 1000
@@ -80,13 +81,19 @@ def pass_signal(error: Exception) -> None:
 
 
 def is_from_signal(error: BaseException) -> bool:
-    """A signal handler's frame is known by holding the frame that it interrupted."""
     entry = error.__traceback__
     while entry and (inner := entry.tb_next):
-        for value in inner.tb_frame.f_locals.values():
-            if (value[-1] if type(value) is tuple and value else value) is entry.tb_frame:
-                return True
+        if has_interrupted(inner.tb_frame, entry.tb_frame):
+            return True
         entry = inner
+    return False
+
+
+def has_interrupted(frame: FrameType, below: FrameType) -> bool:
+    """A signal handler's frame is known by holding the frame that it interrupted."""
+    for value in frame.f_locals.values():
+        if (value[-1] if type(value) is tuple and value else value) is below:
+            return True
     return False
 
 

@@ -12,7 +12,7 @@ from pipestats.stats.backlog import Backlog, Reading
 from pipestats.stats.histogram import NANO
 
 _EXPLAINED = 0.5  # An empty queue explains a wait if it was seen empty for this share of it.
-_UNSEEN = 0.1  # A figure may leave out this share of the time that it covers.
+UNSEEN = 0.1  # A figure may leave out this share of the time that it covers.
 
 
 def readings(snapshot: Snapshot, tag: str | None) -> tuple[Reading, ...]:
@@ -36,18 +36,18 @@ def root_of(snapshot: Snapshot) -> str | None:
     """The end of the pipeline that has most work waiting, or else most elements."""
     amounts = {tag: found[-1][1] for tag in snapshot if (found := readings(snapshot, tag))}
     tag = max(amounts, key=lambda tag: (amounts[tag], snapshot[tag].elements), default=None)
-    return downstream(snapshot, tag)[-1] if tag else None
+    return _downstream(snapshot, tag)[-1] if tag else None
 
 
 def queue_of(snapshot: Snapshot, root: str | None) -> list[str]:
     """The stages from one with a backlog to `root`, or none if no such stage feeds it."""
-    paths = (downstream(snapshot, tag) for tag in snapshot if readings(snapshot, tag))
+    paths = (_downstream(snapshot, tag) for tag in snapshot if readings(snapshot, tag))
     return min(
         (path[: path.index(root) + 1] for path in paths if root in path), key=len, default=[]
     )
 
 
-def downstream(snapshot: Snapshot, tag: str) -> list[str]:
+def _downstream(snapshot: Snapshot, tag: str) -> list[str]:
     """The stage, the stream that reads it, the one that reads that, and so on."""
     path, feeds = [tag], sorted(snapshot.feeds)
     streams = {lane.tag for lane in snapshot.lanes if lane.kind in figures.STREAMS}
@@ -151,14 +151,14 @@ def recent_utilization(snapshot: Snapshot, tag: str, start: float) -> tuple[floa
     # A wait that gave no element is in no timeline, and would pass for work.
     ended = any(a.closing_ns or (a.passes > 1 and not a.task) for a in lanes)
     # Of a task's work, only what it does in stages is in a timeline.
-    partly = tasks and sum(a.busy_ns for a in steps) <= (1 - _UNSEEN) * handling(snapshot, tag)
+    partly = tasks and sum(a.busy_ns for a in steps) <= (1 - UNSEEN) * handling(snapshot, tag)
     if ended or snapshot[tag].errors or partly:
         return None
     start = max(start, snapshot.start, figures.whole_from(lanes + steps))
     # A consumer that has long been in no stage may be at work, or may have left its loop.
     seen = {call.owner for call in snapshot.in_flight if call.tag in (tag, *names)}
     unseen = [snapshot.end - lane.last for lane in lanes if lane.owner not in seen]
-    if max(unseen, default=0.0) > _UNSEEN * (snapshot.end - start):
+    if max(unseen, default=0.0) > UNSEEN * (snapshot.end - start):
         return None
 
     def seconds(times: Iterable[figures.Intervals]) -> float:

@@ -10,6 +10,7 @@ import traceback
 from types import FrameType
 
 from pipestats import callers
+from pipestats.notices import has_interrupted
 from pipestats.wrap.errors import identity_of
 
 OUTCOMES = ("running", "succeeded", "failed", "unknown")
@@ -40,13 +41,11 @@ def of_close(earlier: object) -> str | None:
 
 
 def _in_signal_handler() -> bool:
-    """A handler is known by holding the frame that it interrupted."""
     for frame in callers.frames():
         # Before Python 3.13, a frame keeps what `f_locals` has shown, so few frames are asked.
         could_be = frame.f_code.co_argcount >= 2 or frame.f_code.co_flags & inspect.CO_VARARGS
-        for value in frame.f_locals.values() if could_be and frame.f_back else ():
-            if (value[-1] if type(value) is tuple and value else value) is frame.f_back:
-                return True
+        if could_be and frame.f_back and has_interrupted(frame, frame.f_back):
+            return True
     return False
 
 

@@ -31,9 +31,9 @@ Place = tuple[str, int, str]
 
 def stack_of(call: InFlight, aggregator: object) -> str | None:
     """The stack as text, innermost call last, or None where it can't be had."""
-    store = aggregator._store if isinstance(aggregator, InMemoryAggregator) else None
     if call.dead or not call.pid:
         return None
+    store = aggregator._store if isinstance(aggregator, InMemoryAggregator) else None
     return (_local(call) if call.pid == os.getpid() else store and _remote(call, store)) or None
 
 

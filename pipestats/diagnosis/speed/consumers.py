@@ -12,7 +12,6 @@ from pipestats.stats.text import count, duration, percent, quoted
 _SETTLED_SECONDS = 1.0  # A queue that has been empty or not for this long says how things are now.
 _MOSTLY = 0.5  # A handler is named, or receiving blamed, if it has this share of the time.
 _NEARLY_ALL = 0.95  # A larger share goes without saying.
-_UNSEEN = 0.1  # Consumers that have been away for this share of the time have no utilization.
 _MANY_PASSES = 20  # Fewer may be consumers that have each had one message so far.
 _RECENT_SECONDS = 60.0  # A mean over a longer time than this may not be how things are now.
 _DIFFERENT = 0.1  # The recent utilization is told apart if it differs by this much.
@@ -41,7 +40,8 @@ def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
     # Nor do earlier waits show that receiving is slow now.
     explained |= bool(piled_up and recent and 1 - recent[0] < INPUT_BOUND)
     away = services.unread_seconds(snapshot, tag) or 0.0
-    if away >= max(_SETTLED_SECONDS, _UNSEEN * snapshot.seconds):  # They may work, or have left.
+    # Consumers that have long been away may be at work, or may have left.
+    if away >= max(_SETTLED_SECONDS, services.UNSEEN * snapshot.seconds):
         if not piled_up:
             return _unread(tag, away)
         load, explained = f"was last read {duration(away)} ago", True
