@@ -43,6 +43,15 @@ class Stream(torch.utils.data.IterableDataset):
             yield number
 
 
+class Order:
+    """It has a slow line, since a quick sampler gets lines only if it happens to lose its core."""
+
+    def __iter__(self):
+        for index in range(96):
+            time.sleep(0.001)
+            yield index
+
+
 def collate(samples):
     time.sleep(0.004)
     return samples
@@ -53,14 +62,21 @@ def collate(samples):
 )
 def test_a_loaders_parts_have_lines(agg, dataset, start):
     workers = {"num_workers": 2, "multiprocessing_context": start} if start else {}
-    loader = torch.utils.data.DataLoader(dataset(), 2, collate_fn=collate, **workers)
+    sampler = Order() if dataset is Samples else None
+    loader = torch.utils.data.DataLoader(
+        dataset(), 2, sampler=sampler, collate_fn=collate, **workers
+    )
     list(instrument(loader, "x", aggregator=agg, lines=True))
     top = {line.tag: (line.function, line.source) for line in ps.report(agg).lines[::-1]}
     fetch = "__iter__" if dataset is Stream else "__getitem__"
+    indexed = {
+        "x/Blur": ("__call__", "time.sleep(0.002)"),
+        "x/sampler": ("__iter__", "time.sleep(0.001)"),
+    }
     assert top == {
         "x/fetch": (fetch, "time.sleep(0.003)"),
         "x/collate": ("collate", "time.sleep(0.004)"),
-        **({"x/Blur": ("__call__", "time.sleep(0.002)")} if dataset is Samples else {}),
+        **(indexed if dataset is Samples else {}),
     }
 
 
