@@ -92,9 +92,9 @@ def clock(monkeypatch):
 @pytest.fixture
 def fresh_backlogs(monkeypatch):
     """Each snapshot waits for a reading, however busy the machine or jumpy the clock."""
-    monkeypatch.setattr("pipestats.wrap.backlog._PATIENCE_SECONDS", 30)
-    monkeypatch.setattr("pipestats.wrap.backlog._QUICK_SECONDS", 1e9)
-    monkeypatch.setattr("pipestats.wrap.backlog._LONGEST_REST", -1e9)
+    monkeypatch.setattr("pipestats.wrap.consumers.backlog._PATIENCE_SECONDS", 30)
+    monkeypatch.setattr("pipestats.wrap.consumers.backlog._QUICK_SECONDS", 1e9)
+    monkeypatch.setattr("pipestats.wrap.consumers.backlog._LONGEST_REST", -1e9)
 
 
 @pytest.fixture

@@ -61,7 +61,7 @@ class Recent:
         whole = diagnose(latest)
         window = replace(self._windows.last(WINDOW_SECONDS, latest), in_flight=())
         recent = diagnose(window)
-        settled = whole.verdict != "stalled" and recent.verdict != "unknown"
+        settled = whole.verdict != "stalled" and recent.verdict not in ("unknown", "stalled")
         judged = recent if settled else whole
         lately = {row.tag: row for row in recent.stages}
         shares = {row.tag: row.share for row in judged.stages}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pipestats.diagnosis import cost, descriptions, origin, services, stalls
+from pipestats.diagnosis import absences, cost, descriptions, origin, services, stalls
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.problems import data, problems
 from pipestats.diagnosis.problems.batches import last_batch
@@ -53,6 +53,8 @@ def diagnose(
         else:
             pace.advice = []
         pace.verdict, pace.headline = "stalled", stall
+    if not causes:
+        sentences += absences.deaths(snapshot)
     sentences += filter(None, dict.fromkeys(stalls.queue_hint(snapshot, call) for call in causes))
     if pace.max_speedup:
         sentences += advice.afterwards(snapshot, graph, loop)

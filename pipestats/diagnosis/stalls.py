@@ -10,7 +10,7 @@ from functools import partial
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis import services
-from pipestats.diagnosis.absences import Absence, absences
+from pipestats.diagnosis.absences import Absence, absences, death
 from pipestats.diagnosis.graph import by_host
 from pipestats.stats import InFlight, Kind, Role, Snapshot, StageStats, Worker, text
 from pipestats.stats.description import LoopLines
@@ -45,7 +45,7 @@ class Stall:
     def of(cls, call: InFlight) -> Stall:
         place = call.tag, call.worker, call.index, call.seconds, call.stack
         if isinstance(call, Absence):
-            return Unread(*place)
+            return Unread(*place, dead=bool(call.error), error=call.error)
         return cls(*place, call.dead, call.key)
 
     def __str__(self) -> str:
@@ -60,9 +60,13 @@ class Stall:
 
 @dataclass(frozen=True)
 class Unread(Stall):
-    """The loop over a stream with a backlog hangs in code that is no stage."""
+    """The loop over a stream with a backlog hangs in code that is no stage, or has died."""
+
+    error: str | None = None
 
     def __str__(self) -> str:
+        if self.error:
+            return death(self.tag, self.worker, self.error, self.index, self.seconds)
         tag, worker = text.quoted(self.tag), text.printable(self.worker)
         age = text.duration(self.seconds)
         return f"the loop over {tag} has been at element {self.index} for {age} ({worker})"
@@ -88,7 +92,9 @@ def time_limit(snapshot: Snapshot, given: float | None, call: InFlight) -> float
     stage = snapshot.get(call.tag)
     # The user hasn't made a loop's body a stage, and it may take hours by design.
     if isinstance(call, Absence):
-        return max(_far_beyond(*call.gaps, math.inf), _LEAST_ABSENCE) if call.gaps else math.inf
+        if not call.turns:
+            return _LEAST_ABSENCE if call.error else math.inf
+        return max(_far_beyond(*call.turns, math.inf), _LEAST_ABSENCE)
     if not stage or not stage.elements:
         return math.inf if call in snapshot.turns else LEAST_SECONDS
     most = math.inf if LoopLines.name in stage.sections else _MOST_SECONDS
@@ -118,7 +124,7 @@ def stuck(
     causes, waiting = _stuck_calls(snapshot, limit)
     if not waiting and all(call.dead for call in causes):  # A consumer may wait for a stuck stage.
         absent = overdue_absences(snapshot, limit)
-        causes += [one for one in absent if one.stack and not _PUTS.search(one.stack)]
+        causes += [one for one in absent if one.error or not _PUTS.search(one.stack or "")]
     return causes, waiting
 
 

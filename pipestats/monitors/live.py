@@ -9,11 +9,10 @@ from functools import partial
 
 from pipestats.aggregators import Aggregators, StatsAggregator, readable
 from pipestats.diagnosis import Report, diagnose
-from pipestats.diagnosis.stalls import SUSPECT, overdue_absences, time_limit
+from pipestats.diagnosis.stalls import SUSPECT, time_limit
 from pipestats.notices import check_number
 from pipestats.stats import InFlight, Snapshot, StageStats
 from pipestats.stats.description import LoopLines
-from pipestats.wrap.loop_lines import loop_around
 from pipestats.wrap.stacks import stack_of
 
 _MOST_STACKS = 16  # a worker's stack takes some tens of milliseconds to get
@@ -54,7 +53,7 @@ def with_stacks(
     snapshot: Snapshot, limit: Callable[[InFlight], float], stack: Callable[[InFlight], str | None]
 ) -> Snapshot:
     """If a call is overdue, add the stacks of all that may be its cause."""
-    snapshot = _with_absences(_with_turns(snapshot, limit, stack), limit, stack)
+    snapshot = _with_turns(snapshot, limit, stack)
     calls = [call for call in snapshot.in_flight if not call.dead]
     limits = [limit(call) for call in calls if call.seconds >= limit(call)]
     if not limits:
@@ -66,20 +65,6 @@ def with_stacks(
     stacks = {id(c): c.stack or stack(c) for c in (innermost + recursive)[:_MOST_STACKS]}
     found = (replace(call, stack=stacks.get(id(call))) for call in snapshot.in_flight)
     return replace(snapshot, in_flight=tuple(found))
-
-
-def _with_absences(
-    snapshot: Snapshot, limit: Callable[[InFlight], float], stack: Callable[[InFlight], str | None]
-) -> Snapshot:
-    """A consumer that is in no stage gets a turn with its stack, if it is still in its loop."""
-    for one in overdue_absences(snapshot, limit)[:_MOST_STACKS]:
-        if one.stack or not (at := one.reader) or not (text := stack(one)):
-            continue
-        lines = loop_around(at.file, at.line, at.function_line)
-        if lines and _is_inside(LoopLines(at.file, lines.start, lines[-1]), text):
-            place = one.tag, one.worker, one.owner, one.index, one.started, one.seconds
-            snapshot = replace(snapshot, turns=(*snapshot.turns, InFlight(*place, stack=text)))
-    return snapshot
 
 
 def _is_inside(loop: LoopLines, stack: str | None) -> bool:

@@ -174,8 +174,8 @@ class _Watch:
     def _look_for_consumers(self, polled: Snapshot) -> None:
         """One that is in no stage shows only in a whole snapshot, so this is done seldom too."""
         store = store_behind(self._source)
-        unread = not store or store.queues.keys() - {call.tag for call in polled.in_flight}
-        if not (unread or self._absent) or polled.end - self._sought < self._after / 4:
+        is_away = not store or store.absent
+        if not (is_away or self._absent) or polled.end - self._sought < self._after / 4:
             return
         self._sought, snapshot = polled.end, self._source.snapshot() if store else polled
         current = set(map(_key, overdue_absences(snapshot, self._limit)))

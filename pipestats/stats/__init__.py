@@ -1,6 +1,7 @@
 """Plain values: they merge, subtract, print and round-trip through JSON."""
 
 from pipestats.stats import (  # noqa: F401 (for their sections)
+    absences,
     awaits,
     description,
     history,

@@ -1,15 +1,14 @@
-"""Readings of how much work was waiting for a stage, and the threads that take it."""
+"""Readings of how much work was waiting for a stage."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from pipestats.stats.sections import Section
 
 _SPACING = 1 / 12  # Kept readings lie this share of their age apart, so a year has about 200.
-_CURRENT_SECONDS = 15.0  # An older reading is of a process that has ended, or whose function hangs.
-_KEPT_CONSUMERS = 16
+CURRENT_SECONDS = 15.0  # An older reading is of a process that has ended, or whose function hangs.
 
 Reading = tuple[float, float]  # seconds since the epoch, and the amount
 
@@ -31,7 +30,7 @@ class Backlog(Section, name="backlog"):
                 found.setdefault(process, set()).update(readings)
         ordered = {process: sorted(all) for process, all in found.items() if all}
         # Workers come and go, and the readings of one that has ended never count again.
-        oldest = max((one[-1][0] for one in ordered.values()), default=0.0) - _CURRENT_SECONDS
+        oldest = max((one[-1][0] for one in ordered.values()), default=0.0) - CURRENT_SECONDS
         return cls({p: _thinned(one) for p, one in ordered.items() if one[-1][0] >= oldest})
 
     def since(self, earlier: Backlog) -> Backlog:
@@ -46,7 +45,7 @@ class Backlog(Section, name="backlog"):
     def current(self, moment: float, pid: int = 0) -> list[tuple[Reading, ...]]:
         """All that still count, or only that process's if it has any."""
         items = self.by_process.items()
-        found = {p: one for p, one in items if one and moment - one[-1][0] < _CURRENT_SECONDS}
+        found = {p: one for p, one in items if one and moment - one[-1][0] < CURRENT_SECONDS}
         own = [one for p, one in found.items() if p.partition(" ")[0] == str(pid)]
         return own or list(found.values())
 
@@ -59,30 +58,3 @@ def _thinned(readings: list[Reading]) -> tuple[Reading, ...]:
         if empty in (one, kept[-1]) or one[0] - kept[-1][0] >= _SPACING * (now - one[0]):
             kept.append(one)
     return tuple(kept)
-
-
-@dataclass(frozen=True)
-class Consumer:
-    """A thread, and the line at which it reads."""
-
-    worker: str
-    pid: int
-    thread: int  # the kernel's id for it
-    file: str
-    line: int
-    function_line: int
-
-
-@dataclass(frozen=True)
-class Consumers(Section, name="consumers"):
-    """The latest threads to begin a pass."""
-
-    items: tuple[Consumer, ...] = ()
-
-    @classmethod
-    def merged(cls, parts: Sequence[Consumers]) -> Consumers:
-        found = {one.worker: one for part in parts for one in part.items}
-        return cls(tuple(found.values())[-_KEPT_CONSUMERS:])
-
-    def renamed(self, rename: Callable[[str], str]) -> Consumers:
-        return Consumers(tuple(replace(one, worker=rename(one.worker)) for one in self.items))

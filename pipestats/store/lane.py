@@ -71,7 +71,7 @@ class LaneWriter:
         self._slots: tuple[Slot, ...] = ()
         self.slot = Slot(self._open_in(file))
         self.began, self.index = self.slot.began, self.slot.index
-        self._ended = self._last  # the end of the last element of the latest pass to finish
+        self._ended = self.last  # the end of the last element of the latest pass to finish
 
     def _open_in(self, file: File) -> memoryview:
         """Returns the memory of the lane's own slot."""
@@ -186,7 +186,8 @@ class LaneWriter:
         self._callers = ()
 
     @property
-    def _last(self) -> float:
+    def last(self) -> float:
+        """The end of the latest record."""
         return self.ends[self.used - 1] if self.used else self._folded_to
 
     def suspended(self, start: float, end: float) -> float:
@@ -198,21 +199,21 @@ class LaneWriter:
 
     def skip(self, start: float, end: float) -> None:
         """Leave this time out of the gap before the next element, since no step ran in it."""
-        if 0 < self._last <= start and end > self._skipped_to:
+        if 0 < self.last <= start and end > self._skipped_to:
             self._skipped += end - max(start, self._skipped_to)
             self._skipped_to = end
             self.demote()
 
     def end_pass(self, moment: float, length: int) -> None:
         """Count the consumer's time on the last element, which no later record will show."""
-        if self._last > self._ended:  # an exhausted iterator may be asked again
-            self._ended = self._last
+        if self.last > self._ended:  # an exhausted iterator may be asked again
+            self._ended = self.last
             self.count("whole_passes", 1)
             self.count("longest_pass", max(length, self.counted("longest_pass")))
             # The hot path writes no position, so readers work it out from this time.
-            self.count("position", int(self._last * NANO))
-            idle = self._skipped + self.suspended(self._last, moment)
-            self.count("gap_ns", int(max(moment - self._last - idle, 0.0) * NANO))
+            self.count("position", int(self.last * NANO))
+            idle = self._skipped + self.suspended(self.last, moment)
+            self.count("gap_ns", int(max(moment - self.last - idle, 0.0) * NANO))
 
     def pause(self, end: float) -> int:
         """Make room, and send the next call down the general path if it is due. Returns `used`.

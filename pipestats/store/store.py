@@ -54,7 +54,7 @@ class Store:
         self._handles: dict[tuple[str, str, str], StageHandle] = {}
         self._tags: set[str] = set()
         self.spans: set[str] = set()  # the tags of spans, as snapshots show them
-        self.queues: dict[str, object] = {}  # each tag with a backlog here, and its latest consumer
+        self.absent: set[str] = set()  # the tags of which a consumer in this process is away
         self._said: set[object] = set()
         self._file: File | None = None
         self._retired: list[File] = []  # This process's earlier files, in which calls may be open.

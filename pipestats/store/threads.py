@@ -113,7 +113,7 @@ class ThreadState:
         if main and process.loader_worker() is not None:
             self.role = Role.LOADER
         self.thread = threading.get_native_id()
-        for lane in self._live_lanes():
+        for lane in self.lanes():
             lane.demote()
 
     @property
@@ -124,19 +124,19 @@ class ThreadState:
     def abandon(self, abandoned: bool) -> None:
         """While nobody waits for the thread, its calls aren't stalls. Finalizers may call this."""
         self.abandoned = abandoned
-        for lane in self._live_lanes():
+        for lane in self.lanes():
             lane.abandoned[0] = abandoned
 
     def skip(self, start: float, end: float) -> None:
         """Leave a time between epochs, or in an eval, out of the consumer's time in each stage."""
-        for lane in self._live_lanes():
+        for lane in self.lanes():
             if not lane.nested:
                 lane.skip(start, end)
 
     def add_lane(self, lane: object) -> None:
         self._lanes[id(lane)] = lane
 
-    def _live_lanes(self) -> list[Any]:
+    def lanes(self) -> list[Any]:
         return [lane for reference in self._lanes.valuerefs() if (lane := reference())]
 
     def context_without_lane(self, tag: str, kind: Kind, caller: str | None) -> StageContext:

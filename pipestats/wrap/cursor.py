@@ -15,8 +15,8 @@ from pipestats.notices import is_from_signal
 from pipestats.stats import Kind, Measurement, Role
 from pipestats.stats.histogram import MAX_VALUE, NANO
 from pipestats.store import LaneWriter, StageContext, ThreadState, this_thread
-from pipestats.wrap import backlog
 from pipestats.wrap.call import Call
+from pipestats.wrap.consumers import backlog
 from pipestats.wrap.hot_call import HotCall
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import Outcome, add, look, rows_of
@@ -129,13 +129,17 @@ class Cursor:
     def _call(self) -> Call:
         if self.ends is None:
             return Call(self.probe)
-        if self.first and self.probe.options["backlog"]:
-            self.probe.guarded("backlog=", backlog.follow, self.probe)
         call = Call(self.probe, self.index)
+        # Each thread's first reads come here, and all of a task's.
+        if self.probe.options["backlog"]:
+            self.probe.guarded("backlog=", self._meet, call)
         self.index += 1
         if self.carried:
             call.carried, call.carried_inner, self.carried = self.carried, self.carried_inner, 0.0
         return call
+
+    def _meet(self, call: Call) -> None:
+        call.consumer = backlog.follow(self.probe)
 
     def _note_length(self, call: Call) -> None:
         total = self.probe.options["total"]
@@ -206,6 +210,8 @@ class Cursor:
             call.stop()
             if self.probe.options["backlog"]:
                 self.handed[call.task] = call.end
+                if call.consumer:
+                    call.consumer.handed = call.end, call.index
             self._produce(call, element)
         except BaseException as error:
             self._abort(call, error, args)

@@ -49,29 +49,30 @@ def _latest_frames(error: BaseException) -> list[FrameType]:
     return [one.tb_frame for one in entries[: places.index(places[-1]) + 1]] if places else []
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def chain_of(error: BaseException | None, implicit: bool = False) -> Iterator[BaseException]:
+    """It and its causes. An `implicit` cause is one that was being handled as it was raised."""
     for _ in range(_LONGEST_CHAIN):
         if error is None:
             return
         yield error
-        error = error.__cause__
+        error = error.__cause__ or (error.__context__ if implicit else None)
 
 
 def came_from_stage(error: BaseException, skipped: int = 0) -> bool:
     """Whether it, or its cause, has passed through a stage's call, after `skipped` frames."""
-    frames = [frame for one in _chain(error) for frame in _latest_frames(one)][skipped:]
+    frames = [frame for one in chain_of(error) for frame in _latest_frames(one)][skipped:]
     return any(frame.f_globals.get("__name__") in _STAGE_MODULES for frame in frames)
 
 
 def left_span(error: BaseException, other_than: ThreadState | None = None) -> bool:
     """Whether it, or its cause, has passed through a span, on a thread `other_than` this."""
-    chain = list(map(identity_of, _chain(error)))
+    chain = list(map(identity_of, chain_of(error)))
     return any(one in chain and thread is not other_than for one, thread in list(_left_spans))
 
 
 def causes(error: BaseException, sighting: Sighting) -> tuple[Incident, ...]:
     """What it was raised from. Its type then leads to the stage that recorded one of those."""
-    name, chain = type(error).__name__, list(_chain(error.__cause__))
+    name, chain = type(error).__name__, list(chain_of(error.__cause__))
     return tuple(Incident("raised from", name, (sighting,), type(one).__name__) for one in chain)
 
 
@@ -91,7 +92,7 @@ def note(outcome: Outcome, error: Exception, index: Any, argument: Any) -> None:
 
 def _only_passes(outcome: Outcome, error: Exception) -> bool:
     """Whether a stage further in has seen the exception, or its cause."""
-    probe, state, chain = outcome.probe, outcome.state, list(map(identity_of, _chain(error)))
+    probe, state, chain = outcome.probe, outcome.state, list(map(identity_of, chain_of(error)))
     identity, tag, moment = state.failure
     state.failure = chain[0], probe.tag, outcome.end
     if probe.kind == Kind.SPAN:

@@ -11,7 +11,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipestats.hooks import ask
+from pipestats.notices import pass_signal
 from pipestats.store import LaneWriter, ThreadState, this_thread
+from pipestats.wrap.consumers import loops
 from pipestats.wrap.record import rows_of
 
 PATIENCE_SECONDS = 2.0  # The wait for a thread is limited, since its source may never return.
@@ -38,17 +40,23 @@ class PrefetchQueue:
 
     def _start(self) -> None:
         run, name = contextvars.copy_context().run, f"prefetch {self.tag or ''}"
-        thread = threading.Thread(target=run, args=(self._fill,), name=name, daemon=True)
+        try:
+            loop = loops.loop_here(self.tag) if self.tag else None
+        except Exception as error:
+            pass_signal(error)
+            loop = None
+        thread = threading.Thread(target=run, args=(self._fill, loop), name=name, daemon=True)
         thread.start()
         self.thread, self.pid = thread, os.getpid()
 
-    def _fill(self) -> None:
+    def _fill(self, loop: loops.Loop | None) -> None:
         iterator = None
         try:
             _running.add(self)
             if self.tag:
                 self.state = this_thread()
                 self.state.consumer = self.tag
+                loops.read_for(loop)
                 if self.stopped:
                     self._abandon(True)
             # An abandoned pass may still be reading the source, which may not be thread-safe.

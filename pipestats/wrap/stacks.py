@@ -37,26 +37,31 @@ def stack_of(call: InFlight, aggregator: object) -> str | None:
     return (_local(call) if call.pid == os.getpid() else store and _remote(call, store)) or None
 
 
-def _text(places: list[Place]) -> str:
+def as_text(places: list[Place]) -> str:
     start = next((at for at, place in enumerate(places) if place[0].endswith(_RUNS_SCRIPT)), 0)
     summary = [(*place, None) for place in places[start:] if package_of(place[0]) != OURS]
     return "".join(traceback.format_list(summary))
 
 
 def _local(call: InFlight) -> str:
-    running = _running(call.thread)
     for candidate in list(awaiting):
         task = candidate.task and candidate.task()
         if candidate.start + EPOCH == call.started and task is not None:
-            chain, text = _await_chain(task.get_coro()), _text(_places(running))
-            if chain and chain[0] not in running:  # else the task is blocking its event loop
-                blocker = _text(_places(_blocking(running, call.thread)))
-                text = _text(_places(chain)) + (blocker and LOOP_BLOCKED + blocker)
+            text = find(call.thread, task)[1]
             seen = Awaits((Await(candidate.start, text),))
             for handle in candidate.probe.handles:
                 candidate.probe.guarded("its store", handle.add, seen)
             return text
-    return _text(_places(running))
+    return find(call.thread, None)[1]
+
+
+def find(thread: int, task: Any) -> tuple[list[FrameType], str]:
+    """The frames of a thread of this process, or of a task on it, and the text that shows them."""
+    running, chain = _running(thread), _await_chain(task and task.get_coro())
+    if not chain or chain[0] in running:  # In the second case the task blocks its event loop.
+        return running, as_text(_places(running))
+    blocker = as_text(_places(_blocking(running, thread)))
+    return chain, as_text(_places(chain)) + (blocker and LOOP_BLOCKED + blocker)
 
 
 def _running(thread: int) -> list[FrameType]:
@@ -102,4 +107,4 @@ def _remote(call: InFlight, store: Store) -> str:
         return seen
     lines = reversed((store.stack_dump(call) or "").splitlines())
     found = map(_FAULTHANDLER_LINE.fullmatch, lines)
-    return _text([(match[1], int(match[2]), match[3]) for match in found if match])
+    return as_text([(match[1], int(match[2]), match[3]) for match in found if match])

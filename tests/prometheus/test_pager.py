@@ -6,8 +6,10 @@ Each job is a generator that yields after each minute.
 import contextlib
 import json
 import math
+import queue
 import threading
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -88,6 +90,23 @@ def hanging_consumer(agg, clock):
             release.set()
 
 
+def dying_consumer(agg, clock):
+    inbox = queue.Queue()
+
+    def work():
+        for n in ps.watch(iter(inbox.get, None), "recv", aggregator=agg, backlog=inbox.qsize):
+            clock.sleep(1 / n)
+            inbox.task_done()
+
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(work)
+        for minute in range(MINUTES):
+            for _ in range(20):
+                inbox.put(minute != TURN)
+                inbox.join() if minute < TURN else job.exception()
+            yield
+
+
 def etl(agg, clock, fault=None):
     rng = np.random.default_rng(0)
 
@@ -120,6 +139,7 @@ JOBS = {
     "an overloaded consumer": (lambda *given: busy_consumer(*given, "load"), {"BacklogGrowing"}),
     "too large bursts": (lambda *given: busy_consumer(*given, "large bursts"), {"BacklogGrowing"}),
     "a hang in no stage": (hanging_consumer, {"Stalled"}),
+    "a consumer that dies": (dying_consumer, {"Stalled"}),
     "a lost column": (lambda *given: etl(*given, "column"), {"MissingValuesRose"}),
     "a crash": (lambda *given: etl(*given, "crash"), {"JobFailed"}),
     "a kill": (lambda *given: etl(*given, "kill"), {"JobSilent"}),

@@ -9,36 +9,13 @@ import threading
 import pytest
 
 import pipestats as ps
+from pipestats.cli.recent import Recent
 from pipestats.monitors.watchdog import _Watch
 from tests.conftest import eventually
 from tests.prometheus.helpers import scrape
 from tests.services.helpers import consumer
 
 pytestmark = pytest.mark.usefixtures("fresh_backlogs")
-
-
-@pytest.fixture
-def waiting():
-    return [0]
-
-
-@pytest.fixture
-def messages(agg, clock, waiting):
-    source = clock.paced(0.001, itertools.count())
-    return ps.watch(source, "recv", aggregator=agg, backlog=lambda: waiting[0])
-
-
-@pytest.fixture
-def stand(agg, clock, waiting):
-    """Lets a second pass for each amount of waiting work, and gives the report."""
-
-    def run(amounts):
-        for waiting[0] in amounts:
-            clock.sleep(1)
-            agg.snapshot()
-        return ps.report(agg)
-
-    return run
 
 
 def at(element, messages, work):
@@ -171,3 +148,151 @@ def test_a_thread_whose_own_queue_is_empty_is_not_stalled(agg, clock, messages, 
         for amount in itertools.islice(messages, 100):
             report = stand([amount])
     assert (report.verdict, report.stalls) == ("consumer-bound", ())
+
+
+@contextlib.contextmanager
+def hanging(messages, name="stuck", element=19):
+    """A thread that stops in its loop's body."""
+    hung, release = threading.Event(), threading.Event()
+    arguments = element, messages, lambda: hung.set() or release.wait()
+    thread = threading.Thread(target=at, args=arguments, name=name, daemon=True)
+    thread.start(), hung.wait()
+    try:
+        yield
+    finally:
+        release.set(), thread.join()
+
+
+def test_one_of_several_threads_may_hang_alone(messages, stand):
+    with hanging(messages):
+        for _ in itertools.islice(messages, 30):
+            report = stand([5])
+    assert [(stall.worker, stall.index) for stall in report.stalls] == [("stuck", 19)]
+    assert "release.wait()" in report.stalls[0].stack
+
+
+def test_a_thread_that_has_left_is_not_missed_beside_one_that_goes_on(messages, stand):
+    thread = threading.Thread(target=at, args=(19, messages, int))
+    thread.start(), thread.join()
+    for _ in itertools.islice(messages, 30):
+        assert stand([5]).stalls == ()
+
+
+def test_a_thread_that_rests_by_its_own_empty_queue_is_not_missed(agg, clock, messages, stand):
+    with hanging(ps.watch(clock.paced(0.001, range(99)), "recv", aggregator=agg, backlog=int)):
+        for _ in itertools.islice(messages, 30):
+            assert stand([5]).stalls == ()
+
+
+def test_the_loop_behind_prefetch_is_the_one_that_hangs(agg, messages, stand):
+    ahead = ps.prefetch(messages, "ahead", aggregator=agg)
+
+    def work():
+        eventually(lambda: ahead._queue.changed._waiters and ahead._queue.size() == 2)
+        return stand([5] * 20)
+
+    report = at(19, ahead, work)
+    ahead.close()
+    assert [(stall.tag, stall.worker, stall.index) for stall in report.stalls] == [
+        ("ahead", "main", 19)
+    ]
+
+
+def test_a_loop_may_follow_a_first_read_elsewhere(messages, stand):
+    next(messages)
+    assert at(19, messages, lambda: stand([5] * 20)).verdict == "stalled"
+
+
+def test_a_pause_that_has_come_before_is_usual(messages, stand):
+    verdicts = []
+    for n in itertools.islice(messages, 5001):
+        if n and n % 2500 == 0:
+            verdicts.append(stand([5] * 30).verdict)
+        elif n % 2500 == 1:
+            stand([5])
+    assert verdicts == ["stalled", "consumer-bound"]
+
+
+def test_top_shows_it_without_asking_for_a_stack(agg, messages, stand):
+    recent = Recent(agg.snapshot())
+    at(19, messages, lambda: stand([5] * 20) and recent.add(agg.snapshot()))
+    assert recent.frame().judged.headline.startswith('the loop over "recv" has been at element 19')
+
+
+def test_a_look_that_the_counters_outdate_is_no_stall(agg, messages, stand):
+    look = at(19, messages, lambda: stand([5] * 20)).snapshot["recv"].sections["absences"]
+    next(messages)
+    later = agg.snapshot()
+    later["recv"].sections["absences"] = look
+    assert look.current(later.end) and ps.report(later).stalls == ()
+
+
+def with_tasks(agg, waiting, clock, count, handle, then):
+    """What `then` gives, once the tasks have taken 50 messages."""
+
+    async def main():
+        inbox = asyncio.Queue()
+
+        async def received():
+            while True:
+                yield await inbox.get()
+
+        async def work():
+            async for n in ps.watch(received(), "recv", aggregator=agg, backlog=lambda: waiting[0]):
+                clock.sleep(0.001)
+                await handle(n)
+
+        async def feed(numbers):
+            for n in numbers:
+                inbox.put_nowait(n)
+                for _ in range(3):
+                    await asyncio.sleep(0)
+
+        tasks = [asyncio.create_task(work()) for _ in range(count)]
+        await feed(range(50))
+        result = await then(feed)
+        for task in tasks:
+            task.cancel()
+        return result
+
+    return asyncio.run(main())
+
+
+async def hang_at_19(n):
+    if n == 19:
+        await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_task_that_hangs_outside_any_stage_is_a_stall(agg, waiting, clock, stand, count):
+    async def then(feed):
+        for _ in range(20):
+            await feed([0])
+            report = stand([5])
+        return report
+
+    (stall,) = with_tasks(agg, waiting, clock, count, hang_at_19, then).stalls
+    assert str(stall).startswith('the loop over "recv" has been at element')
+    assert "await asyncio.Event().wait()" in stall.stack
+
+
+def test_a_tasks_stuck_stage_is_named_and_not_its_loop(agg, waiting, clock, stand):
+    async def then(feed):
+        return stand([5] * 20)
+
+    handle = ps.stage(hang_at_19, "handle", aggregator=agg)
+    report = with_tasks(agg, waiting, clock, 1, handle, then)
+    assert [stall.tag for stall in report.stalls] == ["handle"]
+
+
+def test_a_tasks_work_that_always_takes_long_is_no_stall(agg, waiting, clock, stand):
+    async def handle(n):
+        if n < 3:
+            assert stand([1] * 60).stalls == ()
+            handled.append(n)
+
+    async def then(feed):
+        return handled
+
+    handled = []
+    assert with_tasks(agg, waiting, clock, 1, handle, then) == [0, 1, 2]

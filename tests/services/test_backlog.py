@@ -10,7 +10,7 @@ import pytest
 import pipestats as ps
 from pipestats.monitors.watchdog import _Watch
 from pipestats.stats.backlog import Backlog
-from pipestats.wrap import backlog
+from pipestats.wrap.consumers import backlog
 from tests.conftest import eventually
 from tests.prometheus.helpers import scrape
 from tests.services.helpers import consumer

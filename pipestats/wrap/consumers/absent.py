@@ -1,0 +1,166 @@
+"""Finds the consumers that don't come back while work waits. It runs on the backlog's thread.
+
+A consumer that has left its loop looks the same in every counter. So one counts as absent only on
+evidence: its stack shows the loop, or it has ended with an exception that came from there.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from pipestats.callers import package_of
+from pipestats.clock import EPOCH, now
+from pipestats.stats.absences import Absent
+from pipestats.store import LaneWriter
+from pipestats.wrap import stacks
+from pipestats.wrap.call import awaiting
+from pipestats.wrap.consumers.deaths import Fate, Reader, weakly
+from pipestats.wrap.consumers.loops import Loop
+from pipestats.wrap.errors import chain_of
+from pipestats.wrap.probe import Probe
+
+_LEAST_SECONDS = 1.0  # No stack is taken for a shorter absence.
+_MOST_SHOWN = 16  # This many of the absent are written down, and as many of the dead.
+_REMEMBERED_SECONDS = 86_400.0  # A pause that comes once a day is usual for a consumer.
+
+
+class _Wait:
+    """For how long work has waited, over looks that follow each other."""
+
+    def __init__(self) -> None:
+        self._first = self._latest = now()
+        self._longest = 0.0
+
+    def seconds(self) -> float:
+        """The longest time between looks is left out, since the program may have been suspended."""
+        moment = now()
+        self._longest, self._latest = max(self._longest, moment - self._latest), moment
+        return max(moment - self._first - self._longest, 0.0)
+
+
+class Consumer:
+    def __init__(self, loop: Loop, probe: Probe) -> None:
+        self.waited = self._since = 0.0
+        self._wait: _Wait | None = None
+        self.move(loop, probe)
+
+    def move(self, loop: Loop, probe: Probe) -> None:
+        """It reads from this place and through this wrapper from now on."""
+        self.handed: tuple[float, int] | None = None  # when and which element it last awaited
+        self.loop, self.probe, self._handle = loop, weakref.ref(probe), probe.handles[0]
+        self._function = weakly(probe.options["backlog"])
+
+    def look(self, amount: float, awaited: Mapping[object, float]) -> float:
+        """`amount` waits in its own queue. Returns the length of an absence that has just ended."""
+        since, before = self._active_at(awaited) if amount else 0.0, self.waited
+        has_moved = since != self._since
+        if has_moved:
+            self._since, self._wait = since, _Wait() if since else None
+        self.waited = self._wait.seconds() if self._wait else 0.0
+        return before if has_moved else 0.0
+
+    def _active_at(self, awaited: Mapping[object, float]) -> float:
+        """When it last did anything, or 0 while it is in a stage."""
+        if handed := self.handed:
+            return 0.0 if awaited.get(self.loop.task, 0.0) >= handed[0] else handed[0]
+        lanes, stream = self._lanes()
+        if not stream or any(lane.began[0] >= stream.last for lane in lanes):
+            return 0.0
+        return max(lane.last for lane in lanes)
+
+    def _lanes(self) -> tuple[list[LaneWriter], LaneWriter | None]:
+        """Its thread's lanes, and the stream's among them. Tasks share those of awaited calls."""
+        store, tag = self._handle.store, self.loop.tag
+        lanes = [a for a in self.loop.state.lanes() if a.handle.store is store and not a.where[2]]
+        own = (lane for lane in lanes if lane.handle.tag == tag)
+        return lanes, max(own, key=lambda lane: lane.last, default=None)
+
+    def absent(self) -> Absent | None:
+        loop = self.loop
+        frames, stack = stacks.find(loop.state.thread, loop.task and loop.task())
+        if not loop.holds((frame, frame.f_lineno) for frame in frames):
+            self._wait, self.waited = None, 0.0  # It has left the loop, until it reads again.
+            return None
+        return self._record(self._since, stack)
+
+    def death(self, error: Exception) -> Death | None:
+        """None if the exception has nothing to do with the loop."""
+        for one in chain_of(error, implicit=True):
+            if self.loop.holds(entries := list(traceback.walk_tb(one.__traceback__))):
+                places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in entries]
+                file, line, _ = ([a for a in places if not package_of(a[0])] or places)[-1]
+                cause = f"{type(one).__name__} at {os.path.basename(file)}:{line}"
+                record = self._record(now(), stacks.as_text(places))
+                return Death(replace(record, error=cause, waited=0.0), self._function)
+        return None
+
+    def _record(self, since: float, stack: str) -> Absent:
+        loop, lane = self.loop, self._lanes()[1]
+        index = self.handed[1] if self.handed else lane.index[0] if lane else None
+        return Absent(
+            loop.tag, loop.worker, loop.state.id, index, since + EPOCH, self.waited, stack
+        )
+
+
+class Death:
+    """Only work that comes later counts, since a queue may be given up with its consumer."""
+
+    def __init__(self, record: Absent, function: Callable[[], Reader | None]) -> None:
+        self.record, self.function = record, function
+        self.is_new = True  # Its queue has yet to be read.
+        self._least = math.inf
+        self._wait: _Wait | None = None
+
+    def look(self, amount: float) -> None:
+        self._least = min(self._least, amount)
+        self._wait = (self._wait or _Wait()) if amount > self._least else None
+        self.record = replace(self.record, waited=self._wait.seconds() if self._wait else 0.0)
+
+
+class Roster:
+    """One stream's consumers in this process. Their own threads add to it while it is read."""
+
+    def __init__(self) -> None:
+        self.living: dict[Fate, Consumer] = {}
+        self.dead: deque[Death] = deque(maxlen=_MOST_SHOWN)  # since the latest consumer began
+        self._longest = self._longest_at = 0.0
+
+    def meet(self, loop: Loop, probe: Probe) -> Consumer:
+        if consumer := self.living.get(loop.fate):
+            consumer.move(loop, probe)
+        else:
+            self.dead.clear()
+            consumer = self.living[loop.fate] = Consumer(loop, probe)
+        return consumer
+
+    def look(self, amounts: Mapping[object, float]) -> Iterator[Absent]:
+        """`amounts` has a reading for each probe, or else for each death."""
+        self._look_at_living(amounts)
+        away = [one for one in list(self.living.values()) if one.waited >= _LEAST_SECONDS]
+        for consumer in sorted(away, key=lambda one: -one.waited)[:_MOST_SHOWN]:
+            if record := consumer.absent():
+                yield replace(record, longest=self._longest)
+        for death in list(self.dead):
+            if amounts:
+                death.look(0.0 if self.living else max(amounts.values()))
+            yield death.record if amounts else replace(death.record, waited=0.0)
+
+    def _look_at_living(self, amounts: Mapping[object, float]) -> None:
+        threads, moment = set(threading.enumerate()), now()
+        awaited = {call.task: call.start for call in sorted(awaiting.copy(), key=lambda c: c.start)}
+        if moment - self._longest_at > _REMEMBERED_SECONDS:
+            self._longest = 0.0
+        for fate, consumer in self.living.copy().items():
+            if fate.is_over(threads):
+                del self.living[fate]
+                continue
+            ended = consumer.look(amounts.get(consumer.probe(), 0.0), awaited)
+            if ended > self._longest / 2:  # A pause of about the same length renews the memory.
+                self._longest, self._longest_at = max(self._longest, ended), moment
