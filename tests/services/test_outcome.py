@@ -84,6 +84,27 @@ def test_a_close_in_a_signal_handler_is_no_success(script, tmp_path, ending, exp
     assert (outcome(series), series(SUCCESS) is None) == ({expected}, expected == "unknown")
 
 
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [("signal.raise_signal(signal.SIGTERM)", "unknown"), ("loop.call_soon(stop)", "succeeded")],
+)
+def test_nor_is_one_in_an_event_loops_signal_handler(script, tmp_path, ending, expected):
+    script(f"""
+        import asyncio, signal
+        import pipestats as ps
+
+        def stop():
+            sending.close()
+            loop.stop()
+
+        sending, loop = ps.write_textfile("job.prom"), asyncio.new_event_loop()
+        loop.add_signal_handler(signal.SIGTERM, stop)
+        {ending}
+        loop.run_forever()
+    """)
+    assert outcome(Series((tmp_path / "job.prom").read_text())) == {expected}
+
+
 @pytest.mark.parametrize(("divisor", "expected"), [(1, "succeeded"), (0, "failed")])
 def test_an_exception_from_before_the_job_is_not_its_own(agg, tmp_path, divisor, expected):
     try:
