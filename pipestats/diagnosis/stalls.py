@@ -10,7 +10,7 @@ from functools import partial
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis import services
-from pipestats.diagnosis.absences import Absence, absences, death
+from pipestats.diagnosis.absences import Absence, absences
 from pipestats.diagnosis.graph import by_host
 from pipestats.stats import InFlight, Kind, Role, Snapshot, StageStats, Worker, text
 from pipestats.stats.description import LoopLines
@@ -45,7 +45,7 @@ class Stall:
     def of(cls, call: InFlight) -> Stall:
         place = call.tag, call.worker, call.index, call.seconds, call.stack
         if isinstance(call, Absence):
-            return Unread(*place, dead=bool(call.error), error=call.error)
+            return Unread(*place, dead=bool(call.error), sentence=f"the {call}")
         return cls(*place, call.dead, call.key)
 
     def __str__(self) -> str:
@@ -62,14 +62,10 @@ class Stall:
 class Unread(Stall):
     """The loop over a stream with a backlog hangs in code that is no stage, or has died."""
 
-    error: str | None = None
+    sentence: str = ""
 
     def __str__(self) -> str:
-        if self.error:
-            return death(self.tag, self.worker, self.error, self.index, self.seconds)
-        tag, worker = text.quoted(self.tag), text.printable(self.worker)
-        age = text.duration(self.seconds)
-        return f"the loop over {tag} has been at element {self.index} for {age} ({worker})"
+        return self.sentence
 
 
 def queue_hint(snapshot: Snapshot, call: InFlight) -> str | None:

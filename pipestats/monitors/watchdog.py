@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pipestats.aggregators import Aggregators, StatsAggregator, readable
 from pipestats.aggregators.memory import poll, store_behind
 from pipestats.diagnosis import Stall
+from pipestats.diagnosis.absences import Absence
 from pipestats.diagnosis.problems.uneven import hangs
 from pipestats.diagnosis.stalls import overdue_absences, queue_hint, stuck
 from pipestats.disk import job
@@ -141,7 +142,8 @@ class _Watch:
             idle = {*map(_key, filter(self._is_news, snapshot.in_flight))}
             idle -= {*map(_key, causes + waiting)}
             self._idle = dict.fromkeys(idle, snapshot.end + _IDLE_PAUSE * self._after)
-            for call in filter(self._is_news, causes):
+            calls = (call for call in causes if not isinstance(call, Absence))  # told above
+            for call in filter(self._is_news, calls):
                 # A call that was waiting for another is timed from when that one recovered.
                 if call.dead or snapshot.end - self._excused.get(_key(call), 0) >= self._after:
                     self._reported[_key(call)] = call

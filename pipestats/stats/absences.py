@@ -21,7 +21,10 @@ class Absent:
     waited: float  # For this many seconds since then, work is known to have waited for it.
     stack: str
     longest: float = 0.0  # of the stream's earlier absences that ended, in the last day
-    error: str | None = None  # the type of the exception that it died of, and where
+    # The rest is for one that has died.
+    error: str | None = None  # the exception's type, and where it was raised
+    amount: float | None = None  # what waits in its queue, if that can still be read
+    has_peers: bool = False  # whether its process has other consumers of the stream
 
 
 @dataclass(frozen=True)

@@ -5,23 +5,25 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
-import warnings
+
+from pipestats.wrap.source import compile_quietly
 
 _LOOPS = ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp
 
 
 def loop_around(file: str, line: int, first: int) -> range | None:
     """The innermost loop around the line, in the function that begins at line `first`."""
-    around = (one for one in _loops(file) if one.start >= first and line in one)
-    return min(around, key=len, default=None)
+    return min(loops_around(file, line, first), key=len, default=None)
+
+
+def loops_around(file: str, line: int, first: int) -> list[range]:
+    return [one for one in _loops(file) if one.start >= first and line in one]
 
 
 @functools.lru_cache(maxsize=64)
 def _loops(file: str) -> list[range]:
     try:
-        with warnings.catch_warnings():  # The program has had this file's warnings already.
-            warnings.simplefilter("ignore")
-            nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+        nodes = ast.walk(compile_quietly("".join(linecache.getlines(file)), ast.PyCF_ONLY_AST))
     except (SyntaxError, ValueError, RecursionError):
         return []
     # A loop's `else` is no part of its body.

@@ -274,8 +274,8 @@ def test_a_file_is_compiled_again_only_if_it_is_newer_than_the_program_and_then_
     source = "def helper():\n    burn(5)\n\ndef work(number):\n    burn(3)\n    helper()\n"
     module = load(path := tmp_path / "job.py", f"{source}# {age}\n", burn=burn)
     os.utime(path, (0, code.program_start() - age))
-    compiled, original = [], code._compile_quietly
-    monkeypatch.setattr(code, "_compile_quietly", lambda s: compiled.append(s) or original(s))
+    compiled, original = [], code.compile_quietly
+    monkeypatch.setattr(code, "compile_quietly", lambda s: compiled.append(s) or original(s))
     drive(stage(module.work))
     assert [line.source for line in ps.report(agg).lines] == ["burn(5)", "burn(3)"]
     assert compiled.count(path.read_text()) == compilations

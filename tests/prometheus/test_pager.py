@@ -99,11 +99,11 @@ def dying_consumer(agg, clock):
             inbox.task_done()
 
     with ThreadPoolExecutor(1) as pool:
-        job = pool.submit(work)
+        pool.submit(work)
         for minute in range(MINUTES):
             for _ in range(20):
                 inbox.put(minute != TURN)
-                inbox.join() if minute < TURN else job.exception()
+                inbox.join() if minute < TURN else pool.submit(int).result()
             yield
 
 

@@ -5,12 +5,15 @@ import contextlib
 import itertools
 import queue
 import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import pipestats as ps
 from pipestats.cli.recent import Recent
 from pipestats.monitors.watchdog import _Watch
+from pipestats.wrap.loop_lines import loop_around
 from tests.conftest import eventually
 from tests.prometheus.helpers import scrape
 from tests.services.helpers import consumer
@@ -296,3 +299,69 @@ def test_a_tasks_work_that_always_takes_long_is_no_stall(agg, waiting, clock, st
 
     handled = []
     assert with_tasks(agg, waiting, clock, 1, handle, then) == [0, 1, 2]
+
+
+def test_the_watchdog_tells_it_once_beside_an_idle_queue(agg, clock, messages, stand, caplog):
+    stalls, inbox = [], queue.Queue()
+    idle = ps.watch(iter(inbox.get, None), "other", aggregator=agg, backlog=inbox.qsize)
+    thread = threading.Thread(target=list, args=(idle,), daemon=True)
+    thread.start(), eventually(lambda: inbox.not_empty._waiters)
+    watch = _Watch(agg, 10, stalls.append)
+    at(19, messages, lambda: [(stand([5]), watch.look()) for _ in range(40)])
+    inbox.put(None), thread.join()
+    assert len(stalls) == 1 and "gave up" not in caplog.text
+
+
+def test_a_task_that_keeps_calling_stages_is_at_work(agg, waiting, clock, stand):
+    send = ps.stage(lambda: clock.sleep(0.01), "send", aggregator=agg)
+
+    async def handle(n):
+        for _ in range(30 * (n == 19)):
+            stalls.append(stand([5]).stalls)
+            send()
+
+    async def then(feed):
+        return stalls
+
+    stalls = []
+    assert with_tasks(agg, waiting, clock, 1, handle, then) == [()] * 30
+
+
+@pytest.mark.parametrize(("moves", "stalls"), [(True, 0), (False, 1)])
+def test_a_thread_that_waits_for_a_pool_is_at_work_while_that_is(
+    agg, clock, messages, stand, moves, stalls
+):
+    send = ps.stage(lambda: clock.sleep(0.01), "send", aggregator=agg)
+
+    def job():
+        eventually(lambda: futures and futures[0]._condition._waiters)
+        return [(moves and send(), stand([5]))[1] for _ in range(30)][-1]
+
+    futures = []
+    with ThreadPoolExecutor(1) as pool:
+        report = at(19, messages, lambda: futures.append(pool.submit(job)) or futures[0].result())
+    assert len(report.stalls) == stalls
+
+
+def test_one_quick_message_does_not_show_what_is_usual(messages, stand):
+    assert at(1, messages, lambda: stand([5] * 30)).stalls == ()
+
+
+def test_the_age_counts_from_the_last_read_that_gave_nothing(agg, clock, waiting, stand):
+    polls = map(lambda n: clock.sleep(0.001) or 1 / (n < 20), itertools.count())  # noqa: C417
+    messages = ps.watch(polls, "recv", aggregator=agg, backlog=lambda: waiting[0])
+    for n in range(51):
+        with contextlib.suppress(ZeroDivisionError):
+            next(messages)
+        report = stand([0] if 20 <= n < 50 else [5] * 20 * (n == 50))
+    assert report.stalls[0].seconds == pytest.approx(20, abs=1.1)
+
+
+def test_reading_the_loops_source_repeats_no_warning(tmp_path):
+    (file := tmp_path / "job.py").write_text('for n in "\\d":\n    pass\n')
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            warnings.warn("once", stacklevel=1)
+            assert loop_around(str(file), 1, 1) == range(1, 3)
+    assert len(caught) == 1

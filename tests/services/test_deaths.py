@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import gc
 import queue
@@ -192,10 +193,91 @@ def test_a_dead_consumers_queue_is_not_kept_alive(agg, clock, way, caplog):
     assert not any(handles[0].store is agg._store for handles in list(backlog._readers))
 
 
-def test_a_closed_queue_raises_no_warning(service):
+def test_a_closed_queue_raises_no_warning(agg, clock):
+    class Inbox(queue.Queue):
+        is_closed = False
+
+        def qsize(self):
+            return 1 / 0 if self.is_closed else super().qsize()
+
+    service = Service(agg, clock)
+    service.inbox = Inbox()
     in_thread(service.consume)
-    service.inbox.qsize = lambda: 1 / 0
+    agg.snapshot()
+    service.inbox.is_closed = True
     assert service.arrive(1).stalls == ()
+
+
+def test_a_dead_consumers_own_queue_is_a_stall_beside_those_that_are_read(agg, service):
+    for n in ps.watch(range(20), "recv", aggregator=agg, backlog=int):
+        if n == 1:
+            in_thread(service.consume)
+        report = service.arrive(2, seconds=1)
+    assert [(stall.worker, stall.dead) for stall in report.stalls] == [("reader", True)]
+    assert report.problems[0].message.endswith("A consumer has stopped taking it.")
+
+
+def test_a_death_is_not_blamed_for_another_queue(agg, service, messages, stand):
+    next(messages)
+    in_thread(service.consume)
+    assert stand(range(1, 30)).stalls == ()
+
+
+def test_a_pools_next_job_on_the_same_wrapper_is_followed(agg, service):
+    messages = service.watch(service.clock.paced(0.001, range(99)))
+
+    def work(last):
+        for n in messages:
+            service.clock.sleep(0.01)
+            divmod(1, n - last)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work, 40), pool.submit(work, 43)
+    assert [stall.index for stall in service.arrive(1).stalls] == [43]
+
+
+def test_a_death_may_come_from_the_loop_over_batches(service):
+    def take(messages):
+        return [next(messages) for _ in range(7)]
+
+    def work():
+        messages = service.watch(iter(range(99)))
+        while True:
+            service.handle(take(messages)[-1])
+
+    in_thread(work)
+    assert "of KeyError at" in service.arrive(1).headline
+
+
+def test_a_slow_consumers_death_is_a_stall_as_soon(service):
+    def work():
+        for n in service.watch(range(99)):
+            service.clock.sleep(300), service.handle(n)
+
+    in_thread(work)
+    assert service.arrive(1).verdict == "stalled"
+
+
+def test_a_dead_consumer_gets_no_advice_on_its_speed(service):
+    in_thread(service.consume)
+    report = service.arrive(1, seconds=5)
+    assert report.verdict == "unknown" and "died" in report.advice[0]
+    assert not any(word in str(report) for word in ("stage()", "left there"))
+
+
+def test_a_tasks_context_is_not_kept(service):
+    variable = contextvars.ContextVar("request")
+
+    async def work():
+        token = variable.set(value := threading.Event())
+        reference = weakref.ref(value)
+        for _ in service.watch(range(3)):
+            pass
+        variable.reset(token)
+        del value
+        return reference()
+
+    assert asyncio.run(work()) is None
 
 
 @pytest.mark.parametrize(
@@ -204,6 +286,7 @@ def test_a_closed_queue_raises_no_warning(service):
         lambda inbox: inbox.qsize,
         lambda inbox: lambda: inbox.qsize(),
         lambda inbox: lambda own=inbox: own.qsize(),
+        lambda inbox, name="q", other=None: lambda: other or inbox.qsize() * len(name),
     ],
 )
 @pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])

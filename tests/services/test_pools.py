@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("fresh_backlogs")
         pytest.param(0, 0.01, 0, "handle", id="it waits for each result"),
         pytest.param(3, 0.005, 0.005, None, id="the calls end during its own work"),
         pytest.param(3, 0.0095, 0.0005, None, id="they end late in its own steady work"),
+        pytest.param(0, 0.045, 0.005, None, id="they take nearly as long as its own work"),
         pytest.param(0, 0, 0.01, None, id="the handler is quick"),
     ],
 )
@@ -44,3 +45,37 @@ def test_a_pools_stage(agg, clock, messages, waiting, under_way, before, after, 
             done.set()
     assert (report.verdict, report.loop_bottleneck) == ("consumer-bound", named)
     assert ("runs in a pool" in str(report)) == bool(named)
+
+
+def test_an_unrelated_stage_that_ends_often_is_not_named(agg, clock, messages, waiting):
+    chance, waiting[0] = random.Random(0), 100
+    poll = ps.stage(lambda: clock.sleep(0.01), "poll", aggregator=agg)
+    with ThreadPoolExecutor(1) as other:
+        for _ in itertools.islice(messages, 30):
+            other.submit(lambda: [poll() for _ in range(chance.randint(5, 15))]).result()
+            clock.sleep(chance.uniform(0, 0.01))  # The read comes anywhere between two ends.
+            agg.snapshot()
+        assert ps.report(agg).loop_bottleneck is None
+
+
+@pytest.mark.parametrize(("is_staged", "named"), [(True, "fetch"), (False, None)])
+def test_a_jobs_longest_part_is_named_and_not_its_last(
+    agg, clock, messages, waiting, is_staged, named
+):
+    waiting[0] = 100
+    fetch = ps.stage(clock.sleep, "fetch", aggregator=agg) if is_staged else clock.sleep
+    save = ps.stage(clock.sleep, "save", aggregator=agg)
+    with ThreadPoolExecutor(1) as pool:
+        for _ in itertools.islice(messages, 30):
+            pool.submit(lambda: (fetch(0.08), save(0.02))).result()
+            agg.snapshot()
+        assert ps.report(agg).loop_bottleneck == named
+
+
+def test_calls_one_at_a_time_may_move_between_threads(agg, clock, messages, waiting):
+    handle, waiting[0] = ps.stage(clock.sleep, "handle", aggregator=agg), 100
+    with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b, ThreadPoolExecutor(1) as c:
+        for n in itertools.islice(messages, 30):
+            (a, b, c)[n % 3].submit(handle, 0.05).result()
+            agg.snapshot()
+        assert ps.report(agg).loop_bottleneck == "handle"

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from pipestats.diagnosis import services
 from pipestats.diagnosis.problems.problem import Problem
+from pipestats.diagnosis.stalls import overdue_absences, time_limit
 from pipestats.stats import Snapshot
+from pipestats.stats.absences import Absences
 from pipestats.stats.backlog import Reading
 from pipestats.stats.text import amount, count, duration, quoted
 
@@ -33,12 +36,21 @@ def problems(snapshot: Snapshot) -> Iterator[Problem]:
             cure = "Add consumers, or make them quicker."
             if taken < (began + end) / 2:  # More consumers would most likely hang as well.
                 cure = f"None has been taken for {duration(end - taken)}."
+            elif _lacks_one(snapshot, tag):
+                cure = "A consumer has stopped taking it."
             message = (
                 f"The work waiting for {quoted(tag)} grew from {count(round(first))} to "
                 f"{count(round(last))} in {duration(end - began)}, by "
                 f"{amount((last - first) / (end - began))} a second. {cure}"
             )
             yield Problem("backlog", message, tag, time=began)
+
+
+def _lacks_one(snapshot: Snapshot, tag: str) -> bool:
+    """Whether a consumer has died or is stuck."""
+    absent = overdue_absences(snapshot, partial(time_limit, snapshot, None))
+    dead = snapshot[tag].section(Absences).current(snapshot.end)
+    return any(one.error for one in dead) or any(one.tag == tag for one in absent)
 
 
 def _grows(found: list[Reading]) -> bool:

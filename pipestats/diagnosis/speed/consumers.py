@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pipestats.diagnosis import absences, services
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis import services
 from pipestats.diagnosis.speed.handlers import handler_of
 from pipestats.diagnosis.speed.pace import INPUT_BOUND, Pace
 from pipestats.stats import Kind, Snapshot
@@ -65,6 +65,8 @@ def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
     load, is_slow = _load(snapshot, queue.tag, queue.busy, queue.recent), queue.receives_slowly
     away = services.unread_seconds(snapshot, queue.tag) or 0.0
     # Consumers that have long been away may be at work, or may have left.
+    if absences.has_died(snapshot, queue.tag) and away >= _SETTLED_SECONDS:
+        return _unread(queue.tag, away)
     if away >= max(_SETTLED_SECONDS, services.UNSEEN * snapshot.seconds):
         if not queue.is_piled_up:
             return _unread(queue.tag, away)

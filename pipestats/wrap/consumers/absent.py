@@ -6,7 +6,7 @@ evidence: its stack shows the loop, or it has ended with an exception that came 
 
 from __future__ import annotations
 
-import math
+import contextlib
 import os
 import threading
 import traceback
@@ -47,8 +47,10 @@ class _Wait:
 
 class Consumer:
     def __init__(self, loop: Loop, probe: Probe) -> None:
-        self.waited = self._since = 0.0
+        self.waited, self._since, self.reads = 0.0, 0.0, 0
+        self._moved: tuple[float, int | None, int] = 0.0, None, 0  # It changes with each call.
         self._wait: _Wait | None = None
+        self._has_left = False
         self.move(loop, probe)
 
     def move(self, loop: Loop, probe: Probe) -> None:
@@ -59,21 +61,29 @@ class Consumer:
 
     def look(self, amount: float, awaited: Mapping[object, float]) -> float:
         """`amount` waits in its own queue. Returns the length of an absence that has just ended."""
-        since, before = self._active_at(awaited) if amount else 0.0, self.waited
-        has_moved = since != self._since
-        if has_moved:
-            self._since, self._wait = since, _Wait() if since else None
+        (ended, is_busy), before = self._activity(awaited), self.waited
+        moved = ended, self._index(), self.reads
+        if has_moved := is_busy or moved != self._moved:
+            # A call that is under way or gave no element has no end, so the look stands in.
+            self._since = ended if ended != self._moved[0] and not is_busy else now()
+            self._moved, self._wait, self._has_left = moved, None, False
+        is_missed = amount and not (is_busy or self._has_left)
+        self._wait = (self._wait or _Wait()) if is_missed else None
         self.waited = self._wait.seconds() if self._wait else 0.0
         return before if has_moved else 0.0
 
-    def _active_at(self, awaited: Mapping[object, float]) -> float:
-        """When it last did anything, or 0 while it is in a stage."""
+    def _activity(self, awaited: Mapping[object, float]) -> tuple[float, bool]:
+        """When its latest call ended, and whether it is in a stage."""
         if handed := self.handed:
-            return 0.0 if awaited.get(self.loop.task, 0.0) >= handed[0] else handed[0]
+            return handed[0], awaited.get(self.loop.task, 0.0) >= handed[0]
         lanes, stream = self._lanes()
-        if not stream or any(lane.began[0] >= stream.last for lane in lanes):
-            return 0.0
-        return max(lane.last for lane in lanes)
+        is_busy = not stream or any(lane.began[0] >= stream.last for lane in lanes)
+        return max((lane.last for lane in lanes), default=0.0), is_busy
+
+    def _index(self) -> int | None:
+        if handed := self.handed:
+            return handed[1]
+        return lane.index[0] if (lane := self._lanes()[1]) else None
 
     def _lanes(self) -> tuple[list[LaneWriter], LaneWriter | None]:
         """Its thread's lanes, and the stream's among them. Tasks share those of awaited calls."""
@@ -85,43 +95,49 @@ class Consumer:
     def absent(self) -> Absent | None:
         loop = self.loop
         frames, stack = stacks.find(loop.state.thread, loop.task and loop.task())
-        if not loop.holds((frame, frame.f_lineno) for frame in frames):
-            self._wait, self.waited = None, 0.0  # It has left the loop, until it reads again.
+        if not loop.holds(frames):
+            self._has_left, self.waited = True, 0.0
             return None
         return self._record(self._since, stack)
 
     def death(self, error: Exception) -> Death | None:
         """None if the exception has nothing to do with the loop."""
         for one in chain_of(error, implicit=True):
-            if self.loop.holds(entries := list(traceback.walk_tb(one.__traceback__))):
+            if self.loop.was_left_by(entries := list(traceback.walk_tb(one.__traceback__))):
                 places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in entries]
                 file, line, _ = ([a for a in places if not package_of(a[0])] or places)[-1]
                 cause = f"{type(one).__name__} at {os.path.basename(file)}:{line}"
                 record = self._record(now(), stacks.as_text(places))
-                return Death(replace(record, error=cause, waited=0.0), self._function)
+                return Death(replace(record, error=cause, waited=0.0), self._reader)
         return None
 
+    def _reader(self) -> Reader | None:
+        return probe.options["backlog"] if (probe := self.probe()) else self._function()
+
     def _record(self, since: float, stack: str) -> Absent:
-        loop, lane = self.loop, self._lanes()[1]
-        index = self.handed[1] if self.handed else lane.index[0] if lane else None
-        return Absent(
-            loop.tag, loop.worker, loop.state.id, index, since + EPOCH, self.waited, stack
-        )
+        who = self.loop.tag, self.loop.worker, self.loop.state.id
+        return Absent(*who, self._index(), since + EPOCH, self.waited, stack)
 
 
 class Death:
     """Only work that comes later counts, since a queue may be given up with its consumer."""
 
     def __init__(self, record: Absent, function: Callable[[], Reader | None]) -> None:
-        self.record, self.function = record, function
+        self.record, self._function = record, function
         self.is_new = True  # Its queue has yet to be read.
-        self._least = math.inf
         self._wait: _Wait | None = None
 
-    def look(self, amount: float) -> None:
-        self._least = min(self._least, amount)
-        self._wait = (self._wait or _Wait()) if amount > self._least else None
-        self.record = replace(self.record, waited=self._wait.seconds() if self._wait else 0.0)
+    def look(self, read: Callable[[Reader], float]) -> None:
+        amount, before = None, self.record.amount
+        with contextlib.suppress(Exception):  # The queue may have been closed.
+            function = self._function()
+            amount = read(function) if function else None
+        if amount is None or before is None or amount < before:  # In the last case, others read it.
+            self._wait = None
+        elif amount > before:
+            self._wait = self._wait or _Wait()
+        waited = self._wait.seconds() if self._wait else 0.0
+        self.record, self.is_new = replace(self.record, amount=amount, waited=waited), False
 
 
 class Roster:
@@ -133,32 +149,29 @@ class Roster:
         self._longest = self._longest_at = 0.0
 
     def meet(self, loop: Loop, probe: Probe) -> Consumer:
-        if consumer := self.living.get(loop.fate):
-            consumer.move(loop, probe)
-        else:
+        if not (consumer := self.living.get(loop.fate)):
             self.dead.clear()
             consumer = self.living[loop.fate] = Consumer(loop, probe)
+        elif consumer.loop != loop or consumer.probe() is not probe:
+            consumer.move(loop, probe)
         return consumer
 
-    def look(self, amounts: Mapping[object, float]) -> Iterator[Absent]:
-        """`amounts` has a reading for each probe, or else for each death."""
+    def look(self, amounts: Mapping[Probe | None, float]) -> Iterator[Absent]:
         self._look_at_living(amounts)
         away = [one for one in list(self.living.values()) if one.waited >= _LEAST_SECONDS]
         for consumer in sorted(away, key=lambda one: -one.waited)[:_MOST_SHOWN]:
             if record := consumer.absent():
                 yield replace(record, longest=self._longest)
         for death in list(self.dead):
-            if amounts:
-                death.look(0.0 if self.living else max(amounts.values()))
-            yield death.record if amounts else replace(death.record, waited=0.0)
+            yield replace(death.record, has_peers=bool(self.living))
 
-    def _look_at_living(self, amounts: Mapping[object, float]) -> None:
+    def _look_at_living(self, amounts: Mapping[Probe | None, float]) -> None:
         threads, moment = set(threading.enumerate()), now()
         awaited = {call.task: call.start for call in sorted(awaiting.copy(), key=lambda c: c.start)}
         if moment - self._longest_at > _REMEMBERED_SECONDS:
             self._longest = 0.0
         for fate, consumer in self.living.copy().items():
-            if fate.is_over(threads):
+            if fate.has_failed or fate.is_over(threads):
                 del self.living[fate]
                 continue
             ended = consumer.look(amounts.get(consumer.probe(), 0.0), awaited)

@@ -17,8 +17,9 @@ from pipestats.stats.absences import Absences, Look
 from pipestats.stats.backlog import Backlog
 from pipestats.stats.sections import Section
 from pipestats.store import StageHandle, before_read, this_thread
+from pipestats.wrap.call import running_task
 from pipestats.wrap.consumers.absent import Consumer, Roster
-from pipestats.wrap.consumers.deaths import Reader
+from pipestats.wrap.consumers.deaths import Reader, fate_here
 from pipestats.wrap.consumers.loops import loop_here
 from pipestats.wrap.probe import Probe, UnusableError
 
@@ -27,8 +28,11 @@ _BUSY_SHARE = 0.02  # The threads together spend no more of the time in the func
 _LONGEST_REST = 5.0  # Even a slow function's reading must not grow too old to count.
 # A reader asks for a fresh reading while the functions are quick, and waits no longer than this.
 _QUICK_SECONDS, _PATIENCE_SECONDS = 0.01, 0.1
+# Finding a task's place in the code is too costly for each read.
+_FIRST_READS, _PLACE_EVERY = 3, 32
 
 Handles = tuple[StageHandle, ...]
+Amounts = dict[Probe | None, float]
 
 _readers: dict[Handles, _Reader] = {}
 _lock = threading.Lock()
@@ -75,36 +79,33 @@ class _Reader:
         """False if the last wrapper has gone, and no dead consumer's queue is left."""
         with _lock:
             probes = list(self.probes)
-        amounts = self._amounts(probes)
+        amounts: Amounts = {}
+        for probe in probes:
+            if not probe.guarded("backlog=", _read_into, amounts, probe):
+                probe.guarded("its store", _count_failure, probe)
+        for death in list(self.roster.dead):
+            death.look(_amount)
         if probes:
             probes[0].guarded("its store", self._write, amounts)
         else:
             with contextlib.suppress(Exception):  # The store may have gone as well.
                 self._write(amounts)
         with _lock:
-            if self.probes or amounts or any(one.is_new for one in list(self.roster.dead)):
+            dead = list(self.roster.dead) if all(one.store for one in self._handles) else []
+            if self.probes or any(one.is_new or one.record.amount is not None for one in dead):
                 return True
             del _readers[self._handles]
             return False
 
-    def _amounts(self, probes: list[Probe]) -> dict[object, float]:
-        amounts: dict[object, float] = {}
-        for probe in probes:
-            if not probe.guarded("backlog=", _read_into, amounts, probe, probe.options["backlog"]):
-                probe.guarded("its store", _count_failure, probe)
-        for death in list(self.roster.dead):
-            death.is_new = False
-            if not probes and all(handle.store for handle in self._handles):
-                with contextlib.suppress(Exception):  # The queue may be closed, or gone.
-                    _read_into(amounts, death, death.function())
-        return amounts
-
-    def _write(self, amounts: dict[object, float]) -> None:
+    def _write(self, amounts: Amounts) -> None:
         pid, moment = str(os.getpid()), now() + EPOCH
-        names = {pid: max} | ({f"{pid} least": min} if len(amounts) > 1 else {})
-        if found := list(amounts.values()):
-            self.add(Backlog({name: ((moment, pick(found)),) for name, pick in names.items()}))
-        absent = tuple(self.roster.look(amounts))
+        absent, found = tuple(self.roster.look(amounts)), list(amounts.values())
+        # Beside other queues, a dead consumer's counts only while it fills.
+        left = [a.amount for a in absent if a.amount is not None and (a.waited or not found)]
+        if every := found + left:
+            series = {pid: max(every)}
+            series |= {f"{pid} least": min(found)} if found and every[1:] else {}
+            self.add(Backlog({name: ((moment, amount),) for name, amount in series.items()}))
         if absent or self._has_absent:
             self._has_absent = bool(absent)
             for handle in self._handles:
@@ -117,11 +118,15 @@ class _Reader:
             handle.add(section)
 
 
-def _read_into(amounts: dict[object, float], owner: object, function: Reader | None) -> None:
-    amount = function() if function else None
+def _amount(function: Reader) -> float:
+    amount = function()
     if not isinstance(amount, numbers.Real) or not 0 <= float(amount) < math.inf:
         raise UnusableError(f"a {type(amount).__name__} that is no amount")
-    amounts[owner] = float(amount)
+    return float(amount)
+
+
+def _read_into(amounts: Amounts, probe: Probe) -> None:
+    amounts[probe] = _amount(probe.options["backlog"])
 
 
 def _count_failure(probe: Probe) -> None:
@@ -133,10 +138,21 @@ def follow(probe: Probe) -> Consumer | None:
     """Read the probe's function for as long as a wrapper has the probe, and watch the caller."""
     if not (handles := tuple(probe.handles)):
         return None
-    loop, reader = loop_here(handles[0].tag), _readers.get(handles)
-    consumer = reader and loop and reader.roster.living.get(loop.fate)
-    if consumer and consumer.loop == loop and consumer.probe() is probe:
-        return consumer
+    reader, task = _readers.get(handles), running_task()
+    consumer = reader.roster.living.get(fate_here(task())) if reader and task else None
+    if not (consumer and consumer.probe() is probe and _is_placed(consumer)):
+        consumer = _meet(handles, probe)
+    if consumer and task:
+        consumer.reads += 1
+    return consumer
+
+
+def _is_placed(consumer: Consumer) -> bool:
+    return consumer.reads >= _FIRST_READS and consumer.reads % _PLACE_EVERY > 0
+
+
+def _meet(handles: Handles, probe: Probe) -> Consumer | None:
+    loop = loop_here(handles[0].tag)
     with _lock:
         reader, is_new = _reader_of(handles)
         reader.probes.add(probe)
@@ -146,13 +162,18 @@ def follow(probe: Probe) -> Consumer | None:
         reader.add(Backlog())
     if consumer:
         consumer.loop.fate.listen(handles, functools.partial(_note_death, handles, consumer))
-    return consumer or None
+    return consumer
 
 
 def _note_death(handles: Handles, consumer: Consumer, error: Exception) -> None:
+    if consumer.loop.state is this_thread():  # A pool's next job must come by `follow` too.
+        for lane in this_thread().lanes():
+            lane.demote()
     if death := consumer.death(error):
         with _lock:
-            _reader_of(handles)[0].roster.dead.append(death)
+            reader = _reader_of(handles)[0]
+            reader.roster.dead.append(death)
+        reader.ask()
 
 
 def _reader_of(handles: Handles) -> tuple[_Reader, bool]:

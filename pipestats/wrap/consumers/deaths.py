@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Container
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from pipestats import callers
 from pipestats.process import after_fork
 
 _POOL_JOB = "concurrent.futures.thread", "run"
+_PLAIN = str, bytes, int, float, type(None)  # Keeping such a value alive changes nothing.
 
 Reader = Callable[[], object]
 
@@ -38,7 +40,9 @@ class Fate:
         self._listeners[stream] = listener
         if not is_first or owner is None:
             return
-        if not isinstance(owner, threading.Thread):
+        if hasattr(owner, "get_loop"):  # A copy of the task's context would keep its values alive.
+            owner.add_done_callback(self._future_done, context=contextvars.Context())
+        elif not isinstance(owner, threading.Thread):
             owner.add_done_callback(self._future_done)
         # The thread's own hook is wrapped, since `threading.excepthook` is the program's to set.
         elif hook := vars(owner).get("_invoke_excepthook"):
@@ -88,21 +92,27 @@ def weakly(function: Any) -> Callable[[], Reader | None]:
     A queue that we kept alive might go on filling, as one in a weak set of subscribers would.
     """
     try:
+        if type(function) is MethodType:
+            return weakref.WeakMethod(function)
         owner = getattr(function, "__self__", None)
-        if owner is not None and not isinstance(owner, ModuleType):
+        if owner is not None and not isinstance(owner, ModuleType):  # a built-in type's method
             reference, name = weakref.ref(owner), function.__name__
-            return lambda: None if (found := reference()) is None else getattr(found, name)
+            return lambda: getattr(reference(), name, None)
         if type(function) is not FunctionType or function.__kwdefaults__:
             return weakref.ref(function)
-        cells = [weakref.ref(cell.cell_contents) for cell in function.__closure__ or ()]
-        defaults = list(map(weakref.ref, function.__defaults__ or ()))
+        defaults = list(map(_reference, function.__defaults__ or ()))
+        cells = [_reference(cell.cell_contents) for cell in function.__closure__ or ()]
         return functools.partial(_rebuilt, function.__code__, function.__globals__, defaults, cells)
     except (TypeError, ValueError, AttributeError):  # A list, for one, takes no weak reference.
         return lambda: None
 
 
-def _rebuilt(code: Any, names: dict[str, Any], *references: list[Any]) -> Reader | None:
-    defaults, cells = ([one() for one in part] for part in references)
-    if any(one is None for one in defaults + cells):
+def _reference(value: object) -> object:
+    return value if isinstance(value, _PLAIN) else weakref.ref(value)
+
+
+def _rebuilt(code: Any, names: dict[str, Any], *kept: list[Any]) -> Reader | None:
+    found = [[one() if callable(one) else one for one in part] for part in kept]
+    if any(callable(one) and one() is None for part in kept for one in part):
         return None
-    return FunctionType(code, names, None, tuple(defaults), tuple(map(CellType, cells)))
+    return FunctionType(code, names, None, tuple(found[0]), tuple(map(CellType, found[1])))

@@ -14,12 +14,22 @@ from pipestats.process import after_fork
 from pipestats.store import ThreadState, this_thread
 from pipestats.wrap.call import running_task
 from pipestats.wrap.consumers.deaths import Fate, fate_here
-from pipestats.wrap.loop_lines import loop_around
+from pipestats.wrap.loop_lines import loops_around
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_EVENT_LOOP = "asyncio.events", "asyncio.base_events", "asyncio.runners"
+_MOST_PLACES = 4
 
 _local = threading.local()
 after_fork(lambda: vars(_local).clear())
+
+
+class Place(NamedTuple):
+    code: CodeType
+    line: int
+
+    def loops(self) -> list[range]:
+        return loops_around(self.code.co_filename, self.line, self.code.co_firstlineno)
 
 
 class Loop(NamedTuple):
@@ -30,29 +40,39 @@ class Loop(NamedTuple):
     worker: str  # The state goes to another thread once this one has ended.
     task: weakref.ref[Any] | None
     fate: Fate
-    code: CodeType
-    line: int
+    places: tuple[Place, ...]  # the read, and then the calls that led to it
 
-    def holds(self, places: Iterable[tuple[FrameType, int]]) -> bool:
-        """Whether one of these lines is the loop's own. Without source code, none is."""
-        lines = loop_around(self.code.co_filename, self.line, self.code.co_firstlineno) or ()
-        return any(frame.f_code is self.code and line in lines for frame, line in places)
+    def holds(self, frames: Iterable[FrameType]) -> bool:
+        """Whether a frame is in the innermost loop around the read. An outer one may only rest."""
+        read = self.places[0]
+        lines = min(read.loops(), key=len, default=range(0))
+        return any(frame.f_code is read.code and frame.f_lineno in lines for frame in frames)
+
+    def was_left_by(self, entries: Iterable[tuple[FrameType, int]]) -> bool:
+        """Whether a traceback passes any loop that leads to the read, such as one over batches."""
+        return any(
+            frame.f_code is place.code and any(line in lines for lines in place.loops())
+            for frame, line in entries
+            for place in self.places
+        )
 
 
 def loop_here(tag: str) -> Loop | None:
-    """The nearest caller that is no generator, since a generator only hands elements on."""
+    """Generators are passed over, since they only hand elements on."""
     if hasattr(_local, "loop"):
         return _local.loop  # type: ignore[no-any-return]
+    places: list[Place] = []
     for frame in callers.frames():
         code = frame.f_code
-        if callers.package_of(code.co_filename) != callers.STANDARD:
-            if not code.co_flags & _GENERATOR:
-                state, task = this_thread(), running_task()
-                who = state, state.worker, task, fate_here(task and task())
-                return Loop(tag, *who, code, frame.f_lineno or 0)
-        elif callers.module_of(frame) in ("asyncio.events", "asyncio.base_events"):
-            break  # The task was made for this one read, as by `wait_for` before Python 3.12.
-    return None
+        if callers.module_of(frame) in _EVENT_LOOP or len(places) == _MOST_PLACES:
+            break
+        is_standard = callers.package_of(code.co_filename) == callers.STANDARD
+        if not (is_standard or code.co_flags & _GENERATOR):
+            places.append(Place(code, frame.f_lineno or 0))
+    if not places:  # A task was made for this one read, as by `wait_for` before Python 3.12.
+        return None
+    state, task = this_thread(), running_task()
+    return Loop(tag, state, state.worker, task, fate_here(task and task()), tuple(places))
 
 
 def read_for(loop: Loop | None) -> None:

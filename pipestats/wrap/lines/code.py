@@ -7,15 +7,14 @@ import linecache
 import os
 import re
 import tokenize
-import warnings
 import zlib
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any
 
 from pipestats.callers import STANDARD, package_of
 from pipestats.disk.system import program_start
 from pipestats.stats.lines import Function
+from pipestats.wrap.source import compile_quietly
 
 # A debugger, a profiler, coverage or torch.compile is about to take over the running frames.
 _RIVALS = re.compile(
@@ -23,8 +22,6 @@ _RIVALS = re.compile(
 )
 # A file that is older can't have changed since it was loaded. A file server's clock may lag.
 _OLD = program_start() - 5
-_COPY = "<pipestats>"  # This is the file's name when it is compiled again.
-_QUIET = ("ignore", None, Warning, re.compile(_COPY), 0)
 _MOST_CODES, _MOST_LINES, _MOST_COLUMNS = 20_000, 300, 200
 
 
@@ -99,20 +96,9 @@ def _source(code: CodeType, file: str) -> list[str]:
 @functools.lru_cache(4)  # A large file takes a tenth of a second, and has many functions.
 def _outlines(source: str) -> dict[str, list[object]]:
     found: dict[str, list[object]] = {}
-    for code in _nested(_compile_quietly(source)):
+    for code in _nested(compile_quietly(source)):
         found.setdefault(code.co_name, []).append(_outline(code))
     return found
-
-
-def _compile_quietly(source: str) -> CodeType:
-    """The program has had its file's warnings once, and must not get them again."""
-    # `catch_warnings` would affect other threads, and repeat warnings that were shown once.
-    filters: Any = warnings.filters
-    filters.insert(0, _QUIET)
-    try:
-        return compile(source, _COPY, "exec", dont_inherit=True)
-    finally:
-        filters.remove(_QUIET)
 
 
 @functools.lru_cache(4)
