@@ -3,6 +3,7 @@
 Pass any of `options`, `readers` and `together` to run only those, and a number in place of ten.
 """
 
+import asyncio
 import logging
 import sys
 import time
@@ -29,14 +30,28 @@ def options(scale):
     def read(tag, **given):
         return lambda: drain(ps.watch(iter(data), tag, aggregator=agg, **given))
 
+    def awaited(tag, **given):
+        async def source():
+            for element in BYTES:
+                yield element
+
+        async def consume():
+            async for _ in ps.watch(source(), tag, aggregator=agg, **given):
+                pass
+
+        return lambda: asyncio.run(consume())
+
     def loop(**when):
         with ps.Run([ps.EveryN(10**9, **when)], agg) as run:
             drain(run.steps(data))
 
     rivals = {"plain": read("a"), "backlog=": read("b", backlog=int)}
     rivals |= {"total=": read("c", total=len(data)), "by steps": loop}
+    rivals |= {"awaited": awaited("d"), "awaited, backlog=": awaited("e", backlog=int)}
     times = best({**rivals, "by the clock": lambda: loop(every_n_seconds=1)}, 2 * ROUNDS)
+    print(f"An awaited element takes {times['awaited'] / len(BYTES) * 1e6:.1f} us.")
     return [
+        ("awaited, backlog= / plain", times["awaited, backlog="] / times["awaited"], 1.1),
         *((f"watch, {n} / plain", times[n] / times["plain"], 1.1) for n in ("backlog=", "total=")),
         ("a step with every_n_seconds= / without", times["by the clock"] / times["by steps"], 1.2),
     ]

@@ -67,7 +67,6 @@ class Call:
     previous: Call | None = None
     tasks: _Tasks | None = None
     task: Any = None
-    consumer: Any = None  # who asks, for a stream with a backlog
     timing: Timer | None = None
     trace: Trace | None = None  # It times this call's lines,
     paused: Trace | None = None  # and this one those of the call that it is nested in.

@@ -15,14 +15,16 @@ from pipestats.notices import is_from_signal
 from pipestats.stats import Kind, Measurement, Role
 from pipestats.stats.histogram import MAX_VALUE, NANO
 from pipestats.store import LaneWriter, StageContext, ThreadState, this_thread
-from pipestats.wrap.call import Call
+from pipestats.wrap.call import Call, running_task
 from pipestats.wrap.consumers import backlog
+from pipestats.wrap.consumers.absent import Consumer
 from pipestats.wrap.hot_call import HotCall
 from pipestats.wrap.probe import Probe
 from pipestats.wrap.record import Outcome, add, look, rows_of
 from pipestats.wrap.slowest import name_slow
 
 _NO_LANES: dict[StageContext, LaneWriter] = {}
+_NOBODY = 0.0, None
 
 
 class Cursor:
@@ -107,7 +109,8 @@ class Cursor:
     def restart(self) -> None:
         self.index, self.ended, self.first = 0, False, self.ends is not None
         self.carried = self.carried_inner = 0.0
-        self.handed: dict[Any, float] = {}  # when each task got the element that it is handling
+        # When each task got the element that it is handling, and who it is to the backlog's thread.
+        self.handed: dict[Any, tuple[float, Consumer | None]] = {}
         self.hot_lanes = _NO_LANES if self.first else self.probe.hot_lanes
 
     def open(self, start: Callable[[Any], Any], source: Any) -> Any:
@@ -130,16 +133,10 @@ class Cursor:
         if self.ends is None:
             return Call(self.probe)
         call = Call(self.probe, self.index)
-        # Each thread's first reads come here, and all of a task's.
-        if self.probe.options["backlog"]:
-            self.probe.guarded("backlog=", self._meet, call)
         self.index += 1
         if self.carried:
             call.carried, call.carried_inner, self.carried = self.carried, self.carried_inner, 0.0
         return call
-
-    def _meet(self, call: Call) -> None:
-        call.consumer = backlog.follow(self.probe)
 
     def _note_length(self, call: Call) -> None:
         total = self.probe.options["total"]
@@ -181,6 +178,8 @@ class Cursor:
     def call(self, function: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
         call = self._call()
         try:
+            if self.ends and self.probe.options["backlog"]:  # Each thread's first reads come here.
+                backlog.follow(self.probe)
             call.begin(self.first)
             element = function(*args, **kwargs) if kwargs else function(*args)
             call.stop()
@@ -195,23 +194,29 @@ class Cursor:
         if (task := call.task) not in self.handed:
             done = (one for one in list(self.handed) if not (one and one()) or one().done())
             task = next(done, task)
-        if since := self.handed.pop(task, None):
-            add(call.lanes, "task_gap_ns", int((call.start - since) * NANO))
+        if handed := self.handed.pop(task, None):
+            add(call.lanes, "task_gap_ns", int((call.start - handed[0]) * NANO))
 
     async def wait(
         self, function: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any
     ) -> Any:
-        call = self._call()
+        call, consumer = self._call(), None
         try:
+            if has_backlog := self.probe.options["backlog"]:
+                consumer = self.handed.get(running_task(), _NOBODY)[1]
+                if consumer and consumer.trusted:
+                    consumer.trusted -= 1
+                else:
+                    consumer = backlog.follow(self.probe)
             call.begin(self.first, suspends=True)
             if self.handed:
                 self._count_gap(call)
             element = await function(*args, **kwargs)
             call.stop()
-            if self.probe.options["backlog"]:
-                self.handed[call.task] = call.end
-                if call.consumer:
-                    call.consumer.handed = call.end, call.index
+            if has_backlog:
+                self.handed[call.task] = call.end, consumer
+                if consumer:
+                    consumer.handed = call.end, call.index
             self._produce(call, element)
         except BaseException as error:
             self._abort(call, error, args)

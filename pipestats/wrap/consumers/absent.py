@@ -29,6 +29,8 @@ from pipestats.wrap.probe import Probe
 _LEAST_SECONDS = 1.0  # No stack is taken for a shorter absence.
 _MOST_SHOWN = 16  # This many of the absent are written down, and as many of the dead.
 _REMEMBERED_SECONDS = 86_400.0  # A pause that comes once a day is usual for a consumer.
+# Finding a task's place in the code is too costly for each read. Its first may be outside its loop.
+_FIRST_MEETINGS, _TRUSTED_READS = 3, 128
 
 
 class _Wait:
@@ -47,7 +49,9 @@ class _Wait:
 
 class Consumer:
     def __init__(self, loop: Loop, probe: Probe) -> None:
-        self.waited, self._since, self.reads = 0.0, 0.0, 0
+        self.waited = self._since = 0.0
+        self.meetings = 0
+        self.trusted = 0  # A task makes this many more reads before its place is looked up again.
         self._moved: tuple[float, int | None, int] = 0.0, None, 0  # It changes with each call.
         self._wait: _Wait | None = None
         self._has_left = False
@@ -62,7 +66,7 @@ class Consumer:
     def look(self, amount: float, awaited: Mapping[object, float]) -> float:
         """`amount` waits in its own queue. Returns the length of an absence that has just ended."""
         (ended, is_busy), before = self._activity(awaited), self.waited
-        moved = ended, self._index(), self.reads
+        moved = ended, self._index(), self.meetings if self.handed else 0
         if has_moved := is_busy or moved != self._moved:
             # A call that is under way or gave no element has no end, so the look stands in.
             self._since = ended if ended != self._moved[0] and not is_busy else now()
@@ -154,6 +158,8 @@ class Roster:
             consumer = self.living[loop.fate] = Consumer(loop, probe)
         elif consumer.loop != loop or consumer.probe() is not probe:
             consumer.move(loop, probe)
+        consumer.meetings += 1
+        consumer.trusted = _TRUSTED_READS if consumer.meetings >= _FIRST_MEETINGS else 0
         return consumer
 
     def look(self, amounts: Mapping[Probe | None, float]) -> Iterator[Absent]:

@@ -17,9 +17,8 @@ from pipestats.stats.absences import Absences, Look
 from pipestats.stats.backlog import Backlog
 from pipestats.stats.sections import Section
 from pipestats.store import StageHandle, before_read, this_thread
-from pipestats.wrap.call import running_task
 from pipestats.wrap.consumers.absent import Consumer, Roster
-from pipestats.wrap.consumers.deaths import Reader, fate_here
+from pipestats.wrap.consumers.deaths import Reader
 from pipestats.wrap.consumers.loops import loop_here
 from pipestats.wrap.probe import Probe, UnusableError
 
@@ -28,14 +27,12 @@ _BUSY_SHARE = 0.02  # The threads together spend no more of the time in the func
 _LONGEST_REST = 5.0  # Even a slow function's reading must not grow too old to count.
 # A reader asks for a fresh reading while the functions are quick, and waits no longer than this.
 _QUICK_SECONDS, _PATIENCE_SECONDS = 0.01, 0.1
-# Finding a task's place in the code is too costly for each read.
-_FIRST_READS, _PLACE_EVERY = 3, 32
 
 Handles = tuple[StageHandle, ...]
 Amounts = dict[Probe | None, float]
 
 _readers: dict[Handles, _Reader] = {}
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 class _Reader:
@@ -136,19 +133,11 @@ def _count_failure(probe: Probe) -> None:
 
 def follow(probe: Probe) -> Consumer | None:
     """Read the probe's function for as long as a wrapper has the probe, and watch the caller."""
-    if not (handles := tuple(probe.handles)):
+    try:
+        return _meet(tuple(probe.handles), probe) if probe.handles else None
+    except Exception as error:
+        probe.complain("backlog=", error)
         return None
-    reader, task = _readers.get(handles), running_task()
-    consumer = reader.roster.living.get(fate_here(task())) if reader and task else None
-    if not (consumer and consumer.probe() is probe and _is_placed(consumer)):
-        consumer = _meet(handles, probe)
-    if consumer and task:
-        consumer.reads += 1
-    return consumer
-
-
-def _is_placed(consumer: Consumer) -> bool:
-    return consumer.reads >= _FIRST_READS and consumer.reads % _PLACE_EVERY > 0
 
 
 def _meet(handles: Handles, probe: Probe) -> Consumer | None:
@@ -196,7 +185,7 @@ def _refresh() -> None:
 @after_fork
 def _forget() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
     _readers.clear()
 
 
