@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipestats.diagnosis import lanes as figures
-from pipestats.diagnosis import services
 from pipestats.stats import InFlight, Lane, Snapshot, StageStats
 from pipestats.stats.absences import Absences, Absent
 from pipestats.stats.backlog import Backlog
@@ -19,11 +18,9 @@ from pipestats.stats.text import duration, printable, quoted
 
 _SAME_SECONDS = 1e-3  # Each process turns the clock into a date with a rounding of its own.
 _LEAST_TURNS = 3  # Fewer don't show how long a turn usually takes.
-_WAITS_FOR_OTHERS = re.compile(
-    r'(?:futures|multiprocessing).\w+\.py", line \d+, in '
-    r"(?:get|next|result|wait|as_completed|shutdown|join)\b"
-    r'|threading\.py", line \d+, in join\b'
-)
+# A stack's line in a function of Python's own queues, locks and pools, up to the function's name.
+IN_LIBRARY = r'[/\\](?:queues?|threading|multiprocessing.\w+|futures.\w+)\.py", line \d+, in '
+_WAITS_FOR_OTHERS = re.compile(IN_LIBRARY + r"(?:wait|join|get|recv)\b")
 
 
 @dataclass(frozen=True)
@@ -65,8 +62,8 @@ def absences(snapshot: Snapshot) -> Iterator[Absence]:
 def deaths(snapshot: Snapshot) -> Iterator[str]:
     """A sentence for each queue's latest death, if no consumer is left or work waits."""
     latest = {tag: (one, own) for tag, one, own in _records(snapshot) if one.error}
-    for tag, (one, own) in latest.items():
-        if _was_last(snapshot, one) or services.waiting_since(services.readings(snapshot, tag)):
+    for one, own in latest.values():
+        if one.amount or _was_last(snapshot, one):
             yield f"The {_absence(snapshot, one, own)}."
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from pipestats.diagnosis import absences, cost, descriptions, origin, services, stalls
 from pipestats.diagnosis.graph import Graph
 from pipestats.diagnosis.problems import data, problems
@@ -40,14 +42,15 @@ def diagnose(
         pace.advice.insert(0, straggler[1])
     causes = stalls.reported(snapshot, stall_after)
     found = tuple(map(stalls.Stall.of, causes))
-    sentences = [f"{stall}." for stall in found]
-    if current := [call for call in causes if _holds_up(call, snapshot, graph)]:
-        stall = str(stalls.Stall.of(current[0]))
-        sentences.remove(f"{stall}.")
+    current = next((call for call in causes if _holds_up(call, snapshot, graph)), None)
+    others = (str(stalls.Stall.of(call)) for call in causes if call is not current)
+    sentences = [f"{re.sub('^the ', 'The ', one)}." for one in others]
+    if current:
+        stall = str(stalls.Stall.of(current))
         if path := services.queue_of(snapshot, graph.root):
-            amounts = services.readings(snapshot, path[0])
+            waiting = count(round(services.readings(snapshot, path[0])[-1][1]))
             # The work that piles up during a stall would give a wrong verdict on the time before.
-            pace = Pace("stalled", stall, [f"The backlog is {count(round(amounts[-1][1]))}."])
+            pace = Pace("stalled", stall, [f"The backlog of {quoted(path[0])} is {waiting}."])
         elif pace.verdict != "unknown" and loop.total >= _LEAST_BEFORE * NANO:
             sentences.append(f"Until then it was {pace.verdict}: {pace.headline}.")
         else:

@@ -10,7 +10,7 @@ from functools import partial
 
 from pipestats.diagnosis import lanes as figures
 from pipestats.diagnosis import services
-from pipestats.diagnosis.absences import Absence, absences
+from pipestats.diagnosis.absences import IN_LIBRARY, Absence, absences
 from pipestats.diagnosis.graph import by_host
 from pipestats.stats import InFlight, Kind, Role, Snapshot, StageStats, Worker, text
 from pipestats.stats.description import LoopLines
@@ -23,10 +23,9 @@ SUSPECT = 0.5  # An overdue call may be waiting for any call older than this sha
 _MOST_FANOUT = 2  # A consumer yields at most this many elements for each that it receives.
 _FEW_TAKEN = 3  # That ratio isn't checked until the consumer has yielded this many.
 
-_LIBRARY = r'[/\\](?:queues?|threading|multiprocessing.\w+|futures.\w+)\.py", line \d+, in '
-_PUTS = re.compile(_LIBRARY + r"put\b")
-_GETS = re.compile(_LIBRARY + r"get\b")
-_RECEIVES = re.compile(_LIBRARY + r"(?:get|next|result|recv|as_completed)\b")
+_PUTS = re.compile(IN_LIBRARY + r"put\b")
+_GETS = re.compile(IN_LIBRARY + r"get\b")
+_RECEIVES = re.compile(IN_LIBRARY + r"(?:get|next|result|recv|as_completed)\b")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ class Absent:
     since: float  # when it last did anything, in seconds since the epoch
     waited: float  # For this many seconds since then, work is known to have waited for it.
     stack: str
-    longest: float = 0.0  # of the stream's earlier absences that ended, in the last day
+    longest: float = 0.0  # of the stream's earlier pauses, in the last day
     # The rest is for one that has died.
     error: str | None = None  # the exception's type, and where it was raised
     amount: float | None = None  # what waits in its queue, if that can still be read
@@ -51,9 +51,12 @@ class Absences(Section, name="absences"):
         return Absences({rename(pid): moved(look) for pid, look in self.by_process.items()})
 
     def current(self, moment: float) -> list[Absent]:
-        """An old look says nothing of the living, but the dead stay dead."""
-        found = ((look.time, one) for look in self.by_process.values() for one in look.items)
-        return [one for time, one in found if one.error or moment - time < CURRENT_SECONDS]
+        """Of an old look only the deaths hold, and not what it says of their queues."""
+        found: list[Absent] = []
+        for look in self.by_process.values():
+            old = (replace(one, waited=0.0, amount=None) for one in look.items if one.error)
+            found += look.items if moment - look.time < CURRENT_SECONDS else old
+        return found
 
 
 def _time(entry: tuple[str, Look]) -> float:

@@ -12,6 +12,7 @@ from pipestats.hooks import ask
 from pipestats.notices import disabled
 from pipestats.stats import Kind
 from pipestats.wrap import items, wrapper
+from pipestats.wrap.consumers import backlog
 from pipestats.wrap.cursor import Cursor
 from pipestats.wrap.hot_path import measured_next
 from pipestats.wrap.lengths import length_of
@@ -133,6 +134,8 @@ def _passes(name: str, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
             carried = cursor.carried + fresh.carried, cursor.carried_inner + fresh.carried_inner
             cursor.restart()
             cursor.carried, cursor.carried_inner = carried
+        elif cursor.index and cursor.probe.options["backlog"]:  # Another loop takes over the pass.
+            backlog.follow(cursor.probe)
         return self
 
     begin_pass.__name__ = name  # a bound method is pickled by this name

@@ -365,3 +365,53 @@ def test_reading_the_loops_source_repeats_no_warning(tmp_path):
             warnings.warn("once", stacklevel=1)
             assert loop_around(str(file), 1, 1) == range(1, 3)
     assert len(caught) == 1
+
+
+def test_a_thread_that_runs_awaited_stages_is_at_work(agg, clock, messages, stand):
+    @ps.stage("send", aggregator=agg)
+    async def send():
+        clock.sleep(0.01)
+
+    reports = at(19, messages, lambda: [(asyncio.run(send()), stand([5]))[1] for _ in range(30)])
+    assert {report.stalls for report in reports} == {()}
+
+
+def test_a_thread_that_waits_for_a_slot_is_at_work_while_the_pool_is(agg, clock, messages, stand):
+    send, slot = ps.stage(clock.sleep, "send", aggregator=agg), threading.Semaphore(0)
+
+    def job():
+        try:
+            eventually(lambda: slot._cond._waiters)
+            return [(send(0.01), stand([5]))[1].stalls for _ in range(30)]
+        finally:
+            slot.release()
+
+    with ThreadPoolExecutor(1) as pool:
+        future, _ = at(19, messages, lambda: (pool.submit(job), slot.acquire()))
+    assert set(future.result()) == {()}
+
+
+def test_a_pause_is_remembered_even_if_no_work_waited(messages, stand):
+    for n in itertools.islice(messages, 5001):
+        if n and n % 2500 == 0:
+            report = stand([n // 5000] * 30)
+    assert report.stalls == ()
+
+
+def test_a_second_loop_may_take_over_a_pass(agg, clock, waiting, stand):
+    async def numbers():
+        for n in itertools.count():
+            clock.sleep(0.001)
+            yield n
+
+    async def work():
+        messages = ps.watch(numbers(), "recv", aggregator=agg, backlog=lambda: waiting[0])
+        async for n in messages:
+            clock.sleep(0.001)
+            if n == 10:
+                break
+        async for n in messages:
+            if n == 19:
+                return stand([5] * 20)
+
+    assert asyncio.run(work()).verdict == "stalled"

@@ -116,7 +116,7 @@ def test_a_handler_that_hangs_is_not_blamed_on_the_input(agg, clock):
     assert (slow.verdict, slow.loop_bottleneck) == ("consumer-bound", "handle")
     assert slow.headline.endswith("busy 92% of the time")
     assert (stuck.verdict, stuck.bottleneck) == ("stalled", None)
-    assert stuck.advice[0] == "The backlog is 29."
+    assert stuck.advice[0] == 'The backlog of "recv" is 29.'
     assert stuck.problems[0].message.endswith("None has been taken for 29.0 s.")
 
 

@@ -14,7 +14,7 @@ import pytest
 
 import pipestats as ps
 from pipestats.monitors.watchdog import _Watch
-from pipestats.wrap.consumers import backlog
+from pipestats.wrap.consumers import backlog, deaths
 from pipestats.wrap.consumers.deaths import weakly
 from tests.conftest import eventually
 from tests.prometheus.helpers import scrape
@@ -280,15 +280,7 @@ def test_a_tasks_context_is_not_kept(service):
     assert asyncio.run(work()) is None
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda inbox: inbox.qsize,
-        lambda inbox: lambda: inbox.qsize(),
-        lambda inbox: lambda own=inbox: own.qsize(),
-        lambda inbox, name="q", other=None: lambda: other or inbox.qsize() * len(name),
-    ],
-)
+@pytest.mark.parametrize("make", [lambda self: self.qsize, lambda self: lambda: self.qsize()])
 @pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
 def test_a_function_lasts_as_long_as_its_queue(make, kind):
     inbox = kind()
@@ -299,10 +291,36 @@ def test_a_function_lasts_as_long_as_its_queue(make, kind):
     assert function() is None
 
 
-def test_a_function_that_cannot_be_held_weakly_is_let_go():
-    items = [0]
-    held = weakly(lambda: len(items)), weakly(functools.partial(len, items))
-    assert [function() for function in held] == [None, None]
+def test_a_function_of_globals_lasts():
+    held = weakly(lambda: len(WAYS))
+    assert held()() == 3
+
+
+def test_a_function_of_local_variables_is_let_go_and_never_copied():
+    position, inbox = 0, queue.Queue()
+    functions = [lambda: position, lambda own=inbox: own.qsize(), functools.partial(int, 7)]
+    held, position = list(map(weakly, functions)), 5
+    assert [function()() for function in held] == [5, 0, 7]
+    functions.clear()
+    assert [function() for function in held] == [None] * 3
+
+
+def test_a_death_in_a_process_that_has_ended_is_no_stall(agg, service):
+    in_thread(service.consume)
+    old = service.arrive(3).snapshot["recv"].sections["absences"]
+    for _ in ps.watch(range(20), "recv", aggregator=agg, backlog=int):
+        service.clock.sleep(1)
+        later = agg.snapshot()
+    later["recv"].sections["absences"] = old
+    report = ps.report(later)
+    assert report.stalls == () and "died" not in str(report)
+
+
+def test_a_library_may_replace_the_class_of_threads(monkeypatch, messages, stand):
+    monkeypatch.setattr(threading, "Thread", type("Thread", (threading.Thread,), {}))
+    monkeypatch.setattr(deaths, "_fates", weakref.WeakKeyDictionary())
+    next(messages)
+    assert "has 7 waiting" in stand([7] * 3).headline
 
 
 def test_prefetch_without_a_backlog_leaves_its_thread_alone(agg):

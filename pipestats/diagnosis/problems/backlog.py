@@ -50,7 +50,7 @@ def _lacks_one(snapshot: Snapshot, tag: str) -> bool:
     """Whether a consumer has died or is stuck."""
     absent = overdue_absences(snapshot, partial(time_limit, snapshot, None))
     dead = snapshot[tag].section(Absences).current(snapshot.end)
-    return any(one.error for one in dead) or any(one.tag == tag for one in absent)
+    return any(one.amount for one in dead) or any(one.tag == tag for one in absent)
 
 
 def _grows(found: list[Reading]) -> bool:

@@ -64,8 +64,9 @@ class Consumer:
         self._function = weakly(probe.options["backlog"])
 
     def look(self, amount: float, awaited: Mapping[object, float]) -> float:
-        """`amount` waits in its own queue. Returns the length of an absence that has just ended."""
-        (ended, is_busy), before = self._activity(awaited), self.waited
+        """`amount` waits in its own queue. Returns the length of a pause that has just ended."""
+        ended, is_busy = self._activity(awaited)
+        pause = now() - self._since if self._since and not self._has_left else 0.0
         moved = ended, self._index(), self.meetings if self.handed else 0
         if has_moved := is_busy or moved != self._moved:
             # A call that is under way or gave no element has no end, so the look stands in.
@@ -74,7 +75,7 @@ class Consumer:
         is_missed = amount and not (is_busy or self._has_left)
         self._wait = (self._wait or _Wait()) if is_missed else None
         self.waited = self._wait.seconds() if self._wait else 0.0
-        return before if has_moved else 0.0
+        return pause if has_moved else 0.0
 
     def _activity(self, awaited: Mapping[object, float]) -> tuple[float, bool]:
         """When its latest call ended, and whether it is in a stage."""
@@ -92,8 +93,8 @@ class Consumer:
     def _lanes(self) -> tuple[list[LaneWriter], LaneWriter | None]:
         """Its thread's lanes, and the stream's among them. Tasks share those of awaited calls."""
         store, tag = self._handle.store, self.loop.tag
-        lanes = [a for a in self.loop.state.lanes() if a.handle.store is store and not a.where[2]]
-        own = (lane for lane in lanes if lane.handle.tag == tag)
+        lanes = [lane for lane in self.loop.state.lanes() if lane.handle.store is store]
+        own = (lane for lane in lanes if lane.handle.tag == tag and not lane.where[2])
         return lanes, max(own, key=lambda lane: lane.last, default=None)
 
     def absent(self) -> Absent | None:

@@ -96,14 +96,14 @@ class _Reader:
 
     def _write(self, amounts: Amounts) -> None:
         pid, moment = str(os.getpid()), now() + EPOCH
-        absent, found = tuple(self.roster.look(amounts)), list(amounts.values())
+        dead, found = [one.record for one in list(self.roster.dead)], list(amounts.values())
         # Beside other queues, a dead consumer's counts only while it fills.
-        left = [a.amount for a in absent if a.amount is not None and (a.waited or not found)]
+        left = [a.amount for a in dead if a.amount is not None and (a.waited or not found)]
         if every := found + left:
             series = {pid: max(every)}
             series |= {f"{pid} least": min(found)} if found and every[1:] else {}
             self.add(Backlog({name: ((moment, amount),) for name, amount in series.items()}))
-        if absent or self._has_absent:
+        if (absent := tuple(self.roster.look(amounts))) or self._has_absent:
             self._has_absent = bool(absent)
             for handle in self._handles:
                 named = tuple(replace(one, tag=handle.prefix + one.tag) for one in absent)

@@ -16,7 +16,6 @@ from pipestats import callers
 from pipestats.process import after_fork
 
 _POOL_JOB = "concurrent.futures.thread", "run"
-_PLAIN = str, bytes, int, float, type(None)  # Keeping such a value alive changes nothing.
 
 Reader = Callable[[], object]
 
@@ -30,19 +29,18 @@ class Fate:
 
     def is_over(self, threads: Container[threading.Thread]) -> bool:
         """`threads` are those that are running."""
-        owner = self._owner()
-        if isinstance(owner, threading.Thread):
-            return owner not in threads
-        return owner is None or owner.done()
+        owner: Any = self._owner()
+        return owner.done() if _is_future(owner) else owner not in threads
 
     def listen(self, stream: object, listener: Callable[[Exception], None]) -> None:
         owner, is_first = self._owner(), not self._listeners
         self._listeners[stream] = listener
         if not is_first or owner is None:
             return
-        if hasattr(owner, "get_loop"):  # A copy of the task's context would keep its values alive.
+        # A copy of a task's context would keep its values alive.
+        if _is_future(owner) and hasattr(owner, "get_loop"):
             owner.add_done_callback(self._future_done, context=contextvars.Context())
-        elif not isinstance(owner, threading.Thread):
+        elif _is_future(owner):
             owner.add_done_callback(self._future_done)
         # The thread's own hook is wrapped, since `threading.excepthook` is the program's to set.
         elif hook := vars(owner).get("_invoke_excepthook"):
@@ -62,6 +60,11 @@ class Fate:
             for listener in list(self._listeners.values()):
                 with contextlib.suppress(Exception):  # At exit, no thread can be started.
                     listener(error)
+
+
+def _is_future(owner: Any) -> bool:
+    """A thread can't be told by its class, since gevent replaces that."""
+    return hasattr(owner, "add_done_callback") and not hasattr(owner, "daemon")
 
 
 _fates: weakref.WeakKeyDictionary[Any, Fate] = weakref.WeakKeyDictionary()
@@ -98,21 +101,20 @@ def weakly(function: Any) -> Callable[[], Reader | None]:
         if owner is not None and not isinstance(owner, ModuleType):  # a built-in type's method
             reference, name = weakref.ref(owner), function.__name__
             return lambda: getattr(reference(), name, None)
-        if type(function) is not FunctionType or function.__kwdefaults__:
+        is_plain = type(function) is FunctionType
+        if not is_plain or function.__defaults__ or function.__kwdefaults__:
             return weakref.ref(function)
-        defaults = list(map(_reference, function.__defaults__ or ()))
-        cells = [_reference(cell.cell_contents) for cell in function.__closure__ or ()]
-        return functools.partial(_rebuilt, function.__code__, function.__globals__, defaults, cells)
-    except (TypeError, ValueError, AttributeError):  # A list, for one, takes no weak reference.
+        if not function.__closure__:
+            return lambda: function
+        # Any other variable may be given a new value, which a copy of the function would miss.
+        if function.__code__.co_freevars != ("self",):
+            return weakref.ref(function)
+        reference = weakref.ref(function.__closure__[0].cell_contents)
+        return functools.partial(_with_self, function.__code__, function.__globals__, reference)
+    except (TypeError, ValueError, AttributeError):  # Not every object takes a weak reference.
         return lambda: None
 
 
-def _reference(value: object) -> object:
-    return value if isinstance(value, _PLAIN) else weakref.ref(value)
-
-
-def _rebuilt(code: Any, names: dict[str, Any], *kept: list[Any]) -> Reader | None:
-    found = [[one() if callable(one) else one for one in part] for part in kept]
-    if any(callable(one) and one() is None for part in kept for one in part):
-        return None
-    return FunctionType(code, names, None, tuple(found[0]), tuple(map(CellType, found[1])))
+def _with_self(code: Any, names: dict[str, Any], reference: Callable[[], Any]) -> Reader | None:
+    owner = reference()
+    return None if owner is None else FunctionType(code, names, closure=(CellType(owner),))
