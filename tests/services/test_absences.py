@@ -415,3 +415,25 @@ def test_a_second_loop_may_take_over_a_pass(agg, clock, waiting, stand):
                 return stand([5] * 20)
 
     assert asyncio.run(work()).verdict == "stalled"
+
+
+def test_another_tasks_stage_is_not_the_handler_of_one_that_hangs(agg, waiting, clock, stand):
+    serve = ps.stage(clock.sleep, "serve", aggregator=agg)
+
+    async def then(feed):
+        return [(serve(1), stand([5]))[1] for _ in range(20)][-1]
+
+    report = with_tasks(agg, waiting, clock, 1, hang_at_19, then)
+    assert "was last read" in report.headline and report.loop_bottleneck is None
+
+
+def test_a_batch_that_begins_with_a_read_of_its_own_is_inside_the_loop(messages, stand):
+    while True:
+        batch = [next(messages)]
+        for n in messages:
+            batch.append(n)
+            if len(batch) == 100:
+                break
+        if batch[0]:
+            assert stand([5] * 20).verdict == "stalled"
+            break

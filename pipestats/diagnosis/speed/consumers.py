@@ -64,10 +64,10 @@ def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
     queue = _Queue(snapshot, path[0], ahead[-1] if ahead else path[0])
     load, is_slow = _load(snapshot, queue.tag, queue.busy, queue.recent), queue.receives_slowly
     away = services.unread_seconds(snapshot, queue.tag) or 0.0
-    # Consumers that have long been away may be at work, or may have left.
-    if absences.has_died(snapshot, queue.tag) and away >= _SETTLED_SECONDS:
+    if away >= _SETTLED_SECONDS and absences.has_died(snapshot, queue.tag):
         return _unread(queue.tag, away)
-    if away >= max(_SETTLED_SECONDS, services.UNSEEN * snapshot.seconds):
+    # Consumers that have long been away may be at work, or may have left.
+    if is_away := away >= max(_SETTLED_SECONDS, services.UNSEEN * snapshot.seconds):
         if not queue.is_piled_up:
             return _unread(queue.tag, away)
         load, is_slow = f"was last read {duration(away)} ago", False
@@ -80,6 +80,8 @@ def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
     if is_slow or (len(path) > 1 and queue.since is None):
         return pace
     handler, advice = handler_of(snapshot, queue.tag, queue.since is not None)
+    if is_away and any(lane.task for lane in snapshot[queue.tag].lanes):
+        handler, advice = None, []  # What has run on their thread since may be other tasks' work.
     return Pace(
         "consumer-bound",
         f"{quoted(queue.name)} has {waiting}, and {load}",

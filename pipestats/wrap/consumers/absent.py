@@ -22,7 +22,7 @@ from pipestats.store import LaneWriter
 from pipestats.wrap import stacks
 from pipestats.wrap.call import awaiting
 from pipestats.wrap.consumers.deaths import Fate, Reader, weakly
-from pipestats.wrap.consumers.loops import Loop
+from pipestats.wrap.consumers.loops import Loop, Place
 from pipestats.wrap.errors import chain_of
 from pipestats.wrap.probe import Probe
 
@@ -31,6 +31,7 @@ _MOST_SHOWN = 16  # This many of the absent are written down, and as many of the
 _REMEMBERED_SECONDS = 86_400.0  # A pause that comes once a day is usual for a consumer.
 # Finding a task's place in the code is too costly for each read. Its first may be outside its loop.
 _FIRST_MEETINGS, _TRUSTED_READS = 3, 128
+_KEPT_READS = 4  # A consumer's latest so many places are kept.
 
 
 class _Wait:
@@ -55,12 +56,14 @@ class Consumer:
         self._moved: tuple[float, int | None, int] = 0.0, None, 0  # It changes with each call.
         self._wait: _Wait | None = None
         self._has_left = False
+        self._reads: tuple[Place, ...] = ()  # A batch's first element may have a line of its own.
         self.move(loop, probe)
 
     def move(self, loop: Loop, probe: Probe) -> None:
         """It reads from this place and through this wrapper from now on."""
         self.handed: tuple[float, int] | None = None  # when and which element it last awaited
         self.loop, self.probe, self._handle = loop, weakref.ref(probe), probe.handles[0]
+        self._reads = (*dict.fromkeys((loop.places[0], *self._reads)),)[:_KEPT_READS]
         self._function = weakly(probe.options["backlog"])
 
     def look(self, amount: float, awaited: Mapping[object, float]) -> float:
@@ -100,7 +103,7 @@ class Consumer:
     def absent(self) -> Absent | None:
         loop = self.loop
         frames, stack = stacks.find(loop.state.thread, loop.task and loop.task())
-        if not loop.holds(frames):
+        if not any(place.holds(frames) for place in self._reads):
             self._has_left, self.waited = True, 0.0
             return None
         return self._record(self._since, stack)

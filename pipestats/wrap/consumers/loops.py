@@ -31,6 +31,11 @@ class Place(NamedTuple):
     def loops(self) -> list[range]:
         return loops_around(self.code.co_filename, self.line, self.code.co_firstlineno)
 
+    def holds(self, frames: Iterable[FrameType]) -> bool:
+        """Whether a frame is in the innermost loop around it. An outer one may only be resting."""
+        lines = min(self.loops(), key=len, default=range(0))
+        return any(frame.f_code is self.code and frame.f_lineno in lines for frame in frames)
+
 
 class Loop(NamedTuple):
     """It holds no frame, since that would keep the program's variables alive."""
@@ -41,12 +46,6 @@ class Loop(NamedTuple):
     task: weakref.ref[Any] | None
     fate: Fate
     places: tuple[Place, ...]  # the read, and then the calls that led to it
-
-    def holds(self, frames: Iterable[FrameType]) -> bool:
-        """Whether a frame is in the innermost loop around the read. An outer one may only rest."""
-        read = self.places[0]
-        lines = min(read.loops(), key=len, default=range(0))
-        return any(frame.f_code is read.code and frame.f_lineno in lines for frame in frames)
 
     def was_left_by(self, entries: Iterable[tuple[FrameType, int]]) -> bool:
         """Whether a traceback passes any loop that leads to the read, such as one over batches."""
