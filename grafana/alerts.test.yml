@@ -150,6 +150,14 @@ tests:
                 elements.
       - {alertname: PipestatsErrors, eval_time: 38m}
 
+  - name: one error just after the first scrape is no ratio
+    interval: 1m
+    input_series:
+      - {series: 'pipestats_errors_total{instance="a", tag="read"}', values: 0 1}
+      - {series: 'pipestats_elements_total{instance="a", tag="read"}', values: 5 10}
+    alert_rule_test:
+      - {alertname: PipestatsErrors, eval_time: 2m}
+
   - name: a collapse fires; a halving, an eval loop, a finished job and an idle one do not
     interval: 1m
     input_series:

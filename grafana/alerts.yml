@@ -191,10 +191,10 @@ groups:
           ((pipestats_elements_total unless last_over_time(pipestats_elements_total[1h] offset 10m))
             or increase(pipestats_elements_total[10m]))
           and pipestats:errors:new10m
-      # One error is no ratio. increase() makes a little more than 1 of it.
+      # One error is no ratio. increase() makes a little more than 1 of it, or 2 in a young series.
       - alert: PipestatsErrors
         expr: >-
-          (pipestats:errors:new10m > 1.5)
+          (pipestats:errors:new10m > 1.5 and pipestats_errors_total > 1)
           / (pipestats:errors:new10m + pipestats:elements_beside_errors:new10m) > 0.01
           unless ignoring (tag, outcome) pipestats_outcome{outcome="failed"} == 1
         labels:

@@ -373,3 +373,17 @@ def test_a_consumer_that_is_in_no_stage_has_no_recent_figure(agg, clock):
     list(itertools.islice(messages, 22))
     clock.sleep(30)
     assert ps.report(agg).headline.endswith("its consumer was busy 0% of the whole run")
+
+
+@pytest.mark.parametrize(("burst", "grows"), [(100, True), (75, False)])
+def test_bursts_show_a_backlog_only_if_they_outrun_the_consumer(
+    agg, clock, messages, waiting, burst, grows
+):
+    """A burst comes each minute, and 75 are handled in that time. It is asked 14 s after each."""
+    waiting[0], found = 10, []
+    for second in range(12 * 60):
+        waiting[0] += burst * (second % 60 == 0) - 1.25
+        next(messages), clock.sleep(0.999), agg.snapshot()
+        if second % 60 == 14 and second > 180:
+            found.append(any(one.kind == "backlog" for one in ps.report(agg).problems))
+    assert found == [grows] * 9

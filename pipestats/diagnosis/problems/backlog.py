@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipestats.diagnosis import services
 from pipestats.diagnosis.problems.problem import Problem
@@ -19,6 +19,10 @@ from pipestats.stats.text import amount, count, duration, quoted
 _LEAST_SECONDS, _LEAST_RISE = 1.0, 10  # Less may be one burst of work.
 _LEAST_FACTOR = 1.1  # A large backlog must grow by this factor.
 _PARTS, _NEAR_PEAK = 4, 0.9  # It rises in each part of the time, and is still near its peak.
+_POINTS, _LEAST_SHARE = (
+    32,
+    0.1,
+)  # A part's mean is of so many points, and has this much of the rise.
 # The backlog may have been level before it rose, so these last shares of the time are each tried.
 _STRETCHES = (1, 1 / 4, 1 / 16)
 
@@ -59,4 +63,12 @@ def _grows(found: list[Reading]) -> bool:
     times, amounts = np.array(found).T
     levels = np.interp(np.linspace(times[0], times[-1], _PARTS + 1), times, amounts)
     enough = max(amounts[0] + _LEAST_RISE, amounts[0] * _LEAST_FACTOR, amounts.max() * _NEAR_PEAK)
-    return bool(amounts[-1] >= enough) and all(a < b for a, b in itertools.pairwise(levels))
+    return bool(amounts[-1] >= enough and (all(np.diff(levels) > 0) or _in_bursts(times, amounts)))
+
+
+def _in_bursts(times: NDArray[np.float64], amounts: NDArray[np.float64]) -> bool:
+    """Bursts make single readings fall now and then, but not the mean of each part of the time."""
+    levels = np.interp(np.linspace(times[0], times[-1], _PARTS * _POINTS), times, amounts)
+    parts = levels.reshape(_PARTS, -1)
+    rises = np.diff(parts.mean(axis=1))
+    return bool(amounts[-1] > parts[:-1].max() and all(rises > _LEAST_SHARE * abs(rises.sum())))
