@@ -193,6 +193,14 @@ def test_a_dead_consumers_queue_is_not_kept_alive(agg, clock, way, caplog):
     assert not any(handles[0].store is agg._store for handles in list(backlog._readers))
 
 
+def test_a_thread_that_lives_on_keeps_no_aggregator_open():
+    messages = ps.watch(range(3), "recv", aggregator=ps.InMemoryAggregator(), backlog=int)
+    handle = weakref.ref(messages._pipestats.probe.handles[0])
+    list(messages)
+    del messages
+    eventually(lambda: backlog._refresh() or (gc.collect() >= 0 and handle() is None))
+
+
 def test_a_closed_queue_raises_no_warning(agg, clock):
     class Inbox(queue.Queue):
         is_closed = False

@@ -62,7 +62,8 @@ class Consumer:
     def move(self, loop: Loop, probe: Probe) -> None:
         """It reads from this place and through this wrapper from now on."""
         self.handed: tuple[float, int] | None = None  # when and which element it last awaited
-        self.loop, self.probe, self._handle = loop, weakref.ref(probe), probe.handles[0]
+        self.loop, self.probe = loop, weakref.ref(probe)
+        self._store = weakref.ref(probe.handles[0].store)
         self._reads = (*dict.fromkeys((loop.places[0], *self._reads)),)[:_KEPT_READS]
         self._function = weakly(probe.options["backlog"])
 
@@ -95,7 +96,7 @@ class Consumer:
 
     def _lanes(self) -> tuple[list[LaneWriter], LaneWriter | None]:
         """Its thread's lanes, and the stream's among them. Tasks share those of awaited calls."""
-        store, tag = self._handle.store, self.loop.tag
+        store, tag = self._store(), self.loop.tag
         lanes = [lane for lane in self.loop.state.lanes() if lane.handle.store is store]
         own = (lane for lane in lanes if lane.handle.tag == tag and not lane.where[2])
         return lanes, max(own, key=lambda lane: lane.last, default=None)

@@ -150,11 +150,15 @@ def _meet(handles: Handles, probe: Probe) -> Consumer | None:
     if is_new:  # The loop may end before the first reading.
         reader.add(Backlog())
     if consumer:
-        consumer.loop.fate.listen(handles, functools.partial(_note_death, handles, consumer))
+        listener = functools.partial(_note_death, tuple(map(weakref.ref, handles)), consumer)
+        consumer.loop.fate.listen(handles[0], listener)
     return consumer
 
 
-def _note_death(handles: Handles, consumer: Consumer, error: Exception) -> None:
+def _note_death(
+    references: tuple[weakref.ref[StageHandle], ...], consumer: Consumer, error: Exception
+) -> None:
+    handles = tuple(filter(None, (one() for one in references)))
     if consumer.loop.state is this_thread():  # A pool's next job must come by `follow` too.
         for lane in this_thread().lanes():
             lane.demote()

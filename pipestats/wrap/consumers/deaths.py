@@ -18,6 +18,7 @@ from pipestats.process import after_fork
 _POOL_JOB = "concurrent.futures.thread", "run"
 
 Reader = Callable[[], object]
+Listener = Callable[[Exception], None]
 
 
 class Fate:
@@ -25,18 +26,20 @@ class Fate:
 
     def __init__(self, owner: Any) -> None:
         self._owner, self.has_failed = weakref.ref(owner), False
-        self._listeners: dict[object, Callable[[Exception], None]] = {}
+        self._is_hooked = False
+        # A thread may outlive many aggregators, and must not keep their files open.
+        self._listeners: weakref.WeakKeyDictionary[object, Listener] = weakref.WeakKeyDictionary()
 
     def is_over(self, threads: Container[threading.Thread]) -> bool:
         """`threads` are those that are running."""
         owner: Any = self._owner()
         return owner.done() if _is_future(owner) else owner not in threads
 
-    def listen(self, stream: object, listener: Callable[[Exception], None]) -> None:
-        owner, is_first = self._owner(), not self._listeners
+    def listen(self, stream: object, listener: Listener) -> None:
         self._listeners[stream] = listener
-        if not is_first or owner is None:
+        if self._is_hooked or (owner := self._owner()) is None:
             return
+        self._is_hooked = True
         # A copy of a task's context would keep its values alive.
         if _is_future(owner) and hasattr(owner, "get_loop"):
             owner.add_done_callback(self._future_done, context=contextvars.Context())
