@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 OURS, STANDARD = "pipestats", "python"  # These two stand in for a package's name.
 
@@ -31,6 +32,17 @@ def frames() -> Iterator[FrameType]:
         if not frame.f_code.co_filename.startswith(_OUR_FOLDER):
             yield frame
         frame = frame.f_back
+
+
+def arguments_of(frame: FrameType) -> list[Any]:
+    """The current values of a function's positional parameters."""
+    if not (names := frame.f_code.co_varnames[: frame.f_code.co_argcount]):
+        return []  # A module has none, and its variables must not be cleared.
+    variables = frame.f_locals
+    arguments = [variables.get(name) for name in names]
+    if type(variables) is dict:  # Before Python 3.13 it is a copy, which the frame would keep.
+        variables.clear()
+    return arguments
 
 
 def module_of(frame: FrameType) -> str:

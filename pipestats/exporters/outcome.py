@@ -47,7 +47,7 @@ def _in_signal_handler() -> bool:
         if could_be and frame.f_back and has_interrupted(frame, frame.f_back):
             return True
         if (callers.module_of(frame), frame.f_code.co_name) == ("asyncio.events", "_run"):
-            handle = frame.f_locals.get("self")  # An event loop calls its handlers later.
+            handle = callers.arguments_of(frame)[0]  # An event loop calls its handlers later.
             handlers = getattr(getattr(handle, "_loop", None), "_signal_handlers", {})
             return any(one is handle for one in handlers.values())
     return False

@@ -67,10 +67,6 @@ def with_stacks(
     return replace(snapshot, in_flight=tuple(found))
 
 
-def _is_inside(loop: LoopLines, stack: str | None) -> bool:
-    return any(loop.has(file, int(line)) for file, line in _FRAME.findall(stack or ""))
-
-
 def _with_turns(
     snapshot: Snapshot, limit: Callable[[InFlight], float], stack: Callable[[InFlight], str | None]
 ) -> Snapshot:
@@ -78,7 +74,7 @@ def _with_turns(
     overdue = [turn for turn in snapshot.turns if turn.seconds >= limit(turn)]
     for turn in overdue[:_MOST_STACKS]:
         loop, text = snapshot.get(turn.tag, StageStats()).section(LoopLines), stack(turn)
-        if _is_inside(loop, text):
+        if any(loop.has(file, int(line)) for file, line in _FRAME.findall(text or "")):
             calls = (*snapshot.in_flight, replace(turn, stack=text))
             others = tuple(other for other in snapshot.turns if other is not turn)
             snapshot = replace(snapshot, in_flight=calls, turns=others)

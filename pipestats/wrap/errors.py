@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
+from pipestats.callers import arguments_of
 from pipestats.clock import EPOCH
 from pipestats.hooks import ask
 from pipestats.stats import Kind, NonFiniteError
@@ -120,14 +121,9 @@ def _key_in_frames(error: BaseException) -> str | None:
     Other variables, and a generator's arguments, may still hold the sample before.
     """
     for frame in reversed(_latest_frames(error)[1:]):
-        code = frame.f_code
-        if code.co_flags & inspect.CO_GENERATOR or not code.co_argcount:
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:
             continue
-        variables = frame.f_locals
-        arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
-        if type(variables) is dict:  # Before Python 3.13 it is a copy, which the frame would keep.
-            variables.clear()
-        for argument in arguments:
+        for argument in arguments_of(frame):
             if key := ask("key_in", argument):
                 return str(key)
     return None

@@ -19,10 +19,8 @@ from pipestats.stats.text import amount, count, duration, quoted
 _LEAST_SECONDS, _LEAST_RISE = 1.0, 10  # Less may be one burst of work.
 _LEAST_FACTOR = 1.1  # A large backlog must grow by this factor.
 _PARTS, _NEAR_PEAK = 4, 0.9  # It rises in each part of the time, and is still near its peak.
-_POINTS, _LEAST_SHARE = (
-    32,
-    0.1,
-)  # A part's mean is of so many points, and has this much of the rise.
+_POINTS = 32  # A part's mean is taken over this many moments.
+_LEAST_SHARE = 0.1  # Each step between the parts' means is at least this share of their whole rise.
 # The backlog may have been level before it rose, so these last shares of the time are each tried.
 _STRETCHES = (1, 1 / 4, 1 / 16)
 

@@ -18,7 +18,6 @@ from dataclasses import replace
 from pipestats.callers import package_of
 from pipestats.clock import EPOCH, now
 from pipestats.stats.absences import Absent
-from pipestats.store import LaneWriter
 from pipestats.wrap import stacks
 from pipestats.wrap.call import awaiting
 from pipestats.wrap.consumers.deaths import Fate, Reader, weakly
@@ -69,9 +68,9 @@ class Consumer:
 
     def look(self, amount: float, awaited: Mapping[object, float]) -> float:
         """`amount` waits in its own queue. Returns the length of a pause that has just ended."""
-        ended, is_busy = self._activity(awaited)
+        ended, index, is_busy = self._activity(awaited)
         pause = now() - self._since if self._since and not self._has_left else 0.0
-        moved = ended, self._index(), self.meetings if self.handed else 0
+        moved = ended, index, self.meetings if self.handed else 0
         if has_moved := is_busy or moved != self._moved:
             # A call that is under way or gave no element has no end, so the look stands in.
             self._since = ended if ended != self._moved[0] and not is_busy else now()
@@ -81,25 +80,18 @@ class Consumer:
         self.waited = self._wait.seconds() if self._wait else 0.0
         return pause if has_moved else 0.0
 
-    def _activity(self, awaited: Mapping[object, float]) -> tuple[float, bool]:
-        """When its latest call ended, and whether it is in a stage."""
+    def _activity(self, awaited: Mapping[object, float]) -> tuple[float, int | None, bool]:
+        """When its latest call ended, the element that it has, and whether it is in a stage."""
         if handed := self.handed:
-            return handed[0], awaited.get(self.loop.task, 0.0) >= handed[0]
-        lanes, stream = self._lanes()
-        is_busy = not stream or any(lane.began[0] >= stream.last for lane in lanes)
-        return max((lane.last for lane in lanes), default=0.0), is_busy
-
-    def _index(self) -> int | None:
-        if handed := self.handed:
-            return handed[1]
-        return lane.index[0] if (lane := self._lanes()[1]) else None
-
-    def _lanes(self) -> tuple[list[LaneWriter], LaneWriter | None]:
-        """Its thread's lanes, and the stream's among them. Tasks share those of awaited calls."""
+            return *handed, awaited.get(self.loop.task, 0.0) >= handed[0]
         store, tag = self._store(), self.loop.tag
         lanes = [lane for lane in self.loop.state.lanes() if lane.handle.store is store]
+        # Tasks share the lanes of awaited calls, so none of those is its own stream's.
         own = (lane for lane in lanes if lane.handle.tag == tag and not lane.where[2])
-        return lanes, max(own, key=lambda lane: lane.last, default=None)
+        ended = max((lane.last for lane in lanes), default=0.0)
+        if not (stream := max(own, key=lambda lane: lane.last, default=None)):
+            return ended, None, True
+        return ended, stream.index[0], any(lane.began[0] >= stream.last for lane in lanes)
 
     def absent(self) -> Absent | None:
         loop = self.loop
@@ -125,7 +117,7 @@ class Consumer:
 
     def _record(self, since: float, stack: str) -> Absent:
         who = self.loop.tag, self.loop.worker, self.loop.state.id
-        return Absent(*who, self._index(), since + EPOCH, self.waited, stack)
+        return Absent(*who, self._activity({})[1], since + EPOCH, self.waited, stack)
 
 
 class Death:

@@ -149,7 +149,7 @@ def _meet(handles: Handles, probe: Probe) -> Consumer | None:
         consumer = reader.roster.meet(loop, probe) if loop and not loop.fate.has_failed else None
     if is_new:  # The loop may end before the first reading.
         reader.add(Backlog())
-    if consumer:
+    if consumer and consumer.meetings == 1:
         listener = functools.partial(_note_death, tuple(map(weakref.ref, handles)), consumer)
         consumer.loop.fate.listen(handles[0], listener)
     return consumer

@@ -82,13 +82,9 @@ def fate_here(task: Any) -> Fate:
 def _pool_job() -> Any:
     """The future of the ThreadPoolExecutor's job that is running here."""
     for frame in callers.frames():
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _POOL_JOB:
-            variables = frame.f_locals
-            future = getattr(variables.get("self"), "future", None)
-            if type(variables) is dict:  # Before Python 3.13 it is a copy, which the frame keeps.
-                variables.clear()
-            if future:
-                return future
+        is_job = (callers.module_of(frame), frame.f_code.co_name) == _POOL_JOB
+        if is_job and (future := getattr(callers.arguments_of(frame)[0], "future", None)):
+            return future
     return None
 
 

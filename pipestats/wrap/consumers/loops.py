@@ -14,7 +14,7 @@ from pipestats.process import after_fork
 from pipestats.store import ThreadState, this_thread
 from pipestats.wrap.call import running_task
 from pipestats.wrap.consumers.deaths import Fate, fate_here
-from pipestats.wrap.loop_lines import loops_around
+from pipestats.wrap.loop_lines import loop_around, loops_around
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _EVENT_LOOP = "asyncio.events", "asyncio.base_events", "asyncio.runners"
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
     def holds(self, frames: Iterable[FrameType]) -> bool:
         """Whether a frame is in the innermost loop around it. An outer one may only be resting."""
-        lines = min(self.loops(), key=len, default=range(0))
+        lines = loop_around(self.code.co_filename, self.line, self.code.co_firstlineno) or ()
         return any(frame.f_code is self.code and frame.f_lineno in lines for frame in frames)
 
 
