@@ -98,7 +98,9 @@ def fresh_backlogs(monkeypatch):
 
 
 @pytest.fixture
-def agg():
+def agg(request):
+    if "clock" in request.fixturenames:  # Its start would otherwise depend on the machine's uptime.
+        request.getfixturevalue("clock")
     return ps.InMemoryAggregator()
 
 

@@ -43,7 +43,9 @@ def test_a_generator_may_lie_between_the_stream_and_the_loop(messages, stand):
     assert report.verdict == "stalled"
 
 
-def test_a_brief_absence_has_no_utilization_and_is_no_stall(messages, stand):
+@pytest.mark.parametrize("start_up", [0, 600])
+def test_a_brief_absence_has_no_utilization_and_is_no_stall(messages, stand, clock, start_up):
+    clock.sleep(start_up)
     report = at(19, messages, lambda: stand(range(1, 6)))
     assert (report.verdict, report.stalls) == ("consumer-bound", ())
     assert report.headline == '"recv" has 5 waiting, and was last read 5.00 s ago'
@@ -118,13 +120,14 @@ def test_a_stuck_stage_is_named_and_not_the_loop_around_it(agg, messages, stand)
     assert [stall.tag for stall in report.stalls] == ["save"]
 
 
-@pytest.mark.parametrize("seconds", [5, 40])
-def test_a_consumer_that_has_died_is_not_idle(agg, clock, seconds):
+@pytest.mark.parametrize(("start_up", "seconds"), [(0, 5), (0, 40), (600, 5)])
+def test_a_consumer_that_has_died_is_not_idle(agg, clock, start_up, seconds):
     def work():
         with contextlib.suppress(ZeroDivisionError):
             for n in ps.watch(clock.paced(0.1, range(99)), "recv", aggregator=agg, backlog=int):
                 agg.snapshot(), 1 / (n - 20)
 
+    clock.sleep(start_up)
     thread = threading.Thread(target=work)
     thread.start(), thread.join()
     clock.sleep(seconds)

@@ -49,9 +49,10 @@ def test_a_stream_around_the_queue_waits_with_it(agg, clock):
     assert report.headline.endswith("its consumer is busy 10% of the time")
 
 
-@pytest.mark.parametrize("is_shared", [False, True])
-def test_tasks_that_handle_in_no_stage_count_as_busy(agg, clock, is_shared):
+@pytest.mark.parametrize(("is_shared", "start_up"), [(False, 0), (True, 0), (False, 600)])
+def test_tasks_that_handle_in_no_stage_count_as_busy(agg, clock, is_shared, start_up):
     """Three of four tasks work at any time, so one is always waiting."""
+    clock.sleep(start_up)
 
     async def main():
         inbox, gates = asyncio.Queue(), []

@@ -67,7 +67,7 @@ def with_backlog(snapshot: Snapshot, root: str | None, pace: Pace) -> Pace:
     if away >= _SETTLED_SECONDS and absences.has_died(snapshot, queue.tag):
         return _unread(queue.tag, away)
     # Consumers that have long been away may be at work, or may have left.
-    if is_away := away >= max(_SETTLED_SECONDS, services.UNSEEN * snapshot.seconds):
+    if is_away := away >= max(_SETTLED_SECONDS, services.UNSEEN * _covered(snapshot, queue.tag)):
         if not queue.is_piled_up:
             return _unread(queue.tag, away)
         load, is_slow = f"was last read {duration(away)} ago", False
@@ -103,6 +103,12 @@ def _abandoned(snapshot: Snapshot) -> Pace | None:
     return _unread(tag, snapshot.end - last)
 
 
+def _covered(snapshot: Snapshot, tag: str) -> float:
+    """The seconds that the utilization covers, which leave out the start-up before any read."""
+    first = min((lane.first for lane in snapshot[tag].lanes if lane.elements), default=0.0)
+    return snapshot.end - max(first, snapshot.start)
+
+
 def _unread(tag: str, seconds: float) -> Pace:
     return Pace("unknown", f"nothing has been taken from {quoted(tag)} for {duration(seconds)}")
 
@@ -114,7 +120,7 @@ def _load(snapshot: Snapshot, tag: str, busy: float, recent: tuple[float, float]
     several = len({lane.owner for lane in lanes}) > 1 or any(lane.task for lane in lanes)
     who, now, then = ("consumers", "are", "were") if several else ("consumer", "is", "was")
     differs = not recent or abs(recent[0] - busy) >= _DIFFERENT
-    if snapshot.seconds <= _RECENT_SECONDS or not differs:
+    if _covered(snapshot, tag) <= _RECENT_SECONDS or not differs:
         return f"its {who} {now} busy {percent(busy)} of the time"
     lately = f"{percent(recent[0])} of the last {duration(recent[1])}, and " if recent else ""
     return f"its {who} {then} busy {lately}{percent(busy)} of the whole run"
