@@ -3,6 +3,7 @@
 benchmarks/soak.py runs them at full size, and the tests at a small one.
 """
 
+import asyncio
 import contextlib
 import gc
 import itertools
@@ -11,12 +12,16 @@ import math
 import mmap
 import multiprocessing
 import os
+import queue
 import random
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pipestats as ps
+from pipestats.stats.absences import Absences
 from pipestats.store.assembly import assemble
 from pipestats.store.layout import DamagedError
 from pipestats.store.parse import Parser
@@ -153,6 +158,51 @@ def short_iterators(count):
         sum(drain(ps.watch([ELEMENT] * 3, "x", aggregator=agg)) for _ in range(count)) == 3 * count
     )
     assert checked(agg) == 3 * count
+    return agg
+
+
+def dying_consumers(count):
+    """A thread, a pool's job and a task take turns to die on one queue, and each is named."""
+    agg, inbox = ps.InMemoryAggregator(), queue.Queue()
+
+    def watch(source):
+        return ps.watch(source, "x", aggregator=agg, backlog=inbox.qsize)
+
+    def consume():
+        for _ in watch(iter(inbox.get, None)):
+            1 / inbox.qsize()
+
+    async def messages():
+        while True:
+            yield inbox.get()
+
+    async def consume_awaited():
+        async for _ in watch(messages()):
+            1 / inbox.qsize()
+
+    async def as_task():
+        await asyncio.gather(consume_awaited(), return_exceptions=True)
+
+    def as_thread():
+        (thread := threading.Thread(target=consume)).start()
+        thread.join()
+
+    def deaths():
+        snapshot = agg.snapshot()
+        return [one.error for one in snapshot["x"].section(Absences).current(snapshot.end)]
+
+    with ThreadPoolExecutor(1) as pool, mock.patch("threading.excepthook", lambda _: None):
+        ways = as_thread, lambda: pool.submit(consume).exception(), lambda: asyncio.run(as_task())
+        for number in range(count):
+            for _ in range(10):
+                inbox.put(ELEMENT)
+            ways[number % 3]()
+            if number % 10 == 0:
+                deadline = time.monotonic() + 30
+                while not (found := deaths()):
+                    assert time.monotonic() < deadline, f"death {number} was never seen"
+                assert len(found) == 1 and found[0].startswith("ZeroDivisionError"), found
+    assert checked(agg) == 10 * count
     return agg
 
 

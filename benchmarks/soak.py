@@ -32,6 +32,7 @@ GROWING = {
     "short_threads": 10_000,
     "short_workers": 10_000,
     "short_iterators": 100_000,
+    "dying_consumers": 30_000,
     "elements": 100_000_000,
 }
 # So do these, which have everything on. A tenth is enough to fill the history and the rings.

@@ -26,6 +26,7 @@ from tests.aggregators.test_workers import in_child
         (faults.short_threads, 200),
         (faults.short_workers, 20),
         (faults.short_iterators, 2000),
+        (faults.dying_consumers, 60),
         (faults.elements, 50_000),
         (faults.forks_while_reading, 8),
         (faults.interrupts, 400),
