@@ -93,7 +93,7 @@ class Call:
         outer = state.context
         while type(outer) is _Tasks and not outer.open:
             outer = state.context = outer.outer
-        self.state, self.outer, self.task = state, outer, running_task()
+        self.state, self.outer, self.task = state, outer, self.task or running_task()
         caller, consumer = outer.tag, state.consumer
         if suspends or type(outer) is _Tasks:
             caller, consumer = self._place_among_tasks(suspends)

@@ -20,7 +20,7 @@ from pipestats.wrap.consumers import backlog
 from pipestats.wrap.consumers.absent import Consumer
 from pipestats.wrap.hot_call import HotCall
 from pipestats.wrap.probe import Probe
-from pipestats.wrap.record import Outcome, add, look, rows_of
+from pipestats.wrap.record import Outcome, look, rows_of
 from pipestats.wrap.slowest import name_slow
 
 _NO_LANES: dict[StageContext, LaneWriter] = {}
@@ -189,28 +189,30 @@ class Cursor:
             raise
         return element
 
-    def _count_gap(self, call: Call) -> None:
-        """A task follows on from itself, or from a finished one, as under `asyncio.wait_for`."""
-        if (task := call.task) not in self.handed:
-            done = (one for one in list(self.handed) if not (one and one()) or one().done())
-            task = next(done, task)
-        if handed := self.handed.pop(task, None):
-            add(call.lanes, "task_gap_ns", int((call.start - handed[0]) * NANO))
+    def _follow_on(self) -> tuple[float, None]:
+        """A new task follows on from a finished one, as under `asyncio.wait_for`."""
+        for task in list(self.handed):
+            if not (task and task()) or task().done():
+                return self.handed.pop(task, _NOBODY)[0], None
+        return _NOBODY
 
     async def wait(
         self, function: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any
     ) -> Any:
-        call, consumer = self._call(), None
+        call, since = self._call(), 0.0
         try:
             if has_backlog := self.probe.options["backlog"]:
-                consumer = self.handed.get(running_task(), _NOBODY)[1]
+                call.task = running_task()
+                own = self.handed.pop(call.task, None)
+                since, consumer = own or self._follow_on()
                 if consumer and consumer.trusted:
                     consumer.trusted -= 1
                 else:
                     consumer = backlog.follow(self.probe)
             call.begin(self.first, suspends=True)
-            if self.handed:
-                self._count_gap(call)
+            if since:
+                for lane in call.lanes:
+                    lane.count("task_gap_ns", int((call.start - since) * NANO))
             element = await function(*args, **kwargs)
             call.stop()
             if has_backlog:
