@@ -3,7 +3,6 @@
 benchmarks/soak.py runs them at full size, and the tests at a small one.
 """
 
-import asyncio
 import contextlib
 import gc
 import itertools
@@ -17,8 +16,6 @@ import random
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pipestats as ps
 from pipestats.stats.absences import Absences
@@ -163,6 +160,10 @@ def short_iterators(count):
 
 def dying_consumers(count):
     """A thread, a pool's job and a task take turns to die on one queue, and each is named."""
+    import asyncio  # These would add to the other loads' memory.
+    from concurrent.futures import ThreadPoolExecutor
+    from unittest import mock
+
     agg, inbox = ps.InMemoryAggregator(), queue.Queue()
 
     def watch(source):
