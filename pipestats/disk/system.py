@@ -89,6 +89,14 @@ def unlock(descriptor: int) -> None:
             fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
+def has_writer(descriptor: int) -> bool:
+    """Whether another descriptor holds the writer's lock. Readers' locks don't count."""
+    try:
+        return not lock(descriptor, shared=True)
+    finally:
+        unlock(descriptor)
+
+
 def status(pid: int | str) -> list[str]:
     """The fields of /proc/PID/stat after the process's name, or none where it can't be read."""
     try:

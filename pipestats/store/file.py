@@ -12,6 +12,7 @@ import os
 import threading
 import zlib
 from collections.abc import Callable
+from time import sleep
 from typing import Any
 
 from pipestats.disk import directory, system
@@ -23,6 +24,7 @@ from pipestats.store.layout import Name
 
 _CHUNK = 2**16  # a multiple of every system's mapping granularity
 _SPARE_FILES = 64  # Up to this many files are reserved for processes of the same pool.
+_MOST_PAUSES, _PAUSE_SECONDS = 50, 0.002  # The wait has an end, since a reader may be suspended.
 _STEP = 2**21  # A file grows by half, until that is more than this; then by a sixteenth or more.
 _SMALL_STEPS = 4  # Most files need no more chunks than this, so these are no larger than needed.
 # Of the space that was free, a store takes the first share for speed and for timelines. It takes
@@ -73,13 +75,9 @@ class File:
         )
         others = [name for name in names if not name.startswith(prefix)]
         fitting = [name for name in names if name.startswith(prefix)]
-        for name in fitting + (others if len(names) > _SPARE_FILES else []):
-            try:
-                if self._adopt(os.path.join(folder, name), rank):
-                    return
-            except Exception:  # It is another rank's, or has a fault that readers report.
-                self.chunks, self.blocks, self._notes = [], {}, {}
-            self.close()
+        fitting += others if len(names) > _SPARE_FILES else []
+        if self._adopt_any([os.path.join(folder, name) for name in fitting], rank):
+            return
         draft = os.path.join(folder, self.token + ".new")
         try:
             self._descriptor = system.Held(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL)
@@ -99,14 +97,31 @@ class File:
                 os.unlink(draft)
             raise
 
-    def _adopt(self, path: str, rank: int | None) -> bool:
-        self._life = system.Held(path, os.O_RDWR)
-        if not system.lock(self._life.fileno()):
-            return False
+    def _adopt_any(self, paths: list[str], rank: int | None) -> bool:
+        """A file that a reader is copying is waited for briefly, but only if no other is free."""
+        for pauses_left in reversed(range(_MOST_PAUSES + 1)):
+            being_read = []
+            for path in paths:
+                try:
+                    self._life = system.Held(path, os.O_RDWR)
+                    if system.lock(self._life.fileno()):
+                        self._adopt(path, rank)
+                        return True
+                    if not system.has_writer(self._life.fileno()):
+                        being_read.append(path)
+                except Exception:  # It is another rank's, or has a fault that readers report.
+                    self.chunks, self.blocks, self._notes = [], {}, {}
+                self.close()
+            if not (paths := being_read) or not pauses_left:
+                break
+            sleep(_PAUSE_SECONDS)
+        return False
+
+    def _adopt(self, path: str, rank: int | None) -> None:
         self._descriptor = system.Held(path, os.O_RDWR)
         size = os.fstat(self._descriptor.fileno()).st_size
         if not size or size % _CHUNK or size > layout.MAX_FILE_BYTES:
-            return False
+            raise layout.DamagedError("it has no store file's size")
         chunk = self._map(0, size)
         self._cursor = len(layout.MAGIC)
         for name, start, end in layout.blocks(bytes(chunk), {}):
@@ -122,7 +137,6 @@ class File:
         self._rings.update(name[1] for name in self.blocks if name[0] == "ring")
         self.token = token_of(path)
         self._announce()
-        return True
 
     def _announce(self) -> None:
         """Each writer changes the first block, so a reader can tell that none has come since."""

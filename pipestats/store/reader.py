@@ -1,4 +1,4 @@
-"""Reads a store's files. It takes no lock that a writer could wait for."""
+"""Reads a store's files. It takes no lock on a file that has a writer."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ class Reader:
             if alive:
                 return known.read(copy, True, tags)
             last = known.if_unchanged(descriptor) or copy()
-        # While the file is locked here, a new worker can't take it over, and makes another.
+        # It is parsed after the lock is freed, since a new worker may be waiting to take it over.
         return known.read(lambda: last, False, tags)
 
 

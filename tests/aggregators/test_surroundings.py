@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -78,6 +79,39 @@ def test_a_file_is_the_same_from_the_disk_and_from_memory(agg):
     (from_disk,) = files.read(agg._store.path)
     (from_memory,) = files.read(agg._store.path, agg._store.file())
     assert not complaints and from_memory.data == from_disk.data
+
+
+@pytest.mark.parametrize(
+    ("spares", "copying_pauses", "pauses", "files"),
+    [(0, 3, 3, 1), (0, 10**6, 50, 2), (1, 10**6, 0, 2)],
+    ids=["a quick reader", "a suspended reader", "another file is free"],
+)
+def test_a_new_worker_waits_briefly_for_a_file_that_is_being_copied(
+    agg, spares, copying_pauses, pauses, files
+):
+    def work(expected_pauses, reader=None):
+        paused = []
+
+        def pause(seconds):
+            paused.append(seconds)
+            if len(paused) == copying_pauses:
+                system.unlock(reader)
+
+        with mock.patch("pipestats.store.file.sleep", pause):
+            drain_stages(agg, 1)
+        assert len(paused) == expected_pauses and sum(paused) < 0.101
+
+    def work_beside_others():
+        work(0)
+        for _ in range(spares):
+            in_child(work, 0)  # A living worker's file is never waited for.
+
+    in_child(work_beside_others)
+    with system.opened(min(directory.files(agg._store.path))) as (reader, alive):
+        assert not alive
+        in_child(work, pauses, reader)
+    assert len(directory.files(agg._store.path)) == files
+    assert agg.snapshot()["s0"].elements == 600 * (2 + spares)
 
 
 def test_half_of_the_disk_is_left_even_if_the_store_needs_it(agg, monkeypatch):
