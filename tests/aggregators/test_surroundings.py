@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import pickle
 import subprocess
@@ -290,3 +291,13 @@ def test_a_program_is_told_that_a_wrapper_counts_in_its_running_saver(agg, tmp_p
     )
     assert (done.stdout, done.stderr.count("program that pickled them")) == ("[]\n", 1)
     assert checked(agg) == 1000
+
+
+def test_a_small_block_makes_a_large_file_grow_by_half_at_most(agg):
+    own, sizes = agg._store.file(), set()
+    for number in range(500):
+        own.block(("cell", number), 8192)
+        sizes.add(used(agg))
+    large = sorted(size for size in sizes if size >= 2**18)
+    assert 3 < len(large) < 12  # Each step takes a descriptor.
+    assert all(after <= 1.5 * before for before, after in itertools.pairwise(large))
