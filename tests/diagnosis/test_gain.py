@@ -216,6 +216,21 @@ def test_the_advice_gives_the_fewest_workers_that_reach_the_gain():
 
 
 @pytest.mark.parametrize(
+    ("threads", "cores", "is_sure"), [(1, 6, True), (4, 16, True), (4, 6, False)]
+)
+def test_no_gain_is_promised_from_workers_that_crowd_out_the_steps_threads(threads, cores, is_sure):
+    snapshot = loader_run(2, 60, 1, 10, cores=cores, step_cpu=1).snapshot
+    (root,) = snapshot["train"].lanes
+    counts = {**root.counts, "process_cpu_ns": threads * root.thread_cpu_ns}
+    train = dataclasses.replace(
+        snapshot["train"], lanes=(dataclasses.replace(root, counts=counts),)
+    )
+    advice = said(ps.report(dataclasses.replace(snapshot, _stages={**snapshot, "train": train})))
+    assert "try num_workers=" in advice
+    assert ("as fast" in advice, "may be slower" in advice) == (is_sure, not is_sure)
+
+
+@pytest.mark.parametrize(
     ("run", "reason"),
     [
         ({"cpu": 1, "cores": 2}, "keeps its 2 cores busy"),

@@ -48,6 +48,8 @@ def settings(
         waits = more and loader.make_cpu < _MOSTLY * loader.make
         condition = ", if what they wait for can serve that many" if waits else ""
         speed = f"about {gain:,.1f}x as fast{condition}"
+        if loader.crowds_out_threads(count):
+            speed = "time it, since it may be slower if it takes cores from the loop's own threads"
         yield f"For {quoted(loader.tag)}, try num_workers={count}: {speed}."
     yield from startup(snapshot, graph, loop, advises_no_workers=count == 0)
 

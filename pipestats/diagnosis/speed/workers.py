@@ -26,6 +26,7 @@ _FITS = 1.3  # A model that is off by more than this factor for today's setting 
 _IDLE = 0.5  # Workers that are busy for less of the time have a batch ready when it is wanted.
 _NEARLY_BEST = 0.93  # The fewest workers that reach this share of the best speed are advised.
 _MOST_WORKERS = 16  # More readers than this, or than the cores, may well overload their source.
+_THREADED = 1.5  # The loop's own work runs on several threads if it keeps this many cores busy.
 IN_MAIN = (Kind.SAMPLER, Kind.PIN)  # These parts of a loader stay in the loop's process.
 
 
@@ -73,6 +74,16 @@ class Loader:
         if self.settings.iterable and not self.shards and workers > max(today, 1):
             return None  # The stream may not split that many ways.
         return float(self.time(today) / self.time(workers))
+
+    def crowds_out_threads(self, workers: int) -> bool:
+        """Whether more workers would take cores from a step that runs on several threads.
+
+        Such threads wait for each other, so the step may slow down far more than `time` allows.
+        """
+        threads = self.rest_cpu / self.rest if self.rest else 0.0
+        wanted = threads + workers * self.make_cpu / self.make
+        is_more = workers > (self.settings.workers or 0)
+        return is_more and threads >= _THREADED and wanted > self.cores
 
     def best(self) -> tuple[int, float] | None:
         """The number of workers to try, and its speed-up, if that is worth a try."""
