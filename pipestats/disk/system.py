@@ -90,7 +90,10 @@ def unlock(descriptor: int) -> None:
 
 
 def has_writer(descriptor: int) -> bool:
-    """Whether another descriptor holds the writer's lock. Readers' locks don't count."""
+    """Whether another descriptor holds the writer's lock. Readers' locks don't count.
+
+    Unlike `is_in_use`, it is always true without flock, where no file can be taken over.
+    """
     try:
         return not lock(descriptor, shared=True)
     finally:

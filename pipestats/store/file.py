@@ -25,7 +25,7 @@ from pipestats.store.layout import Name
 _CHUNK = 2**16  # a multiple of every system's mapping granularity
 _SPARE_FILES = 64  # Up to this many files are reserved for processes of the same pool.
 _MOST_PAUSES, _PAUSE_SECONDS = 50, 0.002  # The wait has an end, since a reader may be suspended.
-_STEP = 2**21  # A file grows by up to half, but by no more than this or a sixteenth of its size.
+_STEP = 2**21  # A file grows by up to half, capped at the larger of this and a sixteenth.
 _SMALL_STEPS = 4  # Most files need no more chunks than this, so these are no larger than needed.
 # Of the space that was free, a store takes the first share for speed and for timelines. It takes
 # the second to keep counts exact. The rest is left for the program's own files.
